@@ -1,0 +1,87 @@
+"""Crash-safe checkpoints, pass@k stopping and timing for Ray Tune sweeps.
+
+The names in ``__all__`` are the public API. Each is imported on first use, so ``import raytrack`` loads
+neither Ray, torch nor W&B.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raytrack import reduce, session
+    from raytrack.metrics.lookup import unflattened_lookup
+    from raytrack.passk.estimators import pass_all_k, pass_at_k
+    from raytrack.passk.scoring import score_rollouts
+    from raytrack.store.checkpoint import TrackedCheckpoint
+    from raytrack.store.experiment import Experiment, load
+    from raytrack.store.snapshots import recover
+    from raytrack.timing.estimator import RuntimeEstimator, evaluation_period
+    from raytrack.timing.timer import Timer
+    from raytrack.timing.timings import Timings
+    from raytrack.train.trainable import as_trainable
+    from raytrack.tune.callback import TrackingCallback, restore
+    from raytrack.tune.evaluators import Evaluator
+    from raytrack.tune.finalists import revalidate
+    from raytrack.tune.halving import PassKHalvingScheduler
+    from raytrack.tune.scheduler import PassKScheduler
+    from raytrack.tune.wandb_callback import WandbCallback
+
+_HOMES = {
+    "Evaluator": "tune.evaluators",
+    "Experiment": "store.experiment",
+    "PassKHalvingScheduler": "tune.halving",
+    "PassKScheduler": "tune.scheduler",
+    "RuntimeEstimator": "timing.estimator",
+    "Timer": "timing.timer",
+    "Timings": "timing.timings",
+    "TrackedCheckpoint": "store.checkpoint",
+    "TrackingCallback": "tune.callback",
+    "WandbCallback": "tune.wandb_callback",
+    "as_trainable": "train.trainable",
+    "evaluation_period": "timing.estimator",
+    "load": "store.experiment",
+    "pass_all_k": "passk.estimators",
+    "pass_at_k": "passk.estimators",
+    "recover": "store.snapshots",
+    "restore": "tune.callback",
+    "revalidate": "tune.finalists",
+    "score_rollouts": "passk.scoring",
+    "unflattened_lookup": "metrics.lookup",
+}
+
+__all__ = [
+    "Evaluator",
+    "Experiment",
+    "PassKHalvingScheduler",
+    "PassKScheduler",
+    "RuntimeEstimator",
+    "Timer",
+    "Timings",
+    "TrackedCheckpoint",
+    "TrackingCallback",
+    "WandbCallback",
+    "as_trainable",
+    "evaluation_period",
+    "load",
+    "pass_all_k",
+    "pass_at_k",
+    "recover",
+    "reduce",
+    "restore",
+    "revalidate",
+    "score_rollouts",
+    "session",
+    "unflattened_lookup",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"raytrack.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"raytrack.{name}")
+    raise AttributeError(f"module 'raytrack' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
