@@ -1,0 +1,1 @@
+"""Naming, checking and storing reported values. No Ray, no torch."""

@@ -1,0 +1,136 @@
+"""The one rule that turns a metric's name into its value."""
+
+import difflib
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+MISSING: Any = object()
+_WORDS = {"True": True, "False": False, "None": None}
+_MOST_NAMES = 5000
+
+
+def unflattened_lookup(flat_key: str, lookup: Any, delimiter: str = "/", default: Any = MISSING) -> Any:
+    """Find ``flat_key`` in any mix of nested dicts, keys with the delimiter, int keys and sequences.
+
+    The longest literal key wins, and a dead end falls back to a shorter one. A name that fits two
+    values gives a warning. A miss returns ``default``, or raises a ``KeyError`` with the nearest names.
+
+    >>> unflattened_lookup("val/math/pass@4", {"val": {"math/pass@4": 0.5}})
+    0.5
+    >>> unflattened_lookup("by_k/1", {"by_k": [0.1, 0.3]})
+    0.3
+    """
+    if not isinstance(flat_key, str):
+        raise TypeError(f"a metric's name must be a string, got {flat_key!r}")
+    if not delimiter:
+        raise ValueError("the delimiter must not be empty")
+    for _, value in _matches(flat_key, lookup, delimiter):
+        if doubt := ambiguity(flat_key, lookup, delimiter):
+            warnings.warn(doubt, stacklevel=2)
+        return value
+    if default is not MISSING:
+        return default
+    raise KeyError(f"{flat_key!r} was not found. {suggest(flat_key, names(lookup, delimiter))}")
+
+
+def find(name: str, metrics: Mapping[Any, Any]) -> Any:
+    """``unflattened_lookup`` for hot paths: silent, with ``MISSING`` for a miss."""
+    if name in metrics:
+        return metrics[name]
+    return next(_matches(name, metrics, "/"), ((), MISSING))[1]
+
+
+def ambiguity(name: str, metrics: Any, delimiter: str = "/") -> str | None:
+    """Say which two values ``name`` could mean, if there are two."""
+    paths = ["".join(f"[{key!r}]" for key in path) for path, _ in islice(_matches(name, metrics, delimiter), 2)]
+    return f"{name!r} names both {paths[0]} and {paths[1]}; the first is used" if paths[1:] else None
+
+
+def as_score(value: Any) -> float | None:
+    """A value as something to rank by; ``None`` if it is missing, NaN or not one number."""
+    if getattr(value, "shape", None) in ((), (1,)):
+        value = value.item()
+    if not isinstance(value, Real):
+        return None
+    try:
+        return None if math.isnan(value) else float(value)
+    except OverflowError:
+        return math.inf if int(value) > 0 else -math.inf  # type: ignore[call-overload]
+
+
+def score(name: str | None, metrics: Mapping[Any, Any]) -> float | None:
+    return None if name is None else as_score(find(name, metrics))
+
+
+def sibling(name: str, leaf: str) -> str:
+    """The name of ``leaf`` in the group that holds ``name``."""
+    return name[: name.rfind("/") + 1] + leaf
+
+
+def names(metrics: Any, delimiter: str = "/") -> list[str]:
+    """The names of the values in ``metrics``; the shallowest few thousand where there are more."""
+    found: list[str] = []
+    queue = [("", metrics)]
+    for prefix, node in queue:
+        items = node.items() if isinstance(node, Mapping) else enumerate(node) if _indexable(node) else ()
+        for key, value in islice(items, _MOST_NAMES - len(found) - len(queue) + 1):
+            if isinstance(value, Mapping) or (_indexable(value) and 0 < len(value) <= 16):
+                queue.append((f"{prefix}{key}{delimiter}", value))
+            else:
+                found.append(f"{prefix}{key}")
+    return found
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> list[str]:
+    """Up to three of ``known``, likeliest first. The right name in the wrong group counts as close."""
+    known = sorted(known)
+    misplaced = [other for other in known if other.endswith(f"/{name}") or name.endswith(f"/{other}")]
+    return list(dict.fromkeys(misplaced + difflib.get_close_matches(name, known, cutoff=cutoff)))[:3]
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    close = nearest(name, known)
+    return f"Nearest names: {', '.join(map(repr, close))}." if close else "There are no names at all."
+
+
+def _matches(name: str, root: Any, delimiter: str) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Every reading of ``name``, as keys and value, the preferred one first."""
+    parts = name.split(delimiter)
+    stack: list[tuple[Any, int, tuple[Any, ...]]] = [(root, 0, ())]
+    # Holding each visited node keeps its id from being reused; skipping it keeps backtracking polynomial.
+    visited = {}
+    while stack:
+        node, start, path = stack.pop()
+        if start == len(parts):
+            yield path, node
+        elif (id(node), start) not in visited:
+            visited[id(node), start] = node
+            for end in range(start + 1, len(parts) + 1):
+                keys = _keys(delimiter.join(parts[start:end]), node)
+                stack.extend((node[key], end, (*path, key)) for key in keys)
+
+
+def _keys(text: str, node: Any) -> list[Any]:
+    """The keys of ``node`` that are spelt ``text``, the preferred one last."""
+    typed = _WORDS.get(text, MISSING)
+    if text[-1:].isdigit():
+        try:
+            typed = int(text) if text.lstrip("-").isdigit() else float(text)
+        except ValueError:
+            typed = MISSING
+    if isinstance(node, Mapping):
+        return [key for key in (typed, text) if key is not MISSING and key in node]
+    in_range = type(typed) is int and _indexable(node) and -len(node) <= typed < len(node)
+    return [typed] if in_range else []
+
+
+def _indexable(node: Any) -> bool:
+    if isinstance(node, np.ndarray):
+        return node.ndim > 0
+    return isinstance(node, Sequence) and not isinstance(node, str | bytes)

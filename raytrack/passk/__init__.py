@@ -1,0 +1,1 @@
+"""Estimators, grouping and intervals for pass@k. No Ray, no torch."""

@@ -1,0 +1,156 @@
+"""Check rollouts and sort them into prompts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raytrack.metrics.checks import whole_number
+from raytrack.metrics.plain import is_tensor, to_numpy
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """One entry for each prompt. ``dataset`` and ``label`` index ``dataset_names`` and ``ids``."""
+
+    n: np.ndarray
+    c: np.ndarray
+    reward: np.ndarray
+    squared_reward: np.ndarray
+    dataset: np.ndarray
+    label: np.ndarray
+    dataset_names: list[Any]
+    ids: list[Any]
+
+    def describe(self, index: int) -> str:
+        dataset = f" of dataset {self.dataset_names[self.dataset[index]]!r}" if self.dataset_names else ""
+        return f"prompt {self.ids[self.label[index]]!r}{dataset}"
+
+
+def group(
+    rewards: Any, prompt_ids: Any, rollouts_per_prompt: int | None, passed: Any, rollout_ids: Any, datasets: Any
+) -> Prompts:
+    values, sizes = numbers("rewards", rewards)
+    if not values.size:
+        raise ValueError("there are no rewards to score")
+    passes = _passes(values, passed)
+    if rollouts_per_prompt is not None:
+        whole_number("rollouts_per_prompt", rollouts_per_prompt)
+    if prompt_ids is None and sizes is None:
+        sizes = _blocks(values.size, rollouts_per_prompt)
+
+    def codes(name: str, labels: Any) -> tuple[np.ndarray, list[Any]]:
+        return _codes(per_rollout(name, labels, values.size, sizes))
+
+    if prompt_ids is None:
+        assert sizes is not None
+        label, ids = np.repeat(np.arange(len(sizes)), sizes), list(range(len(sizes)))
+    else:
+        label, ids = codes("prompt_ids", prompt_ids)
+    dataset, dataset_names = (np.zeros_like(label), []) if datasets is None else codes("datasets", datasets)
+    pairs, prompt = np.unique(dataset * len(ids) + label, return_inverse=True)
+    if prompt_ids is None and len(pairs) > len(ids):
+        raise ValueError("datasets changes within one prompt's rollouts; give prompt_ids to tell them apart")
+    if rollout_ids is not None:
+        rollout, distinct = codes("rollout_ids", rollout_ids)
+        first = np.unique(prompt * len(distinct) + rollout, return_index=True)[1]
+        prompt, values, passes = prompt[first], values[first], passes[first]
+
+    prompts = Prompts(
+        n=np.bincount(prompt),
+        c=np.bincount(prompt, passes).astype(np.int64),
+        reward=np.bincount(prompt, values),
+        squared_reward=np.bincount(prompt, values**2),
+        dataset=pairs // len(ids),
+        label=pairs % len(ids),
+        dataset_names=dataset_names,
+        ids=ids,
+    )
+    if rollouts_per_prompt is not None and (odd := prompts.n != rollouts_per_prompt).any():
+        at = int(odd.argmax())
+        raise ValueError(
+            f"{prompts.describe(at)} has {prompts.n[at]} rollouts, but rollouts_per_prompt={rollouts_per_prompt}"
+        )
+    return prompts
+
+
+def numbers(name: str, given: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """``given`` as flat floats, with the length of each row if it had a row for each prompt."""
+    sizes = None
+    try:
+        if isinstance(given, list | tuple) and given and (is_tensor(given[0]) or np.ndim(given[0])):
+            rows = [to_numpy(row) for row in given]
+            sizes = np.array([len(row) for row in rows]) if rows[0].ndim else None
+            array = np.concatenate(rows) if rows[0].ndim else np.array(rows)
+            flat_enough = array.ndim == 1
+        else:
+            array = to_numpy(given)
+            sizes = np.full(len(array), array.shape[1]) if array.ndim == 2 else None
+            flat_enough = array.ndim in (1, 2)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be numbers, flat or in a row for each prompt: {error}") from None
+    if array.dtype.kind not in "biuf" or not flat_enough:
+        raise ValueError(f"{name} must be numbers, flat or in a row for each prompt; got {given!r:.80}")
+    if sizes is not None and array.size and not sizes.all():
+        raise ValueError(f"prompt {sizes.argmin()} has no {name}")
+    values = array.astype(np.float64).ravel()
+    if not (finite := np.isfinite(values)).all():
+        raise ValueError(f"{name}[{finite.argmin()}] is {values[finite.argmin()]}; every one must be finite")
+    return values, sizes
+
+
+def per_rollout(name: str, labels: Any, total: int, sizes: np.ndarray | None) -> np.ndarray:
+    """One label for each rollout, from one for each rollout or for each prompt."""
+    if isinstance(labels, list | tuple) and labels and not isinstance(labels[0], int | list | np.ndarray):
+        # Python objects, so that 1 and "1" stay apart and a tuple stays one id.
+        items = (label.tolist() for label in labels) if is_tensor(labels[0]) else labels
+        array = np.fromiter(items, object, len(labels))
+    elif isinstance(labels, list | tuple) and labels and np.ndim(labels[0]):
+        array = np.concatenate(labels)
+    else:
+        array = to_numpy(labels)
+        if array.dtype.kind not in "biu" and isinstance(labels, list | tuple):
+            array = np.fromiter(labels, object, len(labels))
+    if array.ndim and array.size == total:
+        return array.ravel()
+    if array.ndim and sizes is not None and array.size == len(sizes):
+        return np.repeat(array.ravel(), sizes)
+    raise ValueError(f"{name} has {array.size} entries for {total} rewards; give one for each reward")
+
+
+def _codes(labels: np.ndarray) -> tuple[np.ndarray, list[Any]]:
+    if labels.dtype.kind in "biu":
+        distinct, codes = np.unique(labels, return_inverse=True)
+        return codes, distinct.tolist()
+    seen: dict[Any, int] = {}
+    try:
+        codes = np.array([seen.setdefault(label, len(seen)) for label in labels.tolist()])
+    except TypeError as error:
+        raise ValueError(f"ids must be numbers, strings or tuples: {error}") from None
+    if any(label is None or label != label for label in seen):
+        raise ValueError("an id is None or NaN, so its rollouts cannot be grouped")
+    return codes, list(seen)
+
+
+def _blocks(total: int, size: int | None) -> np.ndarray:
+    if size is None:
+        raise ValueError("say which rollouts share a prompt: give prompt_ids or rollouts_per_prompt")
+    if total % size:
+        raise ValueError(f"{total} rewards do not split into groups of rollouts_per_prompt={size}")
+    return np.full(total // size, size)
+
+
+def _passes(rewards: np.ndarray, passed: Any) -> np.ndarray:
+    if passed is None:
+        passes = rewards == 1
+        failures = rewards[~passes]
+        if not ((failures == 0).all() or (failures == -1).all()):
+            raise ValueError(
+                f"rewards such as {np.unique(rewards)[:4].tolist()} are not all-or-nothing; "
+                "say which rollouts count, as in passed=rewards >= 0.8"
+            )
+        return passes
+    flags = numbers("passed", passed)[0]
+    if flags.size != rewards.size or not ((flags == 0) | (flags == 1)).all():
+        raise ValueError(f"passed must hold one true or false for each of the {rewards.size} rewards")
+    return flags == 1

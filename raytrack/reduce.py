@@ -1,0 +1,112 @@
+"""Mark a metric to be combined across ranks by ``session.report``.
+
+An unmarked value is taken from the lowest rank that reports it.
+
+>>> from raytrack import reduce, session
+>>> session.report({"loss": reduce.mean(0.5, weight=120), "tokens": reduce.sum(120)})
+{'loss': 0.5, 'tokens': 120}
+"""
+
+import builtins
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raytrack.metrics.plain import to_numpy
+from raytrack.passk.grouping import numbers, per_rollout
+from raytrack.passk.scoring import score_rollouts
+
+__all__ = ["max", "mean", "min", "rollouts", "sum"]
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One rank's part of a metric. All ranks must agree on ``how`` and ``options``."""
+
+    how: str
+    part: Any
+    options: Any = None
+
+
+def mean(value: Any, weight: Any = 1) -> Any:
+    """The mean over ranks, weighted for example by each rank's tokens."""
+    if not _number(weight) >= 0:
+        raise ValueError(f"weight must not be negative, got {weight!r}")
+    return _Share("mean", (_number(value), _number(weight)))
+
+
+def sum(value: Any) -> Any:
+    """The sum over ranks."""
+    return _Share("sum", _number(value))
+
+
+def min(value: Any) -> Any:
+    """The least over ranks."""
+    return _Share("min", _number(value))
+
+
+def max(value: Any) -> Any:
+    """The greatest over ranks."""
+    return _Share("max", _number(value))
+
+
+def rollouts(
+    rewards: Any,
+    *,
+    prompt_ids: Any,
+    k: int | Iterable[int] | None = None,
+    passed: Any = None,
+    rollout_ids: Any = None,
+    datasets: Any = None,
+) -> Any:
+    """``score_rollouts`` over the rollouts of all ranks. ``rollout_ids`` removes a sampler's padding."""
+    values, sizes = numbers("rewards", rewards)
+    columns = {"rewards": values}
+    if passed is not None:
+        columns["passed"] = numbers("passed", passed)[0]
+    for name, labels in (("prompt_ids", prompt_ids), ("rollout_ids", rollout_ids), ("datasets", datasets)):
+        if labels is not None:
+            columns[name] = per_rollout(name, labels, values.size, sizes)
+    return _Share("rollouts", columns, (list(k) if isinstance(k, Iterable) else k, list(columns)))
+
+
+def _number(value: Any) -> Any:
+    array = to_numpy(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(f"only one number can be reduced over ranks, got {value!r:.80}")
+    return array.item()
+
+
+def combine(values: list[Any], name: str = "") -> Any:
+    """One value from those that the ranks reported under ``name``."""
+    first = values[0]
+    if any(isinstance(value, _Share) for value in values):
+        if not all(isinstance(v, _Share) and (v.how, v.options) == (first.how, first.options) for v in values):
+            raise ValueError(f"the ranks disagree on how to reduce {name!r}; mark it the same way on each")
+        return _reduced(first, [value.part for value in values])
+    if isinstance(first, dict):
+        groups = [value for value in values if isinstance(value, dict)]
+        return {
+            key: combine([group[key] for group in groups if key in group], f"{name}/{key}".lstrip("/"))
+            for key in dict.fromkeys(key for group in groups for key in group)
+        }
+    if isinstance(first, list | tuple) and any(isinstance(v, _Share | dict | list | tuple) for v in first):
+        rows = [value for value in values if isinstance(value, list | tuple)]
+        return type(first)(
+            combine([row[at] for row in rows if at < len(row)], f"{name}/{at}") for at in range(len(first))
+        )
+    return first
+
+
+def _reduced(share: _Share, parts: list[Any]) -> Any:
+    if share.how == "rollouts":
+        filled = [part for part in parts if part["rewards"].size] or parts
+        columns: dict[str, Any] = {name: np.concatenate([part[name] for part in filled]) for name in parts[0]}
+        return score_rollouts(k=share.options[0], **columns)
+    if share.how == "mean":
+        total = builtins.sum(weight for _, weight in parts)
+        return builtins.sum(value * weight for value, weight in parts if weight) / total if total else math.nan
+    return getattr(np, share.how)(parts).item()
