@@ -1,0 +1,1 @@
+"""Which checkpoints to keep and which trials to stop: pure decisions, no I/O."""

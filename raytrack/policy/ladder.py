@@ -1,0 +1,138 @@
+"""Successive halving that gives each verdict as soon as it is certain."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Collection
+from numbers import Real
+
+from raytrack.policy.retention import rank
+from raytrack.policy.stopping import Decision
+
+_PEERS_SHOWN = 32
+
+
+def rungs_of(max_t: float, grace_period: float, reduction_factor: float) -> list[float]:
+    for name, value in (("max_t", max_t), ("grace_period", grace_period), ("reduction_factor", reduction_factor)):
+        if not (isinstance(value, Real) and 0 < value < math.inf):
+            raise ValueError(f"{name} must be a positive number, got {value!r}")
+    if reduction_factor < 1.1:
+        raise ValueError(f"reduction_factor must be at least 1.1, got {reduction_factor!r}")
+    if grace_period > max_t:
+        raise ValueError(f"grace_period={grace_period!r} is past max_t={max_t!r}")
+    rungs: list[float] = []
+    while (rung := grace_period * reduction_factor ** len(rungs)) < max_t:
+        rungs.append(rung)
+    return rungs
+
+
+def quota(entrants: int, reduction_factor: float) -> int:
+    """How many of a rung's entrants go on."""
+    return min(entrants, max(2, math.ceil(entrants / reduction_factor)))
+
+
+class Ladder:
+    """The scores and verdicts at each rung.
+
+    A trial is promoted once no outcome of the trials still to come could push it out of the quota, and
+    stopped once none could bring it in. So verdicts do not depend on the order in which scores arrive.
+    """
+
+    def __init__(self, rungs: list[float], reduction_factor: float, mode: str = "max") -> None:
+        self.rungs = rungs
+        self._factor = reduction_factor
+        self._mode = mode
+        self._scores: dict[float, dict[str, float | None]] = {rung: {} for rung in rungs}
+        self._judged: dict[float, set[str]] = {rung: set() for rung in rungs}
+        self._waiting: dict[str, list[float]] = {}
+        self._reached: dict[str, float] = {}
+        self._cut: set[str] = set()
+
+    def record(self, trial: str, t: float, score: float | None) -> bool:
+        """Enter a validation at the highest rung that it has passed. False if that rung has one already."""
+        passed = bisect_right(self.rungs, t)
+        if not passed or trial in self._cut or self._reached.get(trial, 0) >= self.rungs[passed - 1]:
+            return False
+        rung = self._reached[trial] = self.rungs[passed - 1]
+        self._scores[rung][trial] = score
+        self._waiting.setdefault(trial, []).append(rung)
+        return True
+
+    def waits_at(self, trial: str) -> float | None:
+        """The lowest rung at which ``trial`` has a score but no verdict."""
+        return self._waiting[trial][0] if trial in self._waiting else None
+
+    def settle(self, trial: str, decision: Decision) -> None:
+        """Accept a verdict, from ``decide`` or from the journal."""
+        rung = decision.rung
+        if rung not in self._scores:
+            return
+        self._scores[rung][trial] = decision.score
+        self._judged[rung].add(trial)
+        self._reached[trial] = max(rung, self._reached.get(trial, 0))
+        later = [other for other in self._waiting.pop(trial, []) if other > rung]
+        if decision.action == "stop":
+            self._cut.add(trial)
+        elif later:
+            self._waiting[trial] = later
+
+    def decide(
+        self, alive: Collection[str], unborn: int = 0, failed: Collection[str] = ()
+    ) -> dict[str, list[Decision]]:
+        """Give every verdict that is certain.
+
+        ``alive`` can still report, ``unborn`` are yet to be made, and ``failed`` take no place from the others.
+        """
+        verdicts: dict[str, list[Decision]] = {}
+        for rung in self.rungs:
+            waiting = {trial for trial, held in self._waiting.items() if held[0] == rung and trial not in failed}
+            if not waiting:
+                continue
+            to_come = unborn + sum(self._may_enter(trial, rung) for trial in alive)
+            scores = self._scores[rung]
+            # Equal scores go by trial id, which a restore does not change.
+            ranked = sorted(sorted(waiting | self._judged[rung]), key=lambda t: self._key(scores[t]), reverse=True)
+            places = quota(len(ranked) + to_come, self._factor)
+            for place, trial in enumerate(ranked):
+                if trial in waiting and (place >= places or place + to_come < places):
+                    decision = self._verdict(rung, ranked, place, places)
+                    self.settle(trial, decision)
+                    verdicts.setdefault(trial, []).append(decision)
+        return verdicts
+
+    def is_cut(self, trial: str) -> bool:
+        return trial in self._cut
+
+    def has_entered(self, trial: str) -> bool:
+        return trial in self._reached
+
+    def pause(self, trial: str) -> Decision:
+        """The decision to hold a trial that ``waits_at`` a rung."""
+        rung = self._waiting[trial][0]
+        scores = self._scores[rung]
+        ranked = sorted(scores, key=lambda other: self._key(scores[other]), reverse=True)
+        reason = f"waiting at rung {rung:g} for the trials still to come"
+        peers = self._peers(scores, ranked, ranked.index(trial))
+        return Decision("pause", "rung", reason, scores[trial], rung, None, peers)
+
+    def _key(self, score: float | None) -> tuple[bool, float, float]:
+        return rank(score, self._mode)
+
+    def _may_enter(self, trial: str, rung: float) -> bool:
+        if trial in self._cut:
+            return False
+        held_below = trial in self._scores[rung] and (self.waits_at(trial) or rung) < rung
+        return held_below or self._reached.get(trial, 0) < rung
+
+    def _verdict(self, rung: float, ranked: list[str], place: int, places: int) -> Decision:
+        scores = self._scores[rung]
+        score, cutoff = scores[ranked[place]], scores[ranked[min(places, len(ranked)) - 1]]
+        shown = "no score" if score is None else f"{score:.4g}"
+        reason = f"{shown} ranks {place + 1} of {len(ranked)} at rung {rung:g}, where {places} go on"
+        action = "promote" if place < places else "stop"
+        return Decision(action, "rung", reason, score, rung, cutoff, self._peers(scores, ranked, place))
+
+    @staticmethod
+    def _peers(scores: dict[str, float | None], ranked: list[str], place: int) -> dict[str, float | None]:
+        """The other entrants; in a large rung, those ranked nearest."""
+        first = max(0, min(place - _PEERS_SHOWN // 2, len(ranked) - _PEERS_SHOWN - 1))
+        return {trial: scores[trial] for trial in ranked[first : first + _PEERS_SHOWN + 1] if trial != ranked[place]}

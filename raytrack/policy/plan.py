@@ -1,0 +1,46 @@
+"""When a loop should validate, and with how many rollouts."""
+
+import math
+from dataclasses import dataclass
+
+_CONFIRM_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class ValidationPlan:
+    """Made by a scheduler and sent to its trials, as a dict of these fields."""
+
+    metric: str | None = None
+    every: int | None = None
+    at: tuple[int, ...] = ()
+    early_factor: float = 1.0
+    late_factor: float = 1.0
+    late_from: float = 0.0
+    # With ``confidence``: the target, and whether scores approach it from below (1) or above (-1).
+    confirm: tuple[float, int] | None = None
+
+    def rollouts(self, step: int, usual: int, k: int = 1, every: int | None = None, close: bool = False) -> int:
+        """How many rollouts of each prompt to draw at ``step``; 0 for no validation."""
+        if step not in self.at and step % (every or self.every or 1):
+            return 0
+        if close:
+            return _CONFIRM_FACTOR * max(usual, k)
+        return max(k, math.ceil(usual * (self.late_factor if step >= self.late_from else self.early_factor)))
+
+    def is_close(self, score: float | None, error: float | None) -> bool:
+        """Whether the last validation came near enough to the target to make the next one larger."""
+        if self.confirm is None or score is None or error is None:
+            return False
+        target, sign = self.confirm
+        return sign * (score - target) >= -1.5 * error
+
+
+def halving_schedule(rungs: list[float], max_t: float, validation_share: float) -> ValidationPlan:
+    """Validate at the rungs and the end, and between them as often as validation's cost allows.
+
+    ``validation_share`` is the part of a trial's cost that validating at every twentieth of it would take.
+    """
+    at = tuple(math.ceil(t) for t in (*rungs, max_t))
+    if validation_share < 0.3:
+        return ValidationPlan(every=math.ceil(max_t / 10), at=at, late_factor=2.0, late_from=max_t / 5)
+    return ValidationPlan(every=math.ceil(max_t / 5), at=at, early_factor=0.5, late_factor=0.5)
