@@ -1,0 +1,1 @@
+"""Spans, summaries and remaining time. Uses torch only where a GPU is timed."""

@@ -1,0 +1,105 @@
+"""What a timer measured, and its summary over ranks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+EVALUATE = "evaluate"
+
+
+class Total(NamedTuple):
+    """``ended`` is the wall-clock time of the last exit, where the host's clock measured the span."""
+
+    seconds: float
+    runs: int
+    ended: float | None = None
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Totals of one process since its last ``Timer.collect``. Picklable, and added with ``+``."""
+
+    spans: dict[str, Total] = field(default_factory=dict)
+    waits: dict[str, Total] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
+    elapsed: float = 0.0
+    between_evals: float | None = None
+    peak_gpu_bytes: int | None = None
+
+    def __add__(self, other: "Timings") -> "Timings":
+        return Timings(
+            _added(self.spans, other.spans),
+            _added(self.waits, other.waits),
+            {name: self.counts.get(name, 0) + other.counts.get(name, 0) for name in self.counts | other.counts},
+            self.elapsed + other.elapsed,
+            self.between_evals if other.between_evals is None else other.between_evals,
+            max(self.peak_gpu_bytes or 0, other.peak_gpu_bytes or 0) or None,
+        )
+
+    def under(self, prefix: str) -> "Timings":
+        """These totals as ``<prefix>/<name>``, to add to those of a process that ran at the same time."""
+        spans, waits, counts = (
+            {f"{prefix}/{name}": value for name, value in group.items()}
+            for group in (self.spans, self.waits, self.counts)
+        )
+        return Timings(spans, waits, counts, peak_gpu_bytes=self.peak_gpu_bytes)  # type: ignore[arg-type]
+
+    def summary(self) -> dict[str, Any]:
+        """The names that ``session.report`` would report for these totals."""
+        return summarize({0: self})
+
+    def __str__(self) -> str:
+        totals = self.spans | {f"wait/{name}": total for name, total in self.waits.items()}
+        return ", ".join(f"{name} {total.seconds:.3g}s" for name, total in totals.items())
+
+
+def _added(first: dict[str, Total], second: dict[str, Total]) -> dict[str, Total]:
+    result = dict(first)
+    for name, total in second.items():
+        before = first.get(name, Total(0.0, 0))
+        result[name] = Total(before.seconds + total.seconds, before.runs + total.runs, total.ended)
+    return result
+
+
+def summarize(ranks: Mapping[int, Timings]) -> dict[str, Any]:
+    """Reported names for the timings of each rank. A span is summarised over the ranks that ran it."""
+    summary: dict[str, Any] = {}
+    elapsed = max(timings.elapsed for timings in ranks.values())
+    for prefix, group in (("timing", "spans"), ("wait", "waits")):
+        by_name: dict[str, dict[int, Total]] = {}
+        for rank, timings in ranks.items():
+            for name, total in getattr(timings, group).items():
+                by_name.setdefault(name, {})[rank] = total
+        for name, totals in by_name.items():
+            seconds = [total.seconds for total in totals.values()]
+            mean = summary[f"{prefix}/{name}/mean"] = sum(seconds) / len(seconds)
+            summary[f"{prefix}/{name}/min"] = min(seconds)
+            summary[f"{prefix}/{name}/max"] = max(seconds)
+            summary[f"{prefix}/{name}/slowest_rank"] = _slowest(totals)
+            summary[f"{prefix}/{name}/count"] = sum(total.runs for total in totals.values())
+            summary[f"{prefix}/{name}/share"] = mean / max(elapsed, mean, 1e-12)
+    for name in dict.fromkeys(name for timings in ranks.values() for name in timings.counts):
+        amount = sum(timings.counts.get(name, 0) for timings in ranks.values())
+        summary[f"throughput/{name}_per_second"] = amount / max(elapsed, 1e-12)
+    if f"timing/{EVALUATE}/max" in summary:
+        summary["eval/blocked_seconds"] = summary[f"timing/{EVALUATE}/max"]
+    if gaps := [timings.between_evals for timings in ranks.values() if timings.between_evals is not None]:
+        summary["eval/wait_time_between_evals"] = min(gaps)
+    if peaks := [timings.peak_gpu_bytes for timings in ranks.values() if timings.peak_gpu_bytes]:
+        summary["gpu/peak_memory_bytes"] = max(peaks)
+    return summary
+
+
+def _slowest(totals: dict[int, Total]) -> int | None:
+    """The rank that took longest, or ``None`` where a collective may have hidden the real one."""
+    slowest = max(totals, key=lambda rank: totals[rank].seconds)
+    slow, quick = totals[slowest], min(totals.values(), key=lambda total: total.seconds)
+    lead = slow.seconds - quick.seconds
+    if len(totals) == 1:
+        return slowest
+    if lead <= max(0.2 * slow.seconds, 0.001):
+        return None
+    # Ranks that leave a span together met in a collective, and the longest total is then the longest wait.
+    if slow.ended is not None and quick.ended is not None and abs(slow.ended - quick.ended) < lead / slow.runs / 2:
+        return None
+    return slowest

@@ -1,0 +1,58 @@
+"""The seconds that steps take, in constant memory, and where they are heading."""
+
+import math
+from typing import NamedTuple
+
+_MOST_BUCKETS = 32
+
+
+class _Line(NamedTuple):
+    centre: float
+    level: float
+    slope: float
+    slope_error: float
+
+
+class Trend:
+    """Buckets of ``[steps, sum of step numbers, sum of seconds]``, which pair up as they fill."""
+
+    def __init__(self, buckets: list[list[float]] | None = None) -> None:
+        self.buckets = [list(bucket) for bucket in buckets or []]
+
+    def add(self, step: float, seconds: float) -> None:
+        buckets = self.buckets
+        if len(buckets) == _MOST_BUCKETS and buckets[-1][0] >= buckets[0][0]:
+            pairs = zip(buckets[::2], buckets[1::2], strict=True)
+            buckets[:] = [[a + b for a, b in zip(*pair, strict=True)] for pair in pairs]
+        if len(buckets) < 2 or buckets[-1][0] >= buckets[0][0]:
+            buckets.append([0, 0.0, 0.0])
+        buckets[-1][:] = buckets[-1][0] + 1, buckets[-1][1] + step, buckets[-1][2] + seconds
+
+    def mean_ahead(self, step: int, steps_left: int) -> float:
+        """The expected seconds a step over the ``steps_left`` after ``step``."""
+        whole = _fit(self.buckets)
+        recent = _fit(self.buckets[len(self.buckets) // 2 :])
+        # Growth that has stopped, or one jump in level, bends the line: then only the recent half is a guide.
+        bent = abs(recent.slope - whole.slope) > 3 * recent.slope_error
+        line = recent if bent else whole
+        # Noise is not extrapolated: a slope counts only as far as it stands out from its own error.
+        trust = max(0.0, 1 - (3.5 * line.slope_error / line.slope) ** 2) if line.slope else 0.0
+        now = line.level + trust * line.slope * (step - line.centre)
+        # A slope is followed for at most eight times as long as it has been watched.
+        watched = 2 * (step - line.centre)
+        followed = min(steps_left, 8 * watched)
+        ahead = now + trust * line.slope * followed * (1 - followed / (2 * steps_left))
+        return max(ahead, now / 2, 0.0)
+
+
+def _fit(buckets: list[list[float]]) -> _Line:
+    steps = sum(bucket[0] for bucket in buckets)
+    centre = sum(bucket[1] for bucket in buckets) / steps
+    level = sum(bucket[2] for bucket in buckets) / steps
+    if len(buckets) < 8:
+        return _Line(centre, level, 0.0, math.inf)
+    points = [(count, at / count - centre, seconds / count - level) for count, at, seconds in buckets]
+    spread = sum(count * x * x for count, x, _ in points)
+    slope = sum(count * x * y for count, x, y in points) / spread
+    residual = sum(count * (y - slope * x) ** 2 for count, x, y in points) / (len(points) - 2)
+    return _Line(centre, level, slope, math.sqrt(residual / spread))
