@@ -1,0 +1,1 @@
+"""What a sweep keeps in storage, through pyarrow.fs."""

@@ -1,0 +1,43 @@
+"""A checkpoint with what was reported beside it."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from pyarrow.fs import FileSystem
+
+from raytrack.metrics.lookup import as_score, unflattened_lookup
+from raytrack.store.folder import Folder
+from raytrack.store.trial_log import Saved
+
+
+@dataclass(frozen=True)
+class TrackedCheckpoint:
+    """``metrics`` are as reported, never flattened, with any late scores. ``step`` is their ``training_iteration``."""
+
+    trial_id: str
+    step: int
+    path: str
+    metrics: dict[str, Any] = field(repr=False, compare=False)
+    config: dict[str, Any] = field(compare=False)
+    filesystem: FileSystem = field(repr=False, compare=False)
+
+    @property
+    def checkpoint(self) -> Any:
+        """Ray's ``Checkpoint``."""
+        from ray.tune import Checkpoint
+
+        return Checkpoint(self.path, self.filesystem)
+
+    def as_directory(self) -> AbstractContextManager[str]:
+        """The checkpoint as a local folder, downloaded if need be."""
+        return self.checkpoint.as_directory()
+
+    def score(self, name: str) -> float | None:
+        """The metric ``name``, or ``None`` if it is missing, NaN or not a number."""
+        return as_score(unflattened_lookup(name, self.metrics, default=None))
+
+
+def tracked(trial: Folder, trial_id: str, saved: Saved) -> TrackedCheckpoint:
+    path = (trial / saved.name).path
+    return TrackedCheckpoint(trial_id, saved.step, path, saved.metrics, saved.config, trial.filesystem)

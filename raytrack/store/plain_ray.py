@@ -1,0 +1,96 @@
+"""What stock Ray left in a trial's folder, as journal events. Nothing is unpickled."""
+
+import json
+import time
+from collections.abc import Mapping
+
+from raytrack._log import logger
+from raytrack.metrics.lookup import as_score
+from raytrack.store.folder import Folder
+from raytrack.store.records import CHECKPOINT_NAME, Event
+from raytrack.store.trial_log import Row, TrialLog, index_of, step_of, without_config
+
+RESULTS = "result.json"
+UNKNOWN = "adopted, and its score is unknown"
+
+
+def checkpoint_folders(folder: Folder) -> list[str]:
+    return sorted(filter(CHECKPOINT_NAME.fullmatch, folder.folders()), key=index_of)
+
+
+def read_results(folder: Folder) -> list[Row]:
+    if not folder.has(RESULTS):
+        return []
+    rows = []
+    for number, line in enumerate(folder.read(RESULTS).splitlines(), 1):
+        if line.strip():
+            try:
+                rows.append({**json.loads(line)})
+            except (ValueError, TypeError, RecursionError):
+                logger.warning(f"Line {number} of {folder.path}/{RESULTS} is not a whole result, and is skipped.")
+    return rows
+
+
+def events_for(folder: Folder, log: TrialLog, rows: list[Row], in_snapshot: Mapping[str, Row]) -> list[Event]:
+    """Events for the ``rows`` and checkpoint folders that ``log`` does not have.
+
+    ``in_snapshot`` has the metrics of each checkpoint that Ray's snapshot names, where that can be read.
+    """
+    known = {row["checkpoint_dir_name"]: row for row in rows if isinstance(row.get("checkpoint_dir_name"), str)}
+    known = {name: row for name, row in {**known, **in_snapshot}.items() if CHECKPOINT_NAME.fullmatch(name)}
+    present = checkpoint_folders(folder)
+    new = [name for name in present if name not in log.saved and name not in log.evicted]
+
+    events: list[Event] = []
+    config = log.config
+    previous = journalled = step_of(log.last_row) if log.last_row else None
+    for row in rows:
+        step = step_of(row)
+        if journalled is not None and step <= journalled:
+            continue
+        if previous is None or step <= previous or row.get("config", config) != config:
+            config = row["config"] if isinstance(row.get("config"), dict) else config
+            events.append({"event": "start", "step": step - 1, "config": config, "source": None, "time": _time(row)})
+        events.append({"event": "row", "metrics": without_config(row)})
+        previous = step
+
+    steps = {index_of(name): saved.step for name, saved in log.saved.items()}
+    steps |= {index_of(name): step_of(row) for name, row in known.items()}
+    saved_at = max((saved.time for saved in log.saved.values()), default=0.0)
+    for name in new:
+        metrics = known.get(name, {"training_iteration": _likely_step(index_of(name), steps)})
+        saved_at = max(_time(metrics), saved_at + 1e-6)
+        event: Event = {"event": "checkpoint", "name": name, "metrics": without_config(metrics), "time": saved_at}
+        if name not in known:
+            event |= {"protected": UNKNOWN, "resumable": _looks_whole(folder, name, present, bool(steps))}
+        events.append(event)
+    return events
+
+
+def _time(row: Row) -> float:
+    return as_score(row.get("timestamp")) or time.time()
+
+
+def _likely_step(index: int, steps: dict[int, int]) -> int:
+    """Extend the pace at which the nearest known checkpoints were saved."""
+    before = [(-1, 0), *sorted(pair for pair in steps.items() if pair[0] < index)]
+    after = sorted(pair for pair in steps.items() if pair[0] > index)
+    pairs = [before[-1], after[0]] if after else before[-2:]
+    if len(pairs) < 2:
+        return index + 1
+    (first, first_step), (second, second_step) = pairs
+    return round(second_step + (index - second) * max(1, (second_step - first_step) / (second - first)))
+
+
+def _looks_whole(folder: Folder, name: str, present: list[str], others_were_saved: bool) -> bool:
+    """Only the newest folder can have been cut short, and Ray deletes none until a newer one is whole."""
+    sizes = sorted((folder / name).sizes().values())
+    if not sizes or name != present[-1]:
+        return bool(sizes)
+    if len(present) == 1:
+        return others_were_saved or index_of(name) > 0
+    earlier = sorted((folder / present[-2]).sizes().values())
+    # Small files vary with the numbers in them; a large one that shrank was cut short.
+    return len(sizes) >= len(earlier) and all(
+        size >= min(other, max(1, 0.99 * other - 64)) for size, other in zip(sizes[::-1], earlier[::-1], strict=False)
+    )

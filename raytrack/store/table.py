@@ -1,0 +1,112 @@
+"""Rows as Arrow tables and Parquet."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytrack.metrics.shape import flatten
+from raytrack.store.folder import Folder
+from raytrack.store.trial_log import Row
+
+HISTORY = "history.parquet"
+KEYS = ("trial_id", "training_iteration")
+
+
+def from_rows(trial_id: str, rows: Sequence[Row]) -> pa.Table:
+    flat = [flatten(row) for row in rows]
+    columns = {"trial_id": pa.array([trial_id] * len(rows), pa.string())}
+    for name in dict.fromkeys([KEYS[1], *(name for row in flat for name in row)]):
+        if name != "trial_id":
+            columns[_storable(name)] = _column([row.get(name) for row in flat])
+    return pa.table(columns)
+
+
+def write(folder: Folder, table: pa.Table) -> None:
+    stream = pa.BufferOutputStream()
+    # Dictionaries and statistics cost more than they save on a column of a few thousand floats.
+    pq.write_table(table, stream, use_dictionary=False, write_statistics=False, store_schema=False)
+    folder.write(HISTORY, stream.getvalue().to_pybytes())
+
+
+def read(folder: Folder, columns: Sequence[str] | None) -> pa.Table:
+    file = pq.ParquetFile(pa.BufferReader(folder.read(HISTORY)))
+    return file.read(None if columns is None else chosen(file.schema_arrow.names, columns), use_threads=False)
+
+
+def chosen(names: Iterable[str], columns: Sequence[str]) -> list[str]:
+    """The key columns and those asked for. The name of a group takes all that is in it."""
+    groups = tuple(f"{column}/" for column in columns)
+    return [name for name in names if name in KEYS or name in columns or name.startswith(groups)]
+
+
+def join(tables: list[pa.Table]) -> pa.Table:
+    """Stack the trials. A column with several types becomes floats if all are numbers, else text."""
+    if not tables:
+        return pa.table({KEYS[0]: pa.array([], pa.string()), KEYS[1]: pa.array([], pa.int64())})
+    if all(table.schema.equals(tables[0].schema) for table in tables):
+        return pa.concat_tables(tables)
+    kinds: dict[str, set[pa.DataType]] = {}
+    for table in tables:
+        for name, kind in zip(table.schema.names, table.schema.types, strict=True):
+            if kind != pa.null():
+                kinds.setdefault(name, set()).add(kind)
+    mixed = {name: all(map(_is_number, found)) for name, found in kinds.items() if len(found) > 1}
+    return pa.concat_tables([_widened(table, mixed) for table in tables], promote_options="default")
+
+
+def _widened(table: pa.Table, mixed: dict[str, bool]) -> pa.Table:
+    for name, numbers in mixed.items():
+        if (at := table.schema.get_field_index(name)) >= 0:
+            column = table.column(at)
+            column = column.cast(pa.float64(), safe=False) if numbers else _texts(column.to_pylist())
+            table = table.set_column(at, name, column)
+    return table
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def _column(values: list[Any]) -> pa.Array:
+    kinds = set(map(type, values))
+    if any(issubclass(kind, np.generic | np.ndarray) for kind in kinds):
+        values = [value.tolist() if isinstance(value, np.generic | np.ndarray) else value for value in values]
+        kinds = set(map(type, values))
+    kinds.discard(type(None))
+    try:
+        if len(kinds) > 1 and kinds <= {bool, int, float}:
+            return pa.array([None if value is None else float(value) for value in values])
+        if len(kinds) <= 1 or kinds == {list, tuple}:
+            column = pa.array(values)
+            if _fits_parquet(column.type):
+                return column
+    except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
+        pass  # Arrow has no one type for these values.
+    return _texts(values)
+
+
+def _fits_parquet(kind: pa.DataType, depth: int = 0) -> bool:
+    if pa.types.is_list(kind):
+        return depth < 8 and _fits_parquet(kind.value_type, depth + 1)
+    return not pa.types.is_nested(kind)
+
+
+def _texts(values: list[Any]) -> pa.Array:
+    return pa.array([None if value is None else _storable(_text(value)) for value in values], pa.string())
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError:
+        return str(value)
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
