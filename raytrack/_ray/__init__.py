@@ -1,0 +1,54 @@
+"""Every use of a private Ray name. tests/tune/test_ray_assumptions.py fails if what they answer changes."""
+
+from importlib import import_module
+from operator import attrgetter
+
+import ray
+
+_NEEDED = {
+    "ray.train._internal.checkpoint_manager": ["_CheckpointManager.register_checkpoint"],
+    "ray.train._internal.session": [
+        "_FutureTrainingResult",
+        "_TrainingResult",
+        "_TrainSession._auto_fill_metrics",
+        "_TrainSession._report_training_result",
+        "get_session",
+    ],
+    "ray.train._internal.storage": ["StorageContext._update_checkpoint_index"],
+    "ray.train.v2._internal.execution.context": ["get_train_context"],
+    "ray.tune.execution.tune_controller": [
+        "TuneController._schedule_trial_stop",
+        "TuneController._set_trial_status",
+        "TuneController.resume",
+        "TuneController.save_to_dir",
+    ],
+    "ray.tune.trainable.metadata": ["_TrainingRunMetadata.update_metric"],
+    "ray.tune.trainable.function_trainable": ["FunctionTrainable._trainable_func"],
+}
+
+
+def require(owner: object, names: list[str]) -> None:
+    """Fail before a sweep starts, not in the middle of it."""
+    for name in names:
+        try:
+            attrgetter(name)(owner)
+        except AttributeError:
+            raise unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+
+
+def unsupported(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"raytrack needs {name}, which Ray {ray.__version__} does not have. "
+        "Install a Ray version that raytrack declares, or a newer raytrack."
+    )
+
+
+def check_ray() -> None:
+    for module, names in _NEEDED.items():
+        try:
+            require(import_module(module), names)
+        except ModuleNotFoundError as error:
+            raise unsupported(module) from error
+
+
+check_ray()

@@ -1,0 +1,135 @@
+"""Stand-ins that sit between Tune's controller and the stopper, scheduler and searcher that the user gave it.
+
+Ray ends the experiment on any report that lacks a named metric, and its schedulers and searchers fail on
+such reports. These show Ray no metric to check, and pass on only the reports that have it.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from ray.tune.result import DEFAULT_METRIC
+from ray.tune.schedulers import TrialScheduler
+from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter
+
+from raytrack.metrics.lookup import MISSING, as_score, find
+
+Result = dict[str, Any]
+
+
+def metrics_of(owner: Any) -> list[str]:
+    named = owner.metric
+    return [name for name in (named if isinstance(named, list) else [named]) if name and name != DEFAULT_METRIC]
+
+
+class _Tap:
+    metric = None
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "inner"), name)
+
+
+class StopperTap(_Tap):
+    """The stopper is the first to see each result, and the only one before the scheduler to see it nested."""
+
+    def __init__(self, inner: Any, on_result: Callable[[str, Result], None], on_step: Callable[[], None]) -> None:
+        super().__init__(inner)
+        self._on_result = on_result
+        self._on_step = on_step
+
+    def __call__(self, trial_id: str, result: Result) -> bool:
+        self._on_result(trial_id, result)
+        return bool(self.inner(trial_id, result))
+
+    def stop_all(self) -> bool:
+        self._on_step()
+        return bool(self.inner.stop_all())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The stopper is in Ray's snapshot, which must open without raytrack.
+        return copy.copy, (self.inner,)
+
+
+def _resolved(names: list[str], flat: Result, nested: Result) -> Result | None:
+    """``flat`` with each name as a literal key, or ``None`` if the report does not have them all."""
+    values = {name: find(name, nested) for name in names}
+    if any(value is MISSING or value is None for value in values.values()):
+        return None
+    scores = {name: as_score(value) for name, value in values.items()}
+    return flat | {name: float("nan") if score is None else score for name, score in scores.items()}
+
+
+class SchedulerTap(_Tap):
+    def __init__(self, inner: Any, link: Any) -> None:
+        super().__init__(inner)
+        self.link = link
+        self._names = metrics_of(inner)
+
+    def on_trial_add(self, controller: Any, trial: Any) -> None:
+        self.inner.on_trial_add(controller, trial)
+        self.link.trial_added(trial)
+
+    def on_trial_result(self, controller: Any, trial: Any, result: Result) -> str:
+        resolved = _resolved(self._names, result, self.link.result)
+        if resolved is None:
+            return str(TrialScheduler.CONTINUE)
+        action = self.inner.on_trial_result(controller, trial, resolved)
+        if action == TrialScheduler.STOP:
+            self.link.stopped_by_scheduler.add(trial.trial_id)
+        return str(action) if action else action
+
+
+class SearchTap(_Tap):
+    def __init__(self, inner: Any, link: Any) -> None:
+        super().__init__(inner)
+        self._link = link
+        self._names = metrics_of(inner)
+        self._last_scored: dict[str, Result] = {}
+
+    @property
+    def limiter(self) -> Any:
+        """Whatever enforces ``max_concurrent_trials``."""
+        owner = self.inner
+        while owner is not None and not isinstance(owner, BasicVariantGenerator | ConcurrencyLimiter):
+            owner = getattr(owner, "searcher", None)
+        return owner if owner is not None and owner.max_concurrent else None
+
+    def next_trial(self) -> Any:
+        # Ray counts paused trials against the limit, so a rung larger than the limit could never fill.
+        limiter = self.limiter
+        parked = self._link.parked() if limiter else 0
+        if parked:
+            limiter.max_concurrent += parked
+        try:
+            trial = self.inner.next_trial()
+            # After a crash between Ray's two state files, the generator makes its last trials again.
+            while trial is not None and trial.trial_id in self._link.trials:
+                if self._link.trials[trial.trial_id].is_finished():
+                    self.inner.on_trial_complete(trial.trial_id)
+                trial = self.inner.next_trial()
+            return trial
+        finally:
+            if parked:
+                limiter.max_concurrent -= parked
+
+    def remember(self, trial_id: str, flat: Result, nested: Result) -> Result | None:
+        resolved = _resolved(self._names, flat, nested)
+        if resolved is not None and self._names:
+            self._last_scored[trial_id] = {name: resolved[name] for name in self._names}
+        return resolved
+
+    def on_trial_result(self, trial_id: str, result: Result) -> None:
+        if (resolved := self.remember(trial_id, result, self._link.result)) is not None:
+            self.inner.on_trial_result(trial_id, resolved)
+
+    def on_trial_complete(self, trial_id: str, result: Result | None = None, error: bool = False) -> None:
+        """A trial counts with its last validation, wherever it ended."""
+        if result is not None:
+            self.remember(trial_id, result, self._link.trials[trial_id].last_result)
+        scores = self._last_scored.pop(trial_id, None)
+        if scores and not error:
+            result = (result or {}) | scores
+        self.inner.on_trial_complete(trial_id, result=result, error=error)

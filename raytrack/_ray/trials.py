@@ -1,0 +1,115 @@
+"""Reading and setting the private state of a ``Trial``."""
+
+import json
+from collections.abc import Iterable
+from numbers import Number
+from pathlib import Path
+from typing import Any
+
+from ray.tune import Trainable
+from ray.tune.experiment import Trial
+from ray.tune.result import DEBUG_METRICS
+from ray.tune.trainable import FunctionTrainable
+from ray.tune.utils.util import SafeFallbackEncoder
+
+from raytrack.metrics.shape import flatten
+from raytrack.store.folder import Folder
+from raytrack.store.plain_ray import RESULTS
+from raytrack.store.trial_log import Row, step_of
+
+PLAN = "raytrack_plan"
+
+
+def folder_of(trial: Trial) -> Folder:
+    if not trial.relative_logdir:
+        trial.init_local_path()
+    return Folder(trial.storage.storage_filesystem, trial.path)
+
+
+def rename_folder(trial: Trial, name: str) -> None:
+    trial.relative_logdir = name
+    trial.storage.trial_dir_name = name
+    trial.init_local_path()
+
+
+def manager_of(trial: Trial) -> Any:
+    return trial.run_metadata.checkpoint_manager
+
+
+def set_manager(trial: Trial, manager: Any) -> None:
+    trial.run_metadata.checkpoint_manager = manager
+
+
+def kept_checkpoints(trial: Trial, manager: Any) -> list[tuple[str, Row]]:
+    """The path and metrics of each checkpoint of its own that ``manager`` has, worst first."""
+    results = [*manager._checkpoint_results, manager.latest_checkpoint_result]
+    own = {result.checkpoint.path: result.metrics for result in results if result}
+    return [(path, metrics) for path, metrics in own.items() if path.rpartition("/")[0] == trial.path]
+
+
+def set_checkpoint_index(trial: Trial, index: int) -> None:
+    """The trial's next actor numbers its folders from here."""
+    trial.storage.current_checkpoint_index = index
+    trial.invalidate_json_state()
+
+
+def send_plan(trial: Trial, plan: dict[str, Any]) -> None:
+    """The storage context is the one thing besides the config that reaches every new or reused actor."""
+    setattr(trial.storage, PLAN, plan)
+
+
+def changed(controller: Any, trial: Trial) -> None:
+    """Ray's snapshot reuses a trial's JSON until it is told otherwise."""
+    trial.invalidate_json_state()
+    trial.run_metadata.invalidate_cache()
+    controller._mark_trial_to_checkpoint(trial)
+
+
+def can_pause(trial: Trial, result: Row) -> bool:
+    """Whether a pause now would lose nothing. Ray cannot make a function save: it takes what was reported."""
+    trainable = trial.get_trainable_cls()
+    if issubclass(trainable, FunctionTrainable):
+        return bool(result.get("should_checkpoint"))
+    return trainable.save_checkpoint is not Trainable.save_checkpoint
+
+
+def catch_up(trial: Trial, rows: list[Row]) -> None:
+    """Bring the last result and the running statistics from the snapshot's step to the journal's."""
+    snapshot = trial.run_metadata.last_result
+    for row in rows:
+        if step_of(row) > step_of(snapshot):
+            count_metrics(trial, row, step_of(row))
+    if rows:
+        tag = {"experiment_tag": trial.experiment_tag} if trial.experiment_tag else {}
+        trial.run_metadata.last_result = {**rows[-1], **tag, "config": trial.config}
+
+
+def count_metrics(trial: Trial, metrics: Row, step: int) -> None:
+    for name, value in flatten({k: v for k, v in metrics.items() if k not in DEBUG_METRICS}).items():
+        if isinstance(value, Number):
+            trial.run_metadata.update_metric(name, value, step=step)
+
+
+def rewrite_results(trial: Trial, rows: Iterable[Row]) -> None:
+    _store_results(trial, [json.dumps(row, cls=SafeFallbackEncoder).encode() for row in rows])
+
+
+def roll_back_results(trial: Trial, step: int) -> None:
+    """Drop the steps that are about to be redone from ``result.json``, and store Ray's logs as they stand.
+
+    When a trial starts again, Ray's loggers overwrite their files with the stored copies, which are stale.
+    """
+    local = Path(trial.local_path)
+    if (local / RESULTS).exists():
+        lines = (local / RESULTS).read_bytes().splitlines()
+        while lines and step_of(json.loads(lines[-1])) > step:
+            lines.pop()
+        _store_results(trial, lines)
+    if (local / "progress.csv").exists():
+        folder_of(trial).write("progress.csv", (local / "progress.csv").read_bytes())
+
+
+def _store_results(trial: Trial, lines: list[bytes]) -> None:
+    data = b"".join(line + b"\n" for line in lines)
+    Path(trial.local_path, RESULTS).write_bytes(data)
+    folder_of(trial).write(RESULTS, data)

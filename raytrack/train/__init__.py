@@ -1,0 +1,1 @@
+"""Ray Train workers as a Tune trial."""

@@ -1,0 +1,1 @@
+"""The callbacks, schedulers and evaluators that plug into Ray Tune."""

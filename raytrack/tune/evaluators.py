@@ -1,0 +1,157 @@
+"""Score saved checkpoints while training goes on."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from typing import Any
+
+import ray
+
+from raytrack._log import Once, logger
+from raytrack.metrics.checks import whole_number
+from raytrack.metrics.plain import plain
+from raytrack.store.checkpoint import TrackedCheckpoint, tracked
+from raytrack.store.ledger import Ledger
+from raytrack.store.trial_log import Row, Saved, step_of
+from raytrack.tune import tasks
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """A function from a ``TrackedCheckpoint`` to a dict of metrics, which join that checkpoint's own.
+
+    Args:
+        name: Tells evaluators apart in the journal. Defaults to the function's.
+        resources: For each evaluation, by Ray's names.
+        max_backlog: A trial's checkpoints are evaluated one at a time, oldest first. When more than
+            this many wait, the oldest of them is skipped.
+    """
+
+    function: Callable[[TrackedCheckpoint], Mapping[str, Any]]
+    _: KW_ONLY
+    name: str = ""
+    resources: Mapping[str, float] = field(default_factory=lambda: {"CPU": 1})
+    max_backlog: int = 16
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"an evaluator must be a function of a checkpoint, got {self.function!r}")
+        whole_number("max_backlog", self.max_backlog)
+        tasks.check_resources(self.resources)
+        object.__setattr__(self, "name", self.name or getattr(self.function, "__name__", "evaluator"))
+
+
+def as_evaluators(given: Iterable[Any]) -> list[Evaluator]:
+    evaluators = [one if isinstance(one, Evaluator) else Evaluator(one) for one in given]
+    names = [evaluator.name for evaluator in evaluators]
+    if twice := {name for name in names if names.count(name) > 1}:
+        raise ValueError(f"two evaluators are named {min(twice)!r}; use Evaluator(function, name=...)")
+    return evaluators
+
+
+@dataclass
+class _Lane:
+    """One evaluator's work for one trial."""
+
+    evaluator: Evaluator
+    ledger: Ledger
+    waiting: deque[Saved] = field(default_factory=deque)
+    running: tuple[Saved, Any] | None = None
+
+
+class Evaluations:
+    """What is pending is derived from the journal: a kept checkpoint with no evaluation event."""
+
+    def __init__(self, evaluators: list[Evaluator]) -> None:
+        self._evaluators = evaluators
+        self._lanes: dict[tuple[Ledger, str], _Lane] = {}
+        self._once = Once()
+        self._answered: set[str] = set()
+        self.check_feasible()
+
+    def __bool__(self) -> bool:
+        return bool(self._lanes)
+
+    @property
+    def all_answered(self) -> bool:
+        return len(self._answered) == len(self._evaluators)
+
+    def check_feasible(self) -> None:
+        for evaluator in self._evaluators:
+            tasks.check_feasible(f"The evaluator {evaluator.name!r}", {"CPU": 1, **evaluator.resources})
+
+    def busy_with(self, ledger: Ledger) -> bool:
+        return any((ledger, evaluator.name) in self._lanes for evaluator in self._evaluators)
+
+    def pins(self) -> Iterator[str]:
+        for lane in self._lanes.values():
+            for saved in (*lane.waiting, *(lane.running or ())[:1]):
+                yield (lane.ledger.folder / saved.name).path
+
+    def add(self, ledger: Ledger, saved: Saved) -> None:
+        for evaluator in self._evaluators:
+            if evaluator.name in saved.evaluated or not saved.resumable:
+                continue
+            lane = self._lanes.setdefault((ledger, evaluator.name), _Lane(evaluator, ledger))
+            lane.waiting.append(saved)
+            if len(lane.waiting) > evaluator.max_backlog + (lane.running is None):
+                _record(lane, lane.waiting.popleft(), {}, "skipped: the backlog was full")
+                self._once.warn(
+                    evaluator.name,
+                    f"The evaluator {evaluator.name!r} is more than {evaluator.max_backlog} checkpoints behind a "
+                    "trial, and skips the oldest. Leave it free resources, or raise its max_backlog.",
+                )
+
+    def poll(self, timeout: float = 0) -> Iterator[tuple[Ledger, Saved, Row]]:
+        """Start what can start, and record and yield what has finished. A failure yields no metrics."""
+        running = {}
+        for key, lane in self._lanes.items():
+            if lane.running is None:
+                saved = lane.waiting.popleft()
+                checkpoint = tracked(lane.ledger.folder, lane.ledger.log.trial_id, saved)
+                function = partial(_evaluate, lane.evaluator.function)
+                lane.running = saved, tasks.submit(function, lane.evaluator.resources, checkpoint)
+            running[lane.running[1]] = key
+        for task in ray.wait(list(running), num_returns=len(running), timeout=timeout)[0]:
+            lane = self._lanes[running[task]]
+            assert lane.running is not None
+            saved, lane.running = lane.running[0], None
+            if not lane.waiting:
+                del self._lanes[running[task]]
+            if metrics := _collect(lane, saved, task):
+                self._answered.add(lane.evaluator.name)
+            yield lane.ledger, saved, metrics
+
+    def cancel(self) -> None:
+        for lane in self._lanes.values():
+            if lane.running is not None:
+                ray.cancel(lane.running[1])
+        self._lanes.clear()
+
+
+def _evaluate(function: Callable[[TrackedCheckpoint], Any], checkpoint: TrackedCheckpoint) -> Row:
+    metrics = plain(function(checkpoint))
+    if taken := metrics.keys() & {"training_iteration", "trial_id", "config", "done"}:
+        raise ValueError(f"{min(taken)!r} is one of Ray's own names, and cannot be an evaluator's")
+    return metrics
+
+
+def _collect(lane: _Lane, saved: Saved, task: Any) -> Row:
+    try:
+        began, metrics = ray.get(task)
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", error)
+        problem = f"failed: {type(cause).__name__}: {cause}"
+        logger.warning(f"The evaluator {lane.evaluator.name!r} on {lane.ledger.folder.path}/{saved.name} {problem}")
+        _record(lane, saved, {}, problem)
+        return {}
+    metrics["eval/queue_seconds"] = max(0.0, began - saved.time)
+    metrics["eval/staleness_steps"] = max(0, step_of(lane.ledger.log.last_row or {}) - saved.step)
+    _record(lane, saved, metrics, None)
+    return dict(metrics)
+
+
+def _record(lane: _Lane, saved: Saved, metrics: Row, problem: str | None) -> None:
+    event = {"name": saved.name, "evaluator": lane.evaluator.name, "metrics": metrics, "problem": problem}
+    lane.ledger.record({"event": "evaluation", **event})

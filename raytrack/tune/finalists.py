@@ -1,0 +1,107 @@
+"""Validate a sweep's best checkpoints again, to pick the winner on rollouts that did not select it."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import ray
+
+from raytrack.metrics.checks import whole_number
+from raytrack.metrics.lookup import sibling
+from raytrack.metrics.plain import to_numpy
+from raytrack.passk.grouping import group
+from raytrack.policy.finalists import play_off
+from raytrack.store.checkpoint import TrackedCheckpoint
+from raytrack.store.experiment import load
+from raytrack.store.journal import Journal
+from raytrack.store.location import FINALISTS, SWEEP
+from raytrack.tune import tasks
+
+
+@dataclass(frozen=True)
+class Finalist:
+    """A checkpoint's pass@k on fresh rollouts, with its 95% interval for unseen prompts."""
+
+    checkpoint: TrackedCheckpoint
+    score: float
+    low: float
+    high: float
+    rollouts_per_prompt: int
+
+
+@dataclass(frozen=True)
+class Winner(Finalist):
+    """``tied_with`` are the ``others`` that these rollouts do not tell from the winner."""
+
+    others: tuple[Finalist, ...]
+    tied_with: tuple[Finalist, ...]
+
+    def __str__(self) -> str:
+        ties = ", ".join(f"{one.checkpoint.trial_id} step {one.checkpoint.step}" for one in self.tied_with)
+        return (
+            f"{self.checkpoint.trial_id} step {self.checkpoint.step}: {self.score:.3f} "
+            f"(95% interval {self.low:.3f} to {self.high:.3f}), " + (f"a tie with {ties}" if ties else "no tie")
+        )
+
+
+def revalidate(
+    experiment: Any,
+    rollout: Callable[[TrackedCheckpoint, int], Any],
+    metric: str = "val/pass_k",
+    *,
+    k: int | None = None,
+    finalists: int = 6,
+    rollouts: int | None = None,
+    resources: Mapping[str, float] | None = None,
+) -> Winner:
+    """Draw fresh rollouts for the best checkpoints by ``metric``, as Ray tasks, and return the winner.
+
+    Args:
+        experiment: Anything that ``raytrack.load`` takes.
+        rollout: ``rollout(checkpoint, n)`` samples ``n`` new rollouts of every validation prompt, and returns
+            whether each passed, with a row for each prompt. It must not reuse a seed.
+        k: Defaults to the ``k`` that was reported beside ``metric``.
+        finalists: How many checkpoints take part. The better half gets a second round.
+        rollouts: For each prompt in each round; ``8 * k`` by default.
+        resources: For each task, by Ray's names; one CPU by default.
+    """
+    experiment = load(experiment)
+    entrants = experiment._ranked(metric, "max")[: whole_number("finalists", finalists)]
+    if k is None and not (k := int(entrants[0].score(sibling(metric, "k")) or 0)):
+        raise ValueError(f"no {sibling(metric, 'k')!r} was reported beside {metric!r}; give k")
+    rollouts = whole_number("rollouts", 8 * k if rollouts is None else rollouts, least=whole_number("k", k))
+    needs = {"CPU": 1, **(resources or {})}
+    tasks.check_resources(needs)
+    if not ray.is_initialized():
+        ray.init()
+    tasks.check_feasible("revalidate", needs)
+    prompts: set[int] = set()
+
+    def draw(chosen: list[int], n: int) -> list[np.ndarray]:
+        results = ray.get([tasks.submit(partial(_passes, rollout), needs, entrants[one], n) for one in chosen])
+        prompts.update(len(passes) for _, passes in results)
+        if len(prompts) > 1:
+            raise ValueError(f"rollout must use the same prompts each time, but returned {sorted(prompts)} rows")
+        return [passes for _, passes in results]
+
+    standings = play_off(len(entrants), draw, k, rollouts)
+    journal = Journal(experiment._folder / SWEEP / FINALISTS)
+    journal.read()
+    for standing in standings:
+        entrant = entrants[standing.entrant]
+        where = {"trial_id": entrant.trial_id, "step": entrant.step, "round": journal.last + 1, "time": time.time()}
+        journal.add({"event": "finalist", "metric": metric, **where, **asdict(standing)})
+    journal.commit()
+    first, *others = [Finalist(entrants[s.entrant], s.score, s.low, s.high, s.rollouts_per_prompt) for s in standings]
+    tied = [one for one, standing in zip(others, standings[1:], strict=True) if standing.tied]
+    return Winner(**vars(first), others=tuple(others), tied_with=tuple(tied))
+
+
+def _passes(rollout: Callable[[TrackedCheckpoint, int], Any], checkpoint: TrackedCheckpoint, n: int) -> np.ndarray:
+    passed = to_numpy(rollout(checkpoint, n))
+    if not np.isin(passed, (-1, 0, 1)).all():
+        raise ValueError("rollout must return whether each rollout passed, such as rewards >= 0.8")
+    return group(passed, None, n, None, None, None).c

@@ -1,0 +1,151 @@
+"""Stop, pause and promote trials against each other."""
+
+from collections.abc import Iterable
+from dataclasses import fields, replace
+from typing import Any
+
+from ray.tune.experiment import Trial
+
+from raytrack._ray import trials
+from raytrack.metrics.checks import whole_number
+from raytrack.metrics.lookup import score
+from raytrack.policy.ladder import Ladder, rungs_of
+from raytrack.policy.plan import ValidationPlan, halving_schedule
+from raytrack.policy.stopping import Decision
+from raytrack.store.trial_log import Row, TrialLog
+from raytrack.tune.scheduler import PassKScheduler
+
+
+class PassKHalvingScheduler(PassKScheduler):
+    """Successive halving that pauses trials at each rung until it is certain which of them go on.
+
+    Rungs are at ``grace_period * reduction_factor ** j``, and the best ``1 / reduction_factor`` of a rung's
+    trials go on, at least two. A trial's score at a rung is its first validation at or after it. A trial is
+    paused only at a checkpoint; until it has one it keeps running.
+
+    Args:
+        max_t: Every trial stops at the first report where ``time_attr`` has reached it.
+        validation_share: Roughly the part of a trial's cost that twenty validations would be. It sets the
+            plan that ``session.validation_rollouts`` gives.
+        max_paused: When this many trials wait at a rung, it is judged without those still to come.
+        options: Those of ``PassKScheduler``.
+    """
+
+    def __init__(
+        self,
+        metric: str = "val/pass_k",
+        *,
+        max_t: float,
+        grace_period: float = 1,
+        reduction_factor: float = 3,
+        validation_share: float = 0.1,
+        max_paused: int = 64,
+        **options: Any,
+    ) -> None:
+        self._rungs = rungs_of(max_t, grace_period, reduction_factor)
+        if not 0 <= validation_share < 1:
+            raise ValueError(f"validation_share must be from 0 to below 1, got {validation_share!r}")
+        self._max_t, self._factor, self._share = max_t, reduction_factor, validation_share
+        self._max_paused = whole_number("max_paused", max_paused, least=2)
+        super().__init__(metric, **options)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._ladder = Ladder(self._rungs, self._factor, self._rule.mode)
+        self._trials: dict[str, Trial] = {}
+        self._changed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_trials": {}}
+
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        super().on_trial_add(tune_controller, trial)
+        self._trials[trial.trial_id] = trial
+        if self._link is not None:
+            self._link.parked = lambda: len(self._parked(tune_controller.get_live_trials()))
+
+    def on_trial_complete(self, tune_controller: Any, trial: Trial, result: Row) -> None:
+        super().on_trial_complete(tune_controller, trial, result)
+        self._changed = True
+
+    def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
+        self._changed = True
+
+    def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
+        self._changed = True
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        live = [trial for trial in tune_controller.get_live_trials() if not trial.is_finished()]
+        parked = len(self._parked(live))
+        # With every trial parked, the searcher has just declined to make another, and waiting would be for ever.
+        self._judge(force=parked > 0 and (parked == len(live) or parked >= self._max_paused))
+        self._stop_idle(tune_controller)
+
+        paused = [trial for trial in live if trial.status == Trial.PAUSED]
+        promoted = [trial for trial in paused if self._ladder.waits_at(trial.trial_id) is None]
+        limiter = self._link and self._link.search.limiter
+        busy = sum(trial.status in (Trial.RUNNING, Trial.PENDING) for trial in live)
+        if promoted and not (limiter and busy >= limiter.max_concurrent):
+            return min(promoted, key=lambda trial: trial.trial_id)
+        return next((trial for trial in tune_controller.get_trials() if trial.status == Trial.PENDING), None)
+
+    def _describe(self) -> dict[str, Any]:
+        return super()._describe() | {"rungs": self._rungs, "max_t": self._max_t, "reduction_factor": self._factor}
+
+    def _plan(self) -> ValidationPlan:
+        own = super()._plan()
+        if self._time_attr.endswith("_s"):  # Rungs in seconds say nothing about which steps to validate.
+            return own
+        return replace(halving_schedule(self._rungs, self._max_t, self._share), metric=own.metric, confirm=own.confirm)
+
+    def _ranked(self, trial: Trial, metrics: Row, validation: float | None) -> None:
+        t = score(self._time_attr, metrics)
+        if t is not None and t < self._max_t and self._ladder.record(trial.trial_id, t, validation):
+            self._changed = True
+
+    def _action(self, trial: Trial, result: Row) -> str:
+        t = score(self._time_attr, result)
+        if t is not None and t >= self._max_t and trial.trial_id not in self._stopping:
+            reached = Decision("stop", "max_t", f"reached max_t={self._max_t:g}", score(self._name, result))
+            self._decide(trial, reached, result)
+        self._judge(reporting=(trial, result))
+        if trial.trial_id in self._stopping or self._ladder.waits_at(trial.trial_id) is None:
+            return super()._action(trial, result)
+        if self._link is not None and trials.can_pause(trial, result):
+            self._decide(trial, self._ladder.pause(trial.trial_id), result)
+            return str(self.PAUSE)
+        if not trial.has_checkpoint():
+            self._once.warn("unsaved", "A trial at a rung has no checkpoint, so it runs on where it could pause.")
+        return str(self.CONTINUE)
+
+    def _parked(self, live: Iterable[Trial]) -> list[Trial]:
+        paused = (trial for trial in live if trial.status == Trial.PAUSED)
+        return [trial for trial in paused if self._ladder.waits_at(trial.trial_id) is not None]
+
+    def _judge(self, force: bool = False, reporting: tuple[Trial, Row] | None = None) -> None:
+        if not (self._changed or force):
+            return
+        self._changed = False
+        alive = {key for key, trial in self._trials.items() if not trial.is_finished()} - self._stopping
+        failed = {key for key, trial in self._trials.items() if trial.status == Trial.ERROR}
+        unborn = self._link.unborn if self._link and not force else 0
+        expected = set(filter(self._ladder.has_entered, alive)) if force else alive
+        for key, decisions in self._ladder.decide(expected, unborn, failed).items():
+            trial = self._trials[key]
+            result = reporting[1] if reporting and reporting[0] is trial else trial.run_metadata.last_result
+            for decision in decisions if key in alive else ():
+                self._decide(trial, decision, result)
+
+    def _replay(self, trial: Trial, log: TrialLog) -> None:
+        super()._replay(trial, log)
+        for event in log.decisions:
+            if event["cause"] == "rung" and event["action"] != "pause":
+                self._ladder.settle(trial.trial_id, Decision(**{f.name: event[f.name] for f in fields(Decision)}))
+        self._changed = True
+        if self._link is None or trial.status != Trial.PENDING or self._link.reruns_finished:
+            return
+        if self._ladder.is_cut(trial.trial_id):
+            self._stopping.add(trial.trial_id)
+        # A promoted trial that was paused goes back in line too, which keeps the limit on concurrent trials.
+        if log.latest is not None and (log.state == "paused" or self._ladder.waits_at(trial.trial_id) is not None):
+            self._link.pause_restored(trial)

@@ -1,0 +1,201 @@
+"""Stop a trial on its own validations."""
+
+import re
+from collections import deque
+from dataclasses import asdict, replace
+from typing import Any
+
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import FIFOScheduler
+
+from raytrack._log import Once, logger
+from raytrack._ray import trials
+from raytrack._ray.link import Link, current_link
+from raytrack.metrics.checks import sign_of
+from raytrack.metrics.lookup import MISSING, as_score, find, score, sibling
+from raytrack.policy.plan import ValidationPlan
+from raytrack.policy.stopping import Decision, Progress, StopRule
+from raytrack.store.trial_log import Row, TrialLog, step_of
+
+_DEEPEST_ROLLBACK = 256  # In validations.
+
+
+class PassKScheduler(FIFOScheduler):
+    """Stops a trial at a target, when it has stopped improving, or when it has collapsed.
+
+    A report without ``metric`` is not a validation, and is let through. With ``TrackingCallback``, every
+    decision is journalled and holds after a restore.
+
+    Args:
+        metric: Any reported number.
+        target: Stop once a validation is at least this good.
+        patience: Stop after this many validations without a new best.
+        confidence: Stop at the target only on this much evidence, such as 0.95. Needs ``<metric>_se``,
+            which ``score_rollouts`` gives.
+        stop_experiment: End the whole sweep when a trial reaches the target.
+        collapse: Stop after this many validations at 0 that follow one above it; ``None`` never does.
+        mode: By default the sweep's if the metric is the sweep's too, else ``"max"``.
+        time_attr: The reported name that measures a trial's progress.
+    """
+
+    def __init__(
+        self,
+        metric: str = "val/pass_k",
+        *,
+        target: float | None = None,
+        patience: int | None = None,
+        confidence: float | None = None,
+        stop_experiment: bool = False,
+        collapse: int | None = 2,
+        mode: str | None = None,
+        time_attr: str = "training_iteration",
+    ) -> None:
+        super().__init__()
+        for name, value in (("metric", metric), ("time_attr", time_attr)):
+            if not isinstance(value, str) or not value:
+                raise ValueError(f"{name} must be a reported name, got {value!r}")
+        self._rule = StopRule("max" if mode is None else mode, target, patience, confidence, collapse)
+        if stop_experiment and target is None:
+            raise ValueError("stop_experiment ends the sweep when a trial reaches the target; give a target too")
+        if re.search(r"(^|/)pass(_k|@\d+)$", metric):
+            if target is not None and not 0 <= target <= 1:
+                raise ValueError(f"{metric!r} is from 0 to 1, so the target {target!r} cannot be met")
+            if mode == "min":
+                raise ValueError(f"a higher {metric!r} is better, so mode cannot be 'min'")
+        # Not ``_metric``: Ray demands a scheduler's metric in every report.
+        self._name, self._mode, self._time_attr = metric, mode, time_attr
+        self._stop_experiment = stop_experiment
+        self._reset()
+
+    def _reset(self) -> None:
+        self._link: Link | None = None
+        self._progress: dict[str, deque[tuple[int, Progress]]] = {}
+        self._stopping: set[str] = set()
+        self._winner: str | None = None
+        self._once = Once()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_link": None}
+
+    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        if metric == self._name and mode:
+            if self._mode not in (None, mode):
+                raise ValueError(f"the sweep has mode={mode!r} for {metric!r}, and the scheduler {self._mode!r}")
+            self._rule = replace(self._rule, mode=mode)
+        self._reset()
+        return True
+
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        if self._link is None and (link := current_link()):
+            self._link = link
+            link.names.expect(self._name, f"the metric of {type(self).__name__}", fatal=True)
+            link.names.expect(self._time_attr, f"the time_attr of {type(self).__name__}", fatal=True)
+        if self._link is not None:
+            trials.send_plan(trial, asdict(self._plan()))
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: Row) -> str:
+        if self._link is not None:
+            result = self._link.result
+            if self._link.controller.resumed and self._link.sweep is None:
+                self._once.warn("untracked", "Without TrackingCallback, the scheduler starts afresh after a restore.")
+        if result.get("iterations_since_restore") == 1:
+            # A retry redoes the steps since its checkpoint, and their validations must not count twice.
+            past = self._progress.get(trial.trial_id, deque())
+            while past and past[-1][0] >= step_of(result):
+                past.pop()
+        self._validated(trial, result)
+        return self._action(trial, result)
+
+    def on_trial_complete(self, tune_controller: Any, trial: Trial, result: Row) -> None:
+        # Ray keeps from the scheduler a result that meets the sweep's own stop criteria.
+        past = self._progress.get(trial.trial_id)
+        if self._link is not None and not (past and past[-1][0] >= step_of(trial.last_result)):
+            self._validated(trial, trial.last_result)
+        self._progress.pop(trial.trial_id, None)
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        self._stop_idle(tune_controller)
+        return super().choose_trial_to_run(tune_controller)
+
+    def debug_string(self) -> str:
+        return f"{type(self).__name__} on {self._name}"
+
+    def _describe(self) -> dict[str, Any]:
+        return {"metric": self._name, "mode": self._rule.mode, "time_attr": self._time_attr}
+
+    def _plan(self) -> ValidationPlan:
+        rule = self._rule
+        confirm = None if rule.confidence is None or rule.target is None else (rule.target, sign_of(rule.mode))
+        return ValidationPlan(metric=self._name, confirm=confirm)
+
+    def _action(self, trial: Trial, result: Row) -> str:
+        return str(self.STOP if trial.trial_id in self._stopping else self.CONTINUE)
+
+    def _validated(self, trial: Trial, metrics: Row) -> None:
+        """Take a report or a late score, if it is a validation."""
+        if trial.trial_id not in self._stopping and (decision := self._observe(trial, metrics)):
+            self._decide(trial, decision, metrics)
+
+    def _observe(self, trial: Trial, metrics: Row) -> Decision | None:
+        value = find(self._name, metrics)
+        if value is MISSING or value is None:
+            return None
+        if self._name.rpartition("/")[2] == "pass_k" and score(sibling(self._name, "k"), metrics) == 1:
+            raise ValueError(
+                f"{self._name!r} has k=1, so it is only accuracy. "
+                f"Stop on {sibling(self._name, 'accuracy')!r}, or draw more rollouts for each prompt."
+            )
+        validation = as_score(value)
+        error = score(f"{self._name}_se", metrics) if self._rule.confidence else 0.0
+        if error is None and validation is not None:
+            raise ValueError(f"confidence needs the standard error {self._name + '_se'!r}, as score_rollouts gives")
+        past = self._progress.setdefault(trial.trial_id, deque(maxlen=_DEEPEST_ROLLBACK))
+        progress, decision = self._rule.observe(past[-1][1] if past else Progress(), validation, error or 0.0)
+        past.append((step_of(metrics), progress))
+        if decision is None:
+            self._ranked(trial, metrics, validation)
+        return decision
+
+    def _ranked(self, trial: Trial, metrics: Row, validation: float | None) -> None:
+        """A validation that the trial survived on its own."""
+
+    def _decide(self, trial: Trial, decision: Decision, metrics: Row) -> None:
+        t = score(self._time_attr, metrics)
+        if self._link is not None and self._link.sweep is not None:
+            self._link.sweep.decided(trial, decision, t)
+        if decision.action != "stop":
+            return
+        where = "" if t is None else f" at {self._time_attr} {t:g}"
+        logger.info(f"Stopping trial {trial.trial_id}{where}: {decision.reason}.")
+        if self._link is not None:
+            self._link.stop_reasons[trial.trial_id] = decision.reason
+        self._will_stop(trial, decision.cause)
+
+    def _will_stop(self, trial: Trial, cause: str) -> None:
+        self._stopping.add(trial.trial_id)
+        if cause == "target" and self._stop_experiment and self._winner is None:
+            self._winner = trial.trial_id
+            if self._link is not None:
+                self._link.search.set_finished()
+
+    def _stop_idle(self, tune_controller: Any) -> None:
+        """Stop what will not report again. A running trial stops at its next report, unless the sweep is won."""
+        if not self._stopping:
+            return
+        for trial in list(tune_controller.get_live_trials()):
+            if trial.is_finished() or trial.is_saving:
+                continue
+            if self._winner is not None and trial.trial_id not in self._stopping:
+                won = Decision("stop", "experiment", f"trial {self._winner} reached the target")
+                self._decide(trial, won, trial.run_metadata.last_result)
+            if trial.trial_id in self._stopping and (self._winner is not None or trial.status != Trial.RUNNING):
+                tune_controller.stop_trial(trial)
+
+    def _replay(self, trial: Trial, log: TrialLog) -> None:
+        """Rebuild from the journal what was known of ``trial``, and decide nothing new."""
+        for row in log.rows:
+            self._observe(trial, row)
+        if trial.is_finished():
+            self._progress.pop(trial.trial_id, None)
+        if log.stop is not None and not (self._link and self._link.reruns_finished):
+            self._will_stop(trial, log.stop["cause"])

@@ -1,0 +1,42 @@
+"""Warn, once, when checkpoints cannot be ranked as the user meant."""
+
+from raytrack._log import Once
+from raytrack.metrics.lookup import MISSING, as_score, find
+from raytrack.store.trial_log import Row, Saved
+
+
+class ScoreAdvice:
+    def __init__(self, metric: str | None) -> None:
+        self._metric = metric
+        self._validated: set[str] = set()  # Trials whose last report has a score and, so far, no checkpoint.
+        self._scored_unsaved = self._saved_unscored = False
+        self._once = Once()
+
+    def result(self, trial_id: str, metrics: Row) -> None:
+        if self._metric is None:
+            return
+        self._scored_unsaved |= trial_id in self._validated
+        (self._validated.discard if find(self._metric, metrics) is MISSING else self._validated.add)(trial_id)
+        self._compare()
+
+    def checkpoint(self, trial_id: str, saved: Saved) -> None:
+        if self._metric is None:
+            return
+        self._validated.discard(trial_id)
+        value = find(self._metric, saved.metrics)
+        self._saved_unscored |= value is MISSING
+        if value is not MISSING and as_score(value) is None:
+            self._once.warn(
+                "not a number",
+                f"{self._metric!r} is {value!r:.40} at step {saved.step} of trial {trial_id}. A checkpoint whose "
+                "score is not a number is unscored, and ranks last.",
+            )
+        self._compare()
+
+    def _compare(self) -> None:
+        if self._scored_unsaved and self._saved_unscored:
+            self._once.warn(
+                "out of step",
+                f"Steps that were validated on {self._metric!r} were not saved, and checkpoints saved between "
+                "validations are unscored and rank last. Save at the steps that you validate.",
+            )
