@@ -1,0 +1,3 @@
+from raytrack.cli import main
+
+main(prog_name="raytrack")

@@ -1,0 +1,5 @@
+"""The ``raytrack`` command."""
+
+from raytrack.cli.commands import main
+
+__all__ = ["main"]

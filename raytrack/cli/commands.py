@@ -1,0 +1,258 @@
+"""Arguments in, tables out."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.live import Live
+
+from raytrack._log import printable
+from raytrack.cli import budget, terminal
+from raytrack.cli.leaderboard import leaderboard, ranking
+from raytrack.cli.phases import phases
+from raytrack.cli.terminal import show, show_json
+from raytrack.metrics.lookup import suggest
+from raytrack.policy.retention import Retention
+from raytrack.store import snapshots
+from raytrack.store.experiment import Experiment, load
+from raytrack.store.stored_trial import StoredTrial
+
+_COUNT = click.IntRange(min=1)
+experiment_argument = click.argument("path", metavar="EXPERIMENT")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def ranking_options(command: Callable[..., None]) -> Callable[..., None]:
+    metric = click.option("--metric", help="What to rank by.  [default: the sweep's own]")
+    mode = click.option("--mode", type=click.Choice(["max", "min"]), help="[default: the sweep's own, else max]")
+    return metric(mode(command))
+
+
+class _OneLineErrors(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ValueError, OSError) as error:
+            raise click.ClickException(printable(error)) from error
+
+
+@click.group(cls=_OneLineErrors, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="raytrack")
+def main() -> None:
+    """Look at a Ray Tune sweep, running or not, without starting Ray.
+
+    EXPERIMENT is its folder or URI: <storage_path>/<name>.
+    """
+
+
+@main.command()
+@experiment_argument
+@ranking_options
+@click.option("--top", type=_COUNT, help="Show only this many trials.")
+@click.option("--watch", is_flag=True, help="Refresh until the sweep ends.")
+@click.option(
+    "--interval", type=click.FloatRange(min=0.1), default=5.0, show_default=True, help="Seconds, for --watch."
+)
+@json_option
+def status(
+    path: str, metric: str | None, mode: str | None, top: int | None, watch: bool, interval: float, as_json: bool
+) -> None:
+    """Show the leaderboard and the time left for the sweep."""
+    if watch and as_json:
+        raise click.UsageError("--watch draws a table, and cannot be combined with --json")
+    board = leaderboard(load(path), metric, mode)
+    if as_json:
+        trials = [{k: v for k, v in asdict(entry).items() if k != "curve"} for entry in board.trials[:top]]
+        show_json(replace(board, trials=trials))  # type: ignore[arg-type]
+    elif watch:
+        with Live(terminal.status(board, top), auto_refresh=False) as live:
+            while not board.finished:
+                live.refresh()
+                time.sleep(interval)
+                board = leaderboard(load(path), metric, mode)
+                live.update(terminal.status(board, top))
+    else:
+        show(terminal.status(board, top))
+
+
+@main.command()
+@experiment_argument
+@ranking_options
+@json_option
+def best(path: str, metric: str | None, mode: str | None, as_json: bool) -> None:
+    """Print the path of the best checkpoint, for scripts."""
+    experiment = load(path)
+    metric, mode = ranking(experiment, metric, mode)
+    winner = experiment.best(metric, mode)
+    where = winner.path
+    if "://" in path and not path.startswith("file:"):
+        where = f"{path.partition('://')[0]}://{where}" + "".join(path.partition("?")[1:])
+    if as_json:
+        details = {"trial_id": winner.trial_id, "step": winner.step, "config": winner.config}
+        show_json({"path": where, "metric": metric, "score": winner.score(metric), **details})
+    else:
+        # A script needs the exact path, and a terminal must not obey it.
+        click.echo(printable(where) if sys.stdout.isatty() else where, color=True)
+
+
+@main.command()
+@experiment_argument
+@click.option("--metric", help="The score to show.  [default: the sweep's own]")
+@json_option
+def checkpoints(path: str, metric: str | None, as_json: bool) -> None:
+    """List the checkpoints with their score, size and why each is kept."""
+    experiment = load(path)
+    if metric is not None:
+        experiment.best(metric)
+    found = budget.holdings(experiment, experiment._retention, metric or experiment._session.get("metric"))
+    for one in found:
+        one.why = one.why or "in use by an evaluator or a clone, or its score's name is unreported"
+    if as_json:
+        show_json(found)
+    else:
+        show(_holdings_table(found), f"{len(found)} checkpoints, {_total(found)}.")
+
+
+@main.command()
+@experiment_argument
+@click.argument("trial")
+@json_option
+def why(path: str, trial: str, as_json: bool) -> None:
+    """Show the decisions on TRIAL (an id, or the end of one), with cutoff and peers."""
+    log = _trial(load(path), trial).log
+    if as_json:
+        show_json({"trial_id": log.trial_id, "state": log.state, "decisions": log.decisions})
+        return
+    show(f"Trial {log.trial_id} is {log.state}." + ("" if log.decisions else " No decision on it is recorded."))
+    for event in log.decisions:
+        at = "" if event.get("t") is None else f" at {event['t']:g}"
+        cutoff = "" if event.get("cutoff") is None else f" Cutoff: {event['cutoff']:.4g}."
+        show(f"{event['action'].capitalize()}{at}: {event['reason']}.{cutoff}")
+        if event["peers"] and event is log.decisions[-1]:
+            show(terminal.table(["peer", "score at the rung"], event["peers"].items()))
+
+
+@main.command()
+@experiment_argument
+@click.option("--trial", help="Only this trial.")
+@json_option
+def timing(path: str, trial: str | None, as_json: bool) -> None:
+    """Show each trial's phases, waits and slow rank."""
+    experiment = load(path)
+    found = [phase for one in ([_trial(experiment, trial)] if trial else experiment._trials) for phase in phases(one)]
+    if as_json:
+        show_json([asdict(phase) | {"slow_rank": phase.slow_rank} for phase in found])
+    elif not found:
+        show("No timings were reported. Pass a raytrack.Timer to session.report.")
+    else:
+        rows = [
+            [p.trial_id, p.name, p.seconds, p.share and f"{p.share:.0%}", p.quickest, p.slowest, p.slow_rank]
+            for p in found
+        ]
+        show(terminal.table(["trial", "phase", "seconds", "share", "quickest", "slowest", "slow rank"], rows))
+
+
+@main.command()
+@experiment_argument
+@click.option("--keep", type=_COUNT, help="Keep the best N of each trial, and its latest.")
+@click.option("--keep-overall", type=_COUNT, help="Keep the best N of the sweep, and failed trials' resume points.")
+@ranking_options
+@click.option("--delete", is_flag=True, help="Really delete. Without it, this is a dry run.")
+@json_option
+def prune(
+    path: str,
+    keep: int | None,
+    keep_overall: int | None,
+    metric: str | None,
+    mode: str | None,
+    delete: bool,
+    as_json: bool,
+) -> None:
+    """Apply a smaller budget to a finished sweep."""
+    if (keep is None) == (keep_overall is None):
+        raise click.UsageError("give one of --keep and --keep-overall")
+    experiment = load(path)
+    if not experiment._finished or snapshots.ran_without_raytrack(experiment._folder):
+        raise ValueError(f"{experiment.path} did not run to its end with TrackingCallback; resume it with that first")
+    metric, mode = ranking(experiment, metric, mode)
+    experiment.best(metric, mode)  # Nothing is deleted by a name that scores nothing.
+    found = budget.holdings(experiment, Retention(metric, mode, keep, keep_overall))
+    doomed = [one for one in found if one.why is None]
+    if delete:
+        budget.delete(experiment, doomed)
+    if as_json:
+        show_json({"dry_run": not delete, "delete": doomed, "keep": [one for one in found if one.why]})
+        return
+    verb, hint = ("Deleted", "") if delete else ("Would delete", " Add --delete to do it.")
+    show(_holdings_table(found), f"{verb} {len(doomed)} of {len(found)}, {_total(doomed)}.{hint}")
+
+
+@main.command()
+@experiment_argument
+@ranking_options
+@click.option("-o", "--output", type=click.Path(dir_okay=False), default="report.html", show_default=True)
+def report(path: str, metric: str | None, mode: str | None, output: str) -> None:
+    """Write one self-contained HTML page."""
+    from raytrack.cli.page import render
+
+    Path(output).write_bytes(render(load(path), metric, mode))
+    show(f"Wrote {output}")
+
+
+@main.command()
+@experiment_argument
+def recover(path: str) -> None:
+    """Mend a Ray snapshot that a crash has torn."""
+    torn = snapshots.recover(path)
+    show("The experiment can be resumed." if torn else "No snapshot is torn; nothing was changed.")
+
+
+@main.command()
+@click.option("--storage-path", default="~/ray_results", show_default=True, metavar="DIR", help="A folder or URI.")
+@click.option("--name", help="An experiment of this name is resumed.  [default: raytrack-demo-<time>]")
+@click.option("--workers", type=_COUNT, help="Train each trial under DDP on this many Ray Train workers.")
+@click.option("--steps", type=click.IntRange(min=30), default=300, show_default=True, help="Of a full trial.")
+def demo(storage_path: str, name: str | None, workers: int | None, steps: int) -> None:
+    """Sweep GRPO on a small transformer, in about two minutes."""
+    from raytrack.cli.page import render
+    from raytrack.demo import sweep
+
+    name = name or f"raytrack-demo-{datetime.now():%Y%m%d-%H%M%S}"
+    if "://" not in storage_path:
+        storage_path = str(Path(storage_path).expanduser().resolve())
+    show(f"Teaching a small transformer to sort digits by GRPO. Results go to {storage_path}/{name}")
+    experiment, winner = sweep.run(storage_path, name, workers or 0, steps, click.echo)
+    experiment._folder.write("report.html", render(experiment))
+    show("", terminal.status(leaderboard(experiment)), "", f"Winner on fresh rollouts: {winner}")
+    show(f"Report: {experiment.path}/report.html", f"Best checkpoint: {winner.checkpoint.path}")
+
+
+def _trial(experiment: Experiment, wanted: str) -> StoredTrial:
+    by_id = {trial.log.trial_id: trial for trial in experiment._trials}
+    found = (
+        [wanted]
+        if wanted in by_id
+        else [key for key, t in by_id.items() if key.endswith(wanted) or t.log.name == wanted]
+    )
+    if len(found) != 1:
+        raise ValueError(f"{wanted!r} names {len(found) or 'no'} trials. {suggest(wanted, found or by_id)}")
+    return by_id[found[0]]
+
+
+def _holdings_table(found: list[budget.Holding]) -> Any:
+    rows = [
+        [one.trial_id, one.path.rpartition("/")[2], one.step, one.score, terminal.size(one.bytes), one.why or "DELETE"]
+        for one in found
+    ]
+    return terminal.table(["trial", "folder", "step", "score", "size", "kept as"], rows)
+
+
+def _total(found: list[budget.Holding]) -> str:
+    return terminal.size(sum(one.bytes for one in found))

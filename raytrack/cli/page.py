@@ -1,0 +1,32 @@
+"""The HTML report."""
+
+from jinja2 import Environment, PackageLoader
+
+from raytrack._log import printable
+from raytrack.cli import charts, terminal
+from raytrack.cli.leaderboard import leaderboard
+from raytrack.cli.phases import phases
+from raytrack.store.experiment import Experiment
+from raytrack.store.journal import Journal
+from raytrack.store.location import FINALISTS, SWEEP
+
+
+def render(experiment: Experiment, metric: str | None = None, mode: str | None = None) -> bytes:
+    board = leaderboard(experiment, metric, mode)
+    parameters = list(dict.fromkeys(name for entry in board.trials for name in entry.config))
+    timed = [phase for trial in experiment._trials for phase in phases(trial)]
+    played = Journal(experiment._folder / SWEEP / FINALISTS).read().events
+    environment = Environment(loader=PackageLoader("raytrack.cli", ""), autoescape=True, trim_blocks=True)
+    environment.filters |= {"cell": lambda value: printable(terminal.cell(value)), "point": terminal.point}
+    page = environment.get_template("report.html.jinja").render(
+        title=experiment._folder.name,
+        board=board,
+        headline=terminal.headline(board),
+        colour=charts.colour,
+        parameters=parameters,
+        finalists=[event for event in played if event["round"] == played[-1]["round"]],
+        curves=charts.curves(board),
+        scatters=[charts.against(name, board) for name in parameters[: charts.MOST_PARAMETERS]],
+        time_spent=charts.time_spent(timed) if timed else None,
+    )
+    return page.encode(errors="backslashreplace")

@@ -1,0 +1,110 @@
+"""Tables and JSON for the terminal. What a user named is never read as markup or as control codes."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, is_dataclass
+from typing import Any
+
+import click
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from raytrack._log import printable
+from raytrack.cli.leaderboard import Leaderboard, Point
+
+
+def show(*parts: RenderableType) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # A pipe or a file gets whole lines.
+    for part in parts:
+        console.print(line(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
+
+
+def show_json(value: Any) -> None:
+    click.echo(json.dumps(_jsonable(value), indent=2))
+
+
+def _jsonable(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        value = asdict(value)
+    if isinstance(value, dict):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if hasattr(value, "tolist"):
+        return _jsonable(value.tolist())
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def line(text: object) -> Text:
+    return Text(printable(text))
+
+
+def cell(value: Any) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for header in headers:
+        result.add_column(line(header), overflow="fold")
+    for row in rows:
+        result.add_row(*(line(cell(value)) for value in row))
+    return result
+
+
+def point(value: Point | None) -> str:
+    if value is None:
+        return ""
+    if value.low is None or value.high is None:
+        return f"{value.score:.4g}"
+    return f"{value.score:.3f} ({value.low:.2f}-{value.high:.2f})"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h {minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m {rest:02d}s"
+
+
+def size(count: float) -> str:
+    power = min(4, int(math.log(max(count, 1), 1000)))
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def headline(board: Leaderboard) -> str:
+    states = ", ".join(f"{count} {state}" for state, count in board.states.items()) or "no trials yet"
+    if board.finished or not board.states.keys() - {"finished", "failed"}:
+        return f"{states}."
+    return f"{states}. Time left: {'not known yet' if board.seconds_left is None else duration(board.seconds_left)}."
+
+
+def status(board: Leaderboard, top: int | None = None) -> Group:
+    shown = board.trials[:top]
+    rows = [
+        [
+            "=" if entry.tied else place,
+            entry.trial_id,
+            " ".join(f"{name}={cell(value):.40}" for name, value in entry.config.items()),
+            point(entry.best),
+            entry.best and entry.best.step,
+            point(entry.last),
+            entry.step,
+            "stopped" if entry.stopped_early else entry.state,
+        ]
+        for place, entry in enumerate(shown, 1)
+    ]
+    parts: list[RenderableType] = [
+        line(f"{board.metric} ({board.mode}): {headline(board)}"),
+        table(["#", "trial", "config", "best", "at", "last", "step", "state"], rows),
+    ]
+    if any(entry.tied for entry in shown):
+        parts.append(line("= marks a tie: a best score inside the leader's 95% interval, or equal to it."))
+    if len(shown) < len(board.trials):
+        parts.append(line(f"{len(board.trials) - len(shown)} more trials are not shown."))
+    return Group(*parts)

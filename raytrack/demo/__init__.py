@@ -1,0 +1,1 @@
+"""A GRPO sweep that runs in minutes on a laptop."""
