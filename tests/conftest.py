@@ -1,0 +1,83 @@
+"""Keeps Ray and W&B on this machine, and shares one Ray among the tests that need it."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parents[1]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"cluster", "own_cluster"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.ray)
+
+
+@pytest.fixture(scope="session")
+def local_only(tmp_path_factory):
+    # ray.init asks cloud metadata addresses which cloud it is on, unless the home folder has a cluster config.
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    variables = {
+        "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "disabled",
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "HF_HUB_OFFLINE": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield
+        if "ray" in sys.modules:
+            sys.modules["ray"].shutdown()
+
+
+@pytest.fixture
+def cluster(local_only):
+    import ray
+
+    if not ray.is_initialized():
+        ray.init(address="local", num_cpus=2, include_dashboard=False, logging_level=logging.ERROR)
+
+
+@pytest.fixture
+def own_cluster(local_only):
+    """For a test that starts Ray by itself."""
+    import ray
+
+    ray.shutdown()
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture
+def said(caplog):
+    """The messages that raytrack has logged with all these words in them."""
+
+    def find(*words):
+        messages = [record.getMessage() for record in caplog.records if record.name == "raytrack"]
+        return [message for message in messages if all(word in message for word in words)]
+
+    return find
+
+
+@pytest.fixture
+def data():
+    folder = Path(os.environ.get("RAYTRACK_TEST_DATA", ROOT.parent / "shared/data"))
+    if not folder.is_dir():
+        pytest.skip("the published results are not part of the repository; RAYTRACK_TEST_DATA names their folder")
+    return folder
