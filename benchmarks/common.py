@@ -20,6 +20,11 @@ def timed(work):
     return time.perf_counter() - start
 
 
+def busy_seconds():
+    times = psutil.cpu_times()
+    return times.user + times.system + times.nice
+
+
 def start_ray(cpus=2):
     import ray
 

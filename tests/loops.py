@@ -109,11 +109,13 @@ class KillDriver(tune.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def in_another_driver(work, **options):
+def in_another_driver(work, variables=(), **options):
     """Start ``work`` in a process of its own, on this cluster."""
     code = "import ray, sys; ray.init(address=sys.argv[1]); ray.cloudpickle.loads(sys.stdin.buffer.read())()"
     command = [sys.executable, "-c", code, ray.get_runtime_context().gcs_address]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, **options)
+    # Without that variable it starts a W&B service of its own, as a separate script would.
+    environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"} | dict(variables)
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, **options)
     process.stdin.write(ray.cloudpickle.dumps(work))
     process.stdin.close()
     return process

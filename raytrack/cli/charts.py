@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 from collections import Counter, defaultdict
+from statistics import median
 from typing import Any
 
 import matplotlib
@@ -76,7 +77,7 @@ def against(name: str, board: Leaderboard) -> str:
     numbers = [None if isinstance(value, bool) else as_score(value) for value in values]
     if numbers and all(number is not None and math.isfinite(number) for number in numbers):
         positions = [number or 0.0 for number in numbers]
-        if min(positions) > 0 and max(positions) >= 30 * min(positions):
+        if min(positions) > 0 and max(positions) >= max(30 * min(positions), 4 * median(positions)):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
     else:
@@ -84,12 +85,8 @@ def against(name: str, board: Leaderboard) -> str:
         positions = [kinds.index(cell(value)) for value in values]
         every = math.ceil(len(kinds) / 12) or 1
         labels = [_label(kind, 16) for kind in kinds[::every]]
-        axes.set_xticks(
-            range(0, len(kinds), every),
-            labels,
-            rotation=30 * (len(kinds) > 3),
-            ha="right" if len(kinds) > 3 else "center",
-        )
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if len("".join(labels)) > 36 else {}
+        axes.set_xticks(range(0, len(kinds), every), labels, **slant)
         axes.set_xlim(-0.5, len(kinds) - 0.5)
     axes.scatter(positions, [e.best.score for _, e in entries if e.best], c=[colour(p) for p, _ in entries], s=22)
     axes.set(xlabel=_label(name), ylabel="best score")

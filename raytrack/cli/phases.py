@@ -41,7 +41,8 @@ def phases(trial: StoredTrial) -> list[Phase]:
         stem, match = column.removesuffix("/mean"), _MEAN.fullmatch(column)
         if match and {f"{stem}/{leaf}" for leaf in ("min", "max", "slowest_rank")} <= columns:
             mean, least, most = (pc.sum(table[f"{stem}/{leaf}"]).as_py() or 0.0 for leaf in ("mean", "min", "max"))
-            ranks = Counter(table[f"{stem}/slowest_rank"].drop_null().to_pylist())
+            # The rank that waits longest is not the slow one.
+            ranks = Counter(table[f"{stem}/slowest_rank"].drop_null().to_pylist() if stem.startswith("timing/") else ())
             reports = len(table) - table[column].null_count
             share = min(1.0, mean / total) if total else None
             found.append(Phase(trial.log.trial_id, match[1], mean, least, most, share, dict(ranks), reports))

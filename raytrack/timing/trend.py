@@ -1,6 +1,7 @@
 """The seconds that steps take, in constant memory, and where they are heading."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 _MOST_BUCKETS = 32
@@ -38,11 +39,12 @@ class Trend:
         # Noise is not extrapolated: a slope counts only as far as it stands out from its own error.
         trust = max(0.0, 1 - (3.5 * line.slope_error / line.slope) ** 2) if line.slope else 0.0
         now = line.level + trust * line.slope * (step - line.centre)
+        if line.slope < 0:  # Steps that speed up are settling, and will not go on to take no time.
+            return max(now, recent.level)
         # A slope is followed for at most eight times as long as it has been watched.
         watched = 2 * (step - line.centre)
         followed = min(steps_left, 8 * watched)
-        ahead = now + trust * line.slope * followed * (1 - followed / (2 * steps_left))
-        return max(ahead, now / 2, 0.0)
+        return now + trust * line.slope * followed * (1 - followed / (2 * steps_left))
 
 
 def _fit(buckets: list[list[float]]) -> _Line:
@@ -54,5 +56,8 @@ def _fit(buckets: list[list[float]]) -> _Line:
     points = [(count, at / count - centre, seconds / count - level) for count, at, seconds in buckets]
     spread = sum(count * x * x for count, x, _ in points)
     slope = sum(count * x * y for count, x, y in points) / spread
-    residual = sum(count * (y - slope * x) ** 2 for count, x, y in points) / (len(points) - 2)
-    return _Line(centre, level, slope, math.sqrt(residual / spread))
+    misses = [math.sqrt(count) * (y - slope * x) for count, x, y in points]
+    squares = sum(miss**2 for miss in misses)
+    # On a shared machine slow steps come in spells, and a spell is fewer independent points than it seems.
+    alike = min(0.9, max(0.0, sum(a * b for a, b in pairwise(misses)) / squares)) if squares else 0.0
+    return _Line(centre, level, slope, math.sqrt(squares / (len(points) - 2) / spread * (1 + alike) / (1 - alike)))

@@ -25,7 +25,14 @@ _TO_CONFIG = ("trial_id", "experiment_tag", "node_ip", "hostname", "pid")
 _NEVER = ("done", "should_checkpoint", "date", "checkpoint_dir_name")
 _SECONDS_ON_INTERRUPT = 8.0
 # The driver's console, machine and code say nothing of a trial, and watching them is most of a run's cost.
-_SETTINGS = {"console": "off", "silent": True, "x_disable_stats": True, "x_disable_meta": True, "disable_git": True}
+_SETTINGS = {
+    "console": "off",
+    "silent": True,
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+    "disable_git": True,
+    "x_save_requirements": False,
+}
 
 
 class WandbCallback(Callback):

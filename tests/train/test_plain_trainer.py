@@ -1,4 +1,3 @@
-import os
 import time
 
 import pytest
@@ -33,7 +32,7 @@ def test_a_plain_torch_trainer_reports_the_same_names_as_no_ray(tmp_path, cluste
         assert result.checkpoint and result.metrics["timing/rollout/max"] == 4
 
     train()
-    assert in_another_driver(fit, env=os.environ | {"RAY_TRAIN_V2_ENABLED": v2}).wait(200) == 0
+    assert in_another_driver(fit, {"RAY_TRAIN_V2_ENABLED": v2}).wait(200) == 0
     (alone, _), (ranks, step) = notes(tmp_path / "sent")
     assert (alone.keys(), step) == (ranks.keys(), 7)
     assert [ranks[f"timing/rollout/{leaf}"] for leaf in ("mean", "max", "slowest_rank")] == [2, 4, 2]

@@ -1,0 +1,158 @@
+"""What tracking costs on local disk: registering checkpoints, and the driver's CPU and memory for each report."""
+
+import argparse
+import gc
+import random
+import tempfile
+import time
+from statistics import median
+
+import psutil
+from pyarrow.fs import LocalFileSystem
+from ray import tune
+from ray.train._internal.checkpoint_manager import _CheckpointManager
+from ray.train._internal.session import _TrainingResult
+
+import raytrack
+from benchmarks.common import start_ray, table, timed
+from raytrack._ray.manager import TrackedManager, retention_of
+from raytrack.store.folder import Folder
+from raytrack.store.keeper import Keeper
+from raytrack.store.ledger import Ledger
+
+
+def metrics(count, rng):
+    return {"val": {"score": rng.random()}, "train": {f"m{at}": rng.random() for at in range(count - 1)}}
+
+
+def register(count, tracked):
+    """The seconds that each of ``count`` checkpoints of 200 metrics takes to register, all kept."""
+    config, rng = tune.CheckpointConfig(checkpoint_score_attribute="val/score"), random.Random(0)
+    with tempfile.TemporaryDirectory() as root:
+        manager, filesystem = _CheckpointManager(config), LocalFileSystem()
+        if tracked:
+            ledger, keeper = Ledger(Folder(filesystem, root), "trial", "trial"), Keeper()
+            keeper.watch(ledger, retention_of(config))
+            manager = TrackedManager(config, ledger, retention_of(config), lambda _: keeper.prune(ledger), {})
+        results = [
+            _TrainingResult(tune.Checkpoint(f"{root}/checkpoint_{at:06d}", filesystem), metrics(200, rng))
+            for at in range(count)
+        ]
+        return [timed(lambda result=result: manager.register_checkpoint(result)) for result in results]
+
+
+def train(config):
+    rng = random.Random(0)
+    with tempfile.TemporaryDirectory() as folder:
+        for step in range(1, config["reports"] + 1):
+            saves = config["save_every"] and step % config["save_every"] == 0
+            tune.report(
+                metrics(config["metrics"], rng), checkpoint=tune.Checkpoint.from_directory(folder) if saves else None
+            )
+
+
+class Memory(tune.Callback):
+    """The driver's resident memory a fifth of the way through a trial, and at its last report."""
+
+    def __init__(self):
+        self.samples = []
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        if result["training_iteration"] in (trial.config["reports"] // 5, trial.config["reports"]):
+            gc.collect()
+            self.samples.append(psutil.Process().memory_info().rss)
+
+
+def driver_cpu(tracked, trials=1, extra=(), **config):
+    """The driver's CPU seconds for a whole ``tune.run``, with Ray's default loggers and the final compaction."""
+    with tempfile.TemporaryDirectory() as root:
+        start = time.process_time()
+        tune.run(
+            train,
+            config=config,
+            num_samples=trials,
+            storage_path=root,
+            checkpoint_config=tune.CheckpointConfig(num_to_keep=2, checkpoint_score_attribute="val/score"),
+            callbacks=[raytrack.TrackingCallback()] * tracked + list(extra),
+            reuse_actors=True,
+            verbose=0,
+        )
+        return time.process_time() - start
+
+
+def usual():
+    ours, theirs, many = sum(register(1000, True)), sum(register(1000, False)), register(10_000, True)
+    first, last = (1000 * sum(part) / 1000 for part in (many[:1000], many[-1000:]))
+    rows = [
+        [
+            "register 1,000 checkpoints",
+            f"{ours:.2f} s",
+            f"{theirs:.1f} s",
+            f"{theirs / ours:.0f}x faster",
+            "50x, aim 100x",
+        ],
+        [
+            "each of the first and last 1,000 of 10,000",
+            f"{first:.2f} ms, {last:.2f} ms",
+            "",
+            f"{last / first:.2f}x",
+            "flat",
+        ],
+    ]
+    driver_cpu(True, metrics=10, reports=10, save_every=1)
+    for count, reports in ((10, 1000), (200, 200)):
+        for save_every, label in ((0, "no checkpoints"), (10, "saving every 10th")):
+            config = {"metrics": count, "reports": reports, "save_every": save_every}
+            pairs = [(driver_cpu(True, **config), driver_cpu(False, **config)) for _ in range(3)]
+            ours, theirs = (1000 * median(side) / reports for side in zip(*pairs, strict=True))
+            rows.append(
+                [
+                    f"driver CPU a report, {count} metrics, {label}",
+                    f"{ours:.2f} ms",
+                    f"{theirs:.2f} ms",
+                    f"{ours / theirs:.2f}x",
+                    "1.1x",
+                ]
+            )
+    return rows
+
+
+def at_scale(reports, trials):
+    rows, costs, growth = [], [], []
+    for tracked in (True, False):
+        memory = Memory()
+        costs.append(1000 * driver_cpu(tracked, 1, [memory], metrics=10, reports=reports, save_every=0) / reports)
+        growth.append(f"{(memory.samples[1] - memory.samples[0]) / 1e6:+.1f} MB")
+    rows.append(
+        [
+            f"driver CPU a report, {reports:,} reports",
+            *(f"{cost:.2f} ms" for cost in costs),
+            f"{costs[0] / costs[1]:.2f}x",
+            "1.1x",
+        ]
+    )
+    rows.append([f"driver memory over the last {reports * 4 // 5:,} of them", *growth, "", "no growth"])
+    costs = [
+        1000 * driver_cpu(tracked, trials, metrics=10, reports=4, save_every=4) / trials for tracked in (True, False)
+    ]
+    rows.append(
+        [
+            f"driver CPU a trial, {trials:,} trials of 4 reports",
+            *(f"{cost:.0f} ms" for cost in costs),
+            f"{costs[0] / costs[1]:.2f}x",
+            "",
+        ]
+    )
+    return rows
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--large", action="store_true", help="only the runs at ten times the size")
+    large = parser.parse_args(arguments).large
+    start_ray()
+    table(at_scale(100_000, 1000) if large else usual() + at_scale(10_000, 100))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+from click.testing import CliRunner
+
+from raytrack.cli import main
+from raytrack.policy.retention import Retention
+from raytrack.timing.timings import Timings, Total, summarize
+from tests.store.sweeps import Writer, describe, local, steps_on_disk
+
+KEEP_TWO = Retention("val/pass_k", per_trial=2)
+NASTY = "<script>x</script>[bold]$\\frac$\x1b[2J"
+
+
+def val(score):
+    return {"val": {"pass_k": score, "pass_k_low": score - 0.1, "pass_k_high": score + 0.1}}
+
+
+@pytest.fixture
+def root(tmp_path):
+    timing = summarize({rank: Timings({NASTY: Total(1 + 3 * rank, 1)}, {"report": Total(0.5, 1)}) for rank in (0, 1)})
+    for name, scores in {"t_a": [0.5, 0.9, 0.3], "t_b": [0.85, 0.2, 0.1], "t_c": [0.1]}.items():
+        config = {"lr": scores[0], "same": 1, NASTY: NASTY + name}
+        writer = Writer(local(tmp_path / name), KEEP_TWO, config=config).start()
+        for score in scores:
+            writer.report({**val(score), **timing, "time_this_iter_s": 5})
+        if name == "t_c":
+            decision = {"action": "stop", "cause": "rung", "reason": "ranks 3 of 3", "cutoff": 0.5, "t": 1}
+            writer.ledger.record({"event": "decision", **decision, "peers": {"t_b": 0.85, "t_a": 0.5}})
+        writer.finish()
+    describe(tmp_path, KEEP_TWO)
+    return tmp_path
+
+
+def run(*arguments, code=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, color=True)
+    assert result.exit_code == code, result.output
+    assert "\x1b[2J" not in result.output
+    return json.loads(result.output) if "--json" in arguments else result.output
+
+
+def test_status_ranks_marks_ties_and_shows_only_what_differs(root):
+    trials = run("status", root, "--json")["trials"]
+    assert [(one["trial_id"], one["tied"]) for one in trials] == [("t_a", False), ("t_b", True), ("t_c", False)]
+    assert (trials[0]["best"]["step"], trials[0]["last"]["score"]) == (2, 0.3)
+    text = run("status", root)
+    assert all(part in text for part in ("0.900 (0.80-1.00)", "lr=0.5", "[bold]", "stopped")) and "same" not in text
+    assert "t_a" in run("status", root, "--watch")
+
+
+def test_time_left_counts_the_queue_and_the_scheduler(tmp_path):
+    writer = Writer(local(tmp_path / "a")).start()
+    writer.report({"time_total_s": 10, "time/remaining_estimate": 80})
+    describe(tmp_path, KEEP_TWO, finished=False, trials=9)
+    assert run("status", tmp_path, "--json")["seconds_left"] == 80 + 8 * 90
+    halving = {"rungs": [1, 3], "max_t": 9, "reduction_factor": 3, "time_attr": "training_iteration"}
+    describe(tmp_path, KEEP_TWO, finished=False, trials=9, scheduler=halving)
+    assert "1 running, 8 queued. Time left: 4m 20s" in run("status", tmp_path)
+
+
+def test_best_checkpoints_why_and_timing(root):
+    assert run("best", root) == f"{root}/t_a/checkpoint_000001\n"
+    assert run("best", root, "--mode", "min", "--json")["score"] == 0.1
+    kept = run("checkpoints", root, "--json")[:3]
+    assert [one["why"] for one in kept] == [
+        "best of its trial (2 of 2)",
+        "best of its trial (1 of 2)",
+        "latest of its trial",
+    ]
+    assert kept[0]["bytes"] == 2 and "7 checkpoints, 14 B" in run("checkpoints", root)
+    assert re.search(r"Stop at 1: ranks 3 of 3. Cutoff: 0.5.*t_b +0.85", run("why", root, "c"), re.DOTALL)
+    slow, wait = run("timing", root, "--trial", "t_a", "--json")
+    assert (slow["seconds"], slow["share"], slow["slow_rank"]) == (7.5, 0.5, 1)
+    assert (wait["name"], wait["slow_rank"]) == ("wait/report", None) and "wait/report" in run("timing", root)
+
+
+def test_prune_is_a_dry_run_unless_told(root):
+    assert "Would delete 5 of 7" in run("prune", root, "--keep-overall", 2)
+    assert steps_on_disk(root / "t_a") == [1, 2, 3]
+    run("prune", root, "--keep", 1, "--delete")
+    assert steps_on_disk(root / "t_a") == [2, 3]
+    run("prune", root, "--keep-overall", 2, "--delete")
+    assert [steps_on_disk(root / name) for name in ("t_a", "t_b", "t_c")] == [[2], [1], []]
+    assert run("status", root, "--json")["trials"][0]["last"]["step"] == 3
+
+
+def test_prune_refuses_a_sweep_that_has_not_finished(root):
+    describe(root, KEEP_TWO, finished=False)
+    assert "resume it" in run("prune", root, "--keep", 1, "--delete", code=1)
+
+
+@pytest.mark.parametrize(
+    "command", [["status"], ["best"], ["checkpoints"], ["report"], ["prune", "--keep", 1, "--delete"]]
+)
+def test_a_wrong_path_or_metric_is_one_line(root, command):
+    assert re.fullmatch(r"Error: .*not a folder.*\n", run(*command, root / "nothing", code=1))
+    assert re.fullmatch(r"Error: .*'val/pass_k'.*\n", run(*command, root, "--metric", "val/passk", code=1))
+    assert steps_on_disk(root / "t_a") == [1, 2, 3]
+
+
+def test_the_report_is_self_contained_and_text_stays_text(root):
+    class Page(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.append(tag)
+            assert all(value.startswith("#") for name, value in attributes if name.endswith(("href", "src")))
+
+        def handle_data(self, data):
+            texts.append(data)
+
+    tags, texts = [], []
+    run("report", root, "-o", root / "page.html")
+    Page().feed((root / "page.html").read_text())
+    assert "script" not in tags and tags.count("svg") == 4
+    assert sum("<script>x</script>[bold]$\\frac$" in text for text in texts) >= 6
