@@ -90,7 +90,7 @@ class WandbCallback(Callback):
         options["group"] = self._group or os.environ.get("WANDB_GROUP_NAME") or self._link.folder.name
         own = options.get("settings") or {}
         own = own if isinstance(own, dict) else {name: getattr(own, name) for name in own.model_fields_set}
-        options["settings"] = {**_SETTINGS, "finish_timeout": self._timeout, **own}
+        options["settings"] = {**_SETTINGS, "finish_timeout": self._timeout, "finish_timeout_raises": True, **own}
         if self._api_key or self._api_key_file:
             key = self._api_key or Path(self._api_key_file or "").expanduser().read_text("utf-8-sig").strip()
             options["settings"]["api_key"] = key

@@ -1,11 +1,13 @@
 """Every call to W&B, kept off the driver's thread."""
 
+import atexit
 import queue
 import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -28,6 +30,16 @@ class _Open:
     run: Any
     folder: Folder
     config: dict[str, Any] = field(default_factory=dict)
+
+
+def _end_service() -> None:
+    """W&B's own exit handler, which runs after this, waits for ever on a run that is still connecting."""
+    connection = wandb.sdk.wandb_setup.singleton()._connection
+    # A run of the user's own, or a service that another process started, is not ours to cut short.
+    if wandb.run is None and connection and connection._proc:
+        connection._proc._process.kill()
+        with suppress(Exception):  # It complains that the service is gone, and removes its exit handler.
+            wandb.teardown()
 
 
 class Runs:
@@ -71,6 +83,7 @@ class Runs:
         if self._thread.is_alive():
             where = self._scratch or self._options["dir"]
             logger.warning(f"W&B has not finished in time. What it has is in {where}, for `wandb sync`.")
+            atexit.register(_end_service)
         elif self._scratch and not self._faults:
             shutil.rmtree(self._scratch, ignore_errors=True)
 

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("ig
 
 
 def test_last_result_keeps_its_shape_through_a_retry_and_a_restore(tmp_path):
-    reported = {"val/acc": 0.7, "t": {"step": 2, 3: (1, np.float32(2))}}
+    reported = {"val/acc": 0.7, "t": {"step": 2}, "by_k": {3: (1, np.float32(2))}}
 
     def train(config):
         if not tune.get_checkpoint():

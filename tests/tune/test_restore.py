@@ -167,7 +167,7 @@ def test_a_clone_resumes_from_the_other_trials_checkpoint_after_a_kill(tmp_path)
 
 
 def test_hyperband_pauses_and_resumes(tmp_path):
-    config = {"i": tune.grid_search(list(range(5))), "rate": tune.sample_from(lambda config: config["i"] + 1)}
+    config = {"i": tune.grid_search(list(range(8))), "rate": tune.sample_from(lambda config: config["i"] + 1)}
     options = {"config": config, "metric": "val/pass_k", "mode": "max", "checkpoint_config": keeping(1)}
     analysis = sweep(Counter, tmp_path, scheduler=HyperBandScheduler(max_t=9), **options)
     assert min(last_steps(analysis)) < max(last_steps(analysis)) == 9

@@ -70,6 +70,11 @@ def test_twenty_pauses_with_config_changes_are_one_run(tmp_path):
             trial.set_config({"i": 0, "rate": result["training_iteration"] + 1})
             return self.PAUSE
 
+        def choose_trial_to_run(self, tune_controller):
+            # In turns, so that there is always a trial to reuse the actor.
+            waiting = [trial for trial in tune_controller.get_trials() if trial.status in ("PENDING", "PAUSED")]
+            return min(waiting, key=lambda trial: trial.config["rate"], default=None)
+
     options = {"config": {"i": 0, "rate": 1}, "scheduler": PauseAndChange(), "stop": {"training_iteration": 21}}
     sweep(Counter, tmp_path, 1, [WandbCallback("tests")], num_samples=3, **options)
     runs = stored(tmp_path / "sweep")
@@ -113,7 +118,11 @@ def test_a_server_that_never_answers_does_not_hold_up_the_sweep(tmp_path):
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
         port = silent.getsockname()[1]
-        assert in_another_driver(run).wait(80) == 0
+        driver = in_another_driver(run)
+        try:
+            assert driver.wait(80) == 0
+        finally:
+            driver.kill()
 
 
 @pytest.mark.parametrize("options", [{"id": "x"}, {"api_key": "a", "api_key_file": "b"}, {"projekt": "x"}])
