@@ -1,37 +1,49 @@
 """Exchange small objects between the ranks of a ``torch.distributed`` job."""
 
+import pickle
 import sys
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
 
 DEFAULT_TIMEOUT = 1800.0
+_USUAL = 8192
 
 
 class Ranks:
     """Runs on a gloo group of its own, so it never touches the GPU or the order of the user's collectives."""
 
     def __init__(self, timeout: float) -> None:
+        import torch
         import torch.distributed as dist
 
-        self._dist = dist
+        self._torch, self._dist = torch, dist
         self._timeout = timeout
         self._group: Any = None
         self.rank: int = dist.get_rank()
 
     def exchange(self, own: Any) -> list[Any]:
         """Every rank's object, in rank order."""
-        gathered = [None] * self._dist.get_world_size()
+        data = pickle.dumps(own)
         try:
             if self._group is None:
                 self._group = self._dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout))
-            self._dist.all_gather_object(gathered, own, group=self._group)
+            # One round carries a usual report with its length. all_gather_object always takes two.
+            frames = self._gather(len(data).to_bytes(8, "big") + data[:_USUAL], 8 + _USUAL)
+            longest = max(int.from_bytes(frame[:8], "big") for frame in frames)
+            payloads = [frame[8:] for frame in frames] if longest <= _USUAL else self._gather(data, longest)
         except RuntimeError as error:
             raise RanksApart(
                 f"rank {self.rank} waited up to {self._timeout:g} s in session.report for a rank that skipped "
                 "this report, is stuck or has died. Every rank must report the same number of times."
             ) from error
-        return gathered
+        return [pickle.loads(payload) for payload in payloads]
+
+    def _gather(self, data: bytes, size: int) -> list[bytes]:
+        own = self._torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=self._torch.uint8)
+        gathered = [self._torch.empty_like(own) for _ in range(self._dist.get_world_size())]
+        self._dist.all_gather(gathered, own, group=self._group)
+        return [frame.numpy().tobytes() for frame in gathered]
 
 
 class RanksApart(RuntimeError):

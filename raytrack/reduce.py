@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from raytrack.metrics.plain import to_numpy
-from raytrack.passk.grouping import numbers, per_rollout
+from raytrack.passk.grouping import flags, numbers, per_rollout
 from raytrack.passk.scoring import score_rollouts
 
 __all__ = ["max", "mean", "min", "rollouts", "sum"]
@@ -66,7 +66,7 @@ def rollouts(
     values, sizes = numbers("rewards", rewards)
     columns = {"rewards": values}
     if passed is not None:
-        columns["passed"] = numbers("passed", passed)[0]
+        columns["passed"] = flags(passed, values.size, sizes)
     for name, labels in (("prompt_ids", prompt_ids), ("rollout_ids", rollout_ids), ("datasets", datasets)):
         if labels is not None:
             columns[name] = per_rollout(name, labels, values.size, sizes)
@@ -104,9 +104,14 @@ def combine(values: list[Any], name: str = "") -> Any:
 def _reduced(share: _Share, parts: list[Any]) -> Any:
     if share.how == "rollouts":
         filled = [part for part in parts if part["rewards"].size] or parts
-        columns: dict[str, Any] = {name: np.concatenate([part[name] for part in filled]) for name in parts[0]}
+        columns: dict[str, Any] = {name: _joined([part[name] for part in filled]) for name in parts[0]}
         return score_rollouts(k=share.options[0], **columns)
     if share.how == "mean":
         total = builtins.sum(weight for _, weight in parts)
         return builtins.sum(value * weight for value, weight in parts if weight) / total if total else math.nan
     return getattr(np, share.how)(parts).item()
+
+
+def _joined(columns: list[np.ndarray]) -> np.ndarray:
+    """numpy would join signed and unsigned ids as floats, and numbers and strings as strings."""
+    return np.concatenate(columns, dtype=object if len({column.dtype for column in columns}) > 1 else None)

@@ -181,8 +181,8 @@ def prune(
     experiment = load(path)
     if not experiment._finished or snapshots.ran_without_raytrack(experiment._folder):
         raise ValueError(f"{experiment.path} did not run to its end with TrackingCallback; resume it with that first")
-    metric, mode = ranking(experiment, metric, mode)
-    experiment.best(metric, mode)  # Nothing is deleted by a name that scores nothing.
+    experiment.best(ranking(experiment, metric, mode)[0])  # Nothing is deleted by a name that scores nothing.
+    metric, mode = ranking(experiment, metric, mode, guess=False)
     found = budget.holdings(experiment, Retention(metric, mode, keep, keep_overall))
     doomed = [one for one in found if one.why is None]
     if delete:
@@ -191,7 +191,7 @@ def prune(
         show_json({"dry_run": not delete, "delete": doomed, "keep": [one for one in found if one.why]})
         return
     verb, hint = ("Deleted", "") if delete else ("Would delete", " Add --delete to do it.")
-    show(_holdings_table(found), f"{verb} {len(doomed)} of {len(found)}, {_total(doomed)}.{hint}")
+    show(_holdings_table(found), f"{verb} {len(doomed)} of {len(found)}, {_total(doomed)}, by {metric} ({mode}).{hint}")
 
 
 @main.command()

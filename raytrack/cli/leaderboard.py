@@ -1,19 +1,22 @@
 """How the trials of an experiment stand."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from raytrack.cli.time_left import time_left
-from raytrack.metrics.lookup import as_score, score, sibling, suggest
+from raytrack.metrics.lookup import find, score, sibling, suggest
 from raytrack.metrics.shape import flatten
 from raytrack.policy.retention import rank
-from raytrack.store import snapshots
 from raytrack.store.experiment import Experiment
 from raytrack.store.stored_trial import StoredTrial
+from raytrack.store.table import is_number
 from raytrack.store.trial_log import Row, step_of
 
-_RAY_STATES = {"TERMINATED": "finished", "ERROR": "failed", "PENDING": "queued"}
+_RAYS_OWN = re.compile(
+    r"config/|time_|(done|pid|timestamp|should_checkpoint|training_iteration|iterations_since_restore)$"
+)
 
 
 @dataclass
@@ -50,14 +53,21 @@ class Leaderboard:
     trials: list[Entry]
 
 
-def ranking(experiment: Experiment, metric: str | None, mode: str | None) -> tuple[str, str]:
+def ranking(experiment: Experiment, metric: str | None, mode: str | None, guess: bool = True) -> tuple[str, str]:
     """What to rank by: what was asked for, else what the sweep itself used."""
     own = _own_rankings(experiment)
     metric = metric or next((name for name, _ in own if name), None)
     if metric is None:
-        columns = experiment.history().column_names
-        raise ValueError(f"this experiment names no metric; give --metric. {suggest('score', columns)}")
-    return metric, mode or next((order for name, order in own if name == metric and order), "max")
+        columns = [
+            one.name for one in experiment.history().schema if is_number(one.type) and not _RAYS_OWN.match(one.name)
+        ]
+        raise ValueError(
+            f"this experiment names no metric; give --metric. It has: {', '.join(columns[:12]) or 'none'}."
+        )
+    mode = mode or next((order for name, order in own if name == metric and order), None)
+    if mode is None and not guess:
+        raise ValueError(f"the sweep did not rank by {metric!r}; give --mode max or --mode min")
+    return metric, mode or "max"
 
 
 def leaderboard(experiment: Experiment, metric: str | None = None, mode: str | None = None) -> Leaderboard:
@@ -69,16 +79,14 @@ def leaderboard(experiment: Experiment, metric: str | None = None, mode: str | N
         for name in dict.fromkeys(name for config in configs for name in config)
         if len({repr(config.get(name)) for config in configs if config}) > 1
     ]
-    in_ray = {} if all(trial.tracked for trial in trials) else snapshots.trial_states(experiment._folder)
     entries = []
     for trial, config in zip(trials, configs, strict=True):
         log, curve = trial.log, _curve(trial, metric)
-        state = log.state if trial.tracked else in_ray.get(trial.folder.name, "unknown")
         entries.append(
             Entry(
                 trial_id=log.trial_id,
                 name=log.name or trial.folder.name,
-                state=_RAY_STATES.get(state, state.lower()),
+                state=log.state,
                 step=step_of(log.last_row or {}),
                 reason=log.stop["reason"] if log.stop else None,
                 stopped_early=log.stop is not None and log.stop["cause"] != "max_t",
@@ -110,33 +118,25 @@ def _curve(trial: StoredTrial, metric: str) -> list[Point]:
     # The interval that score_rollouts gives is also that of pass@<k> for the largest k.
     bounds = [f"{metric}_low", f"{metric}_high"]
     spare = [sibling(metric, leaf) for leaf in ("pass_k_low", "pass_k_high", "k")]
-    # An element of a list has no column of its own, so the lists that might hold it are read too.
-    lists = [
-        metric[:at] for at, char in enumerate(metric) if char == "/" and metric[at + 1 :].lstrip("-")[:1].isdigit()
-    ]
-    table = trial.history([metric, *bounds, *spare, *lists])
-    if metric in table.column_names:
-        table = table.filter(table[metric].is_valid())
+    table = trial.history([metric, *bounds, *spare])
+    if metric in table.column_names and is_number(table[metric].type):
+        rows = table.filter(table[metric].is_valid()).to_pylist()
+    else:  # An element of a list has no column, and a column of mixed types has lost them.
+        rows = trial.whole.rows
     curve = []
-    for row in table.to_pylist():
-        if (value := _number(row[metric]) if metric in row else score(metric, row)) is not None:
-            low, high = spare[:2] if metric == sibling(metric, f"pass@{row.get(spare[2])}") else bounds
-            curve.append(Point(step_of(row), value, as_score(row.get(low)), as_score(row.get(high))))
+    for row in rows:
+        if (value := score(metric, row)) is not None:
+            low, high = spare[:2] if metric == sibling(metric, f"pass@{find(spare[2], row)}") else bounds
+            curve.append(Point(step_of(row), value, score(low, row), score(high, row)))
     return curve
-
-
-def _number(value: Any) -> float | None:
-    """A column is text if any of its values was, and the rest are still scores."""
-    try:
-        return as_score(float(value))
-    except (TypeError, ValueError):
-        return None
 
 
 def _tied(leader: Point | None, other: Point | None) -> bool:
     if leader is None or other is None:
         return False
-    return other.score == leader.score or (leader.low or leader.score) <= other.score <= (leader.high or leader.score)
+    if leader.low is None or leader.high is None:
+        return other.score == leader.score
+    return leader.low <= other.score <= leader.high
 
 
 def _check_name(experiment: Experiment, metric: str) -> None:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow.compute as pc
 
 from raytrack.store.stored_trial import StoredTrial
@@ -20,7 +21,7 @@ class Phase:
     seconds: float
     quickest: float
     slowest: float
-    share: float | None  # Of the trial's time.
+    share: float | None  # Of the time that the trial's timer was running.
     slowest_ranks: dict[int, int]  # In how many reports each rank was named.
     reports: int
 
@@ -33,17 +34,20 @@ class Phase:
 
 
 def phases(trial: StoredTrial) -> list[Phase]:
-    table = trial.history(["timing", "wait", "time_this_iter_s"])
+    table = trial.history(["timing", "wait"])
     columns = set(table.column_names)
-    total = pc.sum(table["time_this_iter_s"]).as_py() if "time_this_iter_s" in columns else None
-    found = []
+    found, elapsed = [], np.zeros(len(table))
     for column in table.column_names:
         stem, match = column.removesuffix("/mean"), _MEAN.fullmatch(column)
-        if match and {f"{stem}/{leaf}" for leaf in ("min", "max", "slowest_rank")} <= columns:
+        if match and {f"{stem}/{leaf}" for leaf in ("min", "max", "slowest_rank", "share")} <= columns:
             mean, least, most = (pc.sum(table[f"{stem}/{leaf}"]).as_py() or 0.0 for leaf in ("mean", "min", "max"))
             # The rank that waits longest is not the slow one.
             ranks = Counter(table[f"{stem}/slowest_rank"].drop_null().to_pylist() if stem.startswith("timing/") else ())
             reports = len(table) - table[column].null_count
-            share = min(1.0, mean / total) if total else None
-            found.append(Phase(trial.log.trial_id, match[1], mean, least, most, share, dict(ranks), reports))
+            # The time that a report covers is not reported, but any span's mean and share give it.
+            seconds, share = (table[f"{stem}/{leaf}"].fill_null(0).to_numpy() for leaf in ("mean", "share"))
+            elapsed = np.maximum(elapsed, seconds / np.where(share > 0, share, 1))
+            found.append(Phase(trial.log.trial_id, match[1], mean, least, most, None, dict(ranks), reports))
+    for phase in found:
+        phase.share = phase.seconds / float(elapsed.sum()) if elapsed.any() else None
     return sorted(found, key=lambda phase: -phase.seconds)

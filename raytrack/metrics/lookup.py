@@ -56,6 +56,8 @@ def as_score(value: Any) -> float | None:
     """A value as something to rank by; ``None`` if it is missing, NaN or not one number."""
     if getattr(value, "shape", None) in ((), (1,)):
         value = value.item()
+    elif isinstance(value, list) and len(value) == 1:  # What a tensor of shape (1,) is reported as.
+        value = value[0]
     if not isinstance(value, Real):
         return None
     try:

@@ -26,7 +26,7 @@ def to_numpy(value: Any) -> np.ndarray:
 def plain(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of ``metrics`` with Python numbers in place of tensors and numpy values.
 
-    An array of one element becomes a number, and one of up to two dimensions a list. Larger ones are
+    An array of no dimensions becomes a number, and one of up to two a list. Larger ones are
     images or videos, and stay arrays. Objects of other types pass through.
     """
     if not isinstance(metrics, Mapping):
@@ -63,11 +63,11 @@ def _child(key: Any, value: Any, depth: int, allowance: Allowance) -> Any:
 
 
 def _plain_array(array: np.ndarray, depth: int, allowance: Allowance) -> Any:
-    if array.ndim > 2 and array.size != 1:
+    if array.ndim > 2:
         allowance.spend(array.nbytes)
         return array
     allowance.enter(array.size, depth)
-    values = array.item() if array.size == 1 else array.tolist()
+    values = array.tolist()
     return _plain(values, depth + 1, allowance) if array.dtype == object else values
 
 

@@ -33,10 +33,10 @@ def group(
     values, sizes = numbers("rewards", rewards)
     if not values.size:
         raise ValueError("there are no rewards to score")
-    passes = _passes(values, passed)
+    passes = _all_or_nothing(values) if passed is None else flags(passed, values.size, sizes)
     if rollouts_per_prompt is not None:
         whole_number("rollouts_per_prompt", rollouts_per_prompt)
-    if prompt_ids is None and sizes is None:
+    if sizes is None and (prompt_ids is None or len(prompt_ids) * (rollouts_per_prompt or 0) == values.size):
         sizes = _blocks(values.size, rollouts_per_prompt)
 
     def codes(name: str, labels: Any) -> tuple[np.ndarray, list[Any]]:
@@ -78,7 +78,7 @@ def numbers(name: str, given: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """``given`` as flat floats, with the length of each row if it had a row for each prompt."""
     sizes = None
     try:
-        if isinstance(given, list | tuple) and given and (is_tensor(given[0]) or np.ndim(given[0])):
+        if isinstance(given, list | tuple) and given and (_has_tensor(given) or np.ndim(given[0])):
             rows = [to_numpy(row) for row in given]
             sizes = np.array([len(row) for row in rows]) if rows[0].ndim else None
             array = np.concatenate(rows) if rows[0].ndim else np.array(rows)
@@ -87,6 +87,9 @@ def numbers(name: str, given: Any) -> tuple[np.ndarray, np.ndarray | None]:
             array = to_numpy(given)
             sizes = np.full(len(array), array.shape[1]) if array.ndim == 2 else None
             flat_enough = array.ndim in (1, 2)
+        if array.dtype == object:
+            array = np.array(array.tolist())
+            flat_enough &= array.ndim == 1 or sizes is not None
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be numbers, flat or in a row for each prompt: {error}") from None
     if array.dtype.kind not in "biuf" or not flat_enough:
@@ -112,10 +115,26 @@ def per_rollout(name: str, labels: Any, total: int, sizes: np.ndarray | None) ->
         if array.dtype.kind not in "biu" and isinstance(labels, list | tuple):
             array = np.fromiter(labels, object, len(labels))
     if array.ndim and array.size == total:
-        return array.ravel()
-    if array.ndim and sizes is not None and array.size == len(sizes):
+        array = array.ravel()
+        by_row = name == "prompt_ids" and array.size
+        if by_row and sizes is not None and (np.repeat(array[sizes.cumsum() - sizes], sizes) != array).any():
+            raise ValueError("prompt_ids changes within a row of rewards, which is one prompt's; give an id a row")
+        return array
+    if array.ndim and sizes is not None and array.size == len(sizes) and name != "rollout_ids":
         return np.repeat(array.ravel(), sizes)
     raise ValueError(f"{name} has {array.size} entries for {total} rewards; give one for each reward")
+
+
+def flags(passed: Any, total: int, sizes: np.ndarray | None) -> np.ndarray:
+    values, rows = numbers("passed", passed)
+    same_rows = rows is None or sizes is None or np.array_equal(rows, sizes)
+    if values.size != total or not same_rows or not ((values == 0) | (values == 1)).all():
+        raise ValueError(f"passed must hold one true or false for each of the {total} rewards, in their shape")
+    return values == 1
+
+
+def _has_tensor(values: Any) -> bool:
+    return any(is_tensor(value) for value in {type(value): value for value in values}.values())
 
 
 def _codes(labels: np.ndarray) -> tuple[np.ndarray, list[Any]]:
@@ -140,17 +159,12 @@ def _blocks(total: int, size: int | None) -> np.ndarray:
     return np.full(total // size, size)
 
 
-def _passes(rewards: np.ndarray, passed: Any) -> np.ndarray:
-    if passed is None:
-        passes = rewards == 1
-        failures = rewards[~passes]
-        if not ((failures == 0).all() or (failures == -1).all()):
-            raise ValueError(
-                f"rewards such as {np.unique(rewards)[:4].tolist()} are not all-or-nothing; "
-                "say which rollouts count, as in passed=rewards >= 0.8"
-            )
-        return passes
-    flags = numbers("passed", passed)[0]
-    if flags.size != rewards.size or not ((flags == 0) | (flags == 1)).all():
-        raise ValueError(f"passed must hold one true or false for each of the {rewards.size} rewards")
-    return flags == 1
+def _all_or_nothing(rewards: np.ndarray) -> np.ndarray:
+    passes = rewards == 1
+    failures = rewards[~passes]
+    if not ((failures == 0).all() or (failures == -1).all()):
+        raise ValueError(
+            f"rewards such as {np.unique(rewards)[:4].tolist()} are not all-or-nothing; "
+            "say which rollouts count, as in passed=rewards >= 0.8"
+        )
+    return passes

@@ -44,6 +44,10 @@ def load(source: Any, *, filesystem: FileSystem | None = None) -> "Experiment":
     return Experiment(locate(source.experiment_path, filesystem or own), [p.rpartition("/")[2] for p in paths])
 
 
+def _has(names: list[str], column: str) -> bool:
+    return any(name == column or name.startswith(f"{column}/") for name in names)
+
+
 class Experiment:
     """Made by ``raytrack.load``. Load again to see what a running sweep has added."""
 
@@ -59,6 +63,11 @@ class Experiment:
         self._retention = Retention(**self._session.get("retention", {}))
         folders = [folder / name for name in trial_folders or folder.folders() if name != SWEEP]
         self._trials = [trial for trial in self._each(StoredTrial, folders) if trial.is_trial]
+        if untracked := [trial for trial in self._trials if not trial.tracked]:
+            states = snapshots.trial_states(folder)
+            for trial in untracked:
+                trial.log.state = states.get(trial.folder.name, "unknown")
+            self._finished |= not sessions and bool(states) and {*states.values()} <= {"finished", "failed"}
         if not (self._trials or sessions or snapshots.sessions(folder)):
             inside = [one.name for one in folders if snapshots.sessions(one)]
             hint = f" These are in it: {', '.join(inside[:5])}." if inside else ""
@@ -111,8 +120,10 @@ class Experiment:
             ]
         history = table.join([part for part in tables if len(part)])
         for column in columns or ():
-            if not any(name == column or name.startswith(f"{column}/") for name in history.column_names):
-                raise KeyError(f"there is no column {column!r}. {suggest(column, self.history().column_names)}")
+            if not _has(history.column_names, column):
+                if not _has(known := self.history().column_names, column):
+                    raise KeyError(f"there is no column {column!r}. {suggest(column, known)}")
+                history = history.append_column(column, pa.nulls(len(history)))
         return history
 
     def _ranked(self, metric: str, mode: str) -> list[TrackedCheckpoint]:

@@ -14,6 +14,7 @@ from pyarrow.fs import FileSystem
 from raytrack._log import logger
 from raytrack.store.folder import Folder
 from raytrack.store.location import SWEEP, locate
+from raytrack.store.trial_log import RAY_STATES
 
 # Ray writes one of each for every session, and reads the newest of each kind.
 STATE_FILE = re.compile(
@@ -55,7 +56,10 @@ def recover(path: str | os.PathLike[str], *, filesystem: FileSystem | None = Non
 
     They are kept under ``raytrack/torn``. Resuming with ``TrackingCallback`` does this by itself.
     """
-    return mend(locate(path, filesystem))
+    experiment = locate(path, filesystem)
+    if not (sessions(experiment) or experiment.has(SWEEP)):
+        raise FileNotFoundError(f"{experiment.path} is not an experiment's folder.")
+    return mend(experiment)
 
 
 def mend(experiment: Folder) -> list[str]:
@@ -85,11 +89,11 @@ def mend(experiment: Folder) -> list[str]:
 
 
 def trial_states(experiment: Folder) -> dict[str, str]:
-    """Ray's status for each trial's folder, from the plain JSON of the newest snapshot; empty if it is torn."""
+    """The state of each trial's folder, from the plain JSON of the newest snapshot; empty if it is torn."""
     try:
         snapshot = json.loads(experiment.read(f"experiment_state-{sessions(experiment)[-1]}.json"))
         trials = [json.loads(state) for state, _ in snapshot["trial_data"]]
-        return {trial["relative_logdir"]: trial["status"] for trial in trials}
+        return {trial["relative_logdir"]: RAY_STATES[trial["status"]] for trial in trials}
     except (ValueError, LookupError, TypeError):
         return {}
 

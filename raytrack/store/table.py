@@ -54,20 +54,28 @@ def join(tables: list[pa.Table]) -> pa.Table:
         for name, kind in zip(table.schema.names, table.schema.types, strict=True):
             if kind != pa.null():
                 kinds.setdefault(name, set()).add(kind)
-    mixed = {name: all(map(_is_number, found)) for name, found in kinds.items() if len(found) > 1}
+    mixed = {name: _common(found) for name, found in kinds.items() if len(found) > 1}
     return pa.concat_tables([_widened(table, mixed) for table in tables], promote_options="default")
 
 
-def _widened(table: pa.Table, mixed: dict[str, bool]) -> pa.Table:
-    for name, numbers in mixed.items():
+def _common(kinds: set[pa.DataType]) -> pa.DataType | None:
+    """Floats, or lists of them, where that holds all of ``kinds``."""
+    if all(map(pa.types.is_list, kinds)):
+        inner = _common({kind.value_type for kind in kinds} - {pa.null()})
+        return None if inner is None else pa.list_(inner)
+    return pa.float64() if all(map(is_number, kinds)) else None
+
+
+def _widened(table: pa.Table, mixed: dict[str, pa.DataType | None]) -> pa.Table:
+    for name, kind in mixed.items():
         if (at := table.schema.get_field_index(name)) >= 0:
             column = table.column(at)
-            column = column.cast(pa.float64(), safe=False) if numbers else _texts(column.to_pylist())
+            column = column.cast(kind, safe=False) if kind is not None else _texts(column.to_pylist())
             table = table.set_column(at, name, column)
     return table
 
 
-def _is_number(kind: pa.DataType) -> bool:
+def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 

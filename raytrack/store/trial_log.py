@@ -10,6 +10,13 @@ from raytrack.policy.retention import Candidate, Retention
 from raytrack.store.records import Event
 
 JOURNAL = "journal"
+RAY_STATES = {
+    "PENDING": "queued",
+    "RUNNING": "running",
+    "PAUSED": "paused",
+    "TERMINATED": "finished",
+    "ERROR": "failed",
+}
 Row = dict[str, Any]
 
 

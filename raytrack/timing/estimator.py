@@ -58,7 +58,7 @@ class RuntimeEstimator:
         Where steps were skipped since the last update, ``seconds`` is still the time of one step.
         Step 0 gives only the phases that ran before training.
         """
-        whole_number("step", step, least=0)
+        step = whole_number("step", step, least=0)
         for name, value in (("seconds", seconds), *(phases or {}).items()):
             if not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, got {value!r}")

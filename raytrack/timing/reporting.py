@@ -16,12 +16,13 @@ class Reporter:
         self._timer = timer
         self._estimator = timer._estimator
         self._step = step
+        self._first = not timer._reported
         self._began = timer._clock()
 
     @property
     def wants_state(self) -> bool:
         """Whether this is the first report of a timer that estimates the remaining time."""
-        return self._estimator is not None and not self._timer._reported
+        return self._estimator is not None and self._first
 
     def restore(self, state: Mapping[str, Any]) -> None:
         # A checkpoint from a run that was finished is a starting point, not a place in this run.
@@ -44,16 +45,24 @@ class Reporter:
         estimator = self._estimator
         if estimator is None:
             return summary
-        phases = {name: summary[key] for name in estimator.every if (key := f"timing/{name}/max") in summary}
+        keys = {name: (f"timing/{name}/max", f"wait/{name}/max") for name in estimator.every}
+        phases = {name: summary[key] for name, either in keys.items() for key in either if key in summary}
         # Spans that were recorded or measured on the device can be longer than the host's own interval.
         longest = max(value for name, value in summary.items() if name.endswith("/max"))
         elapsed = max(longest, *(timings.elapsed for timings in ranks.values()))
+        own = max(0.0, elapsed - sum(phases.values()))
         step = self._step
         if step is None:
-            before_training = estimator.step == 0 and any(estimator.every[name] > 1 for name in phases)
+            # A first report with only periodic spans, and their parts, is an evaluation before training.
+            roots = {name.partition("/")[0] for timings in ranks.values() for name in timings.spans}
+            before_training = self._first and estimator.step == 0 and phases and roots <= phases.keys()
             step = 0 if before_training else estimator.step + 1
-        seconds = max(0.0, elapsed - sum(phases.values())) / max(1, step - estimator.step)
-        estimator.update(step, seconds, phases)
+        for name, period in estimator.every.items():
+            if name in phases:
+                phases[name] /= max(1, step // period - estimator.step // period)
+            elif step > 2 * period and name not in estimator._phases:
+                self._timer._once.warn(name, f"every names {name!r}, but no span or wait of that name has run.")
+        estimator.update(step, own / max(1, step - estimator.step), phases)
         if (remaining := estimator.remaining()) is not None:
             summary["time/remaining_estimate"] = remaining
             if estimator.unit != "seconds":

@@ -6,8 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from dataclasses import replace
 
+from raytrack._log import Once
 from raytrack.timing.estimator import RuntimeEstimator
 from raytrack.timing.events import EventPool, EventSource
 from raytrack.timing.timings import EVALUATE, Timings, Total
@@ -47,24 +48,27 @@ class Timer:
         self._estimator = None if total_steps is None else RuntimeEstimator(total_steps, every, unit=unit)
         self._clock = clock
         self._lock = threading.Lock()
-        self._spans: dict[str, list[Any]] = {}
+        self._host_spans: dict[str, _HostSpan] = {}
         self._open_waits: dict[object, tuple[str, float]] = {}
         self._rest = Timings()
         self._since = clock()
         self._evaluation_ended: float | None = None
         self._reported = False
+        self._once = Once()
         source = _gpu() if device is True else device
         self._events = EventPool(source, self.record) if source else None
 
     def __call__(self, name: str) -> AbstractContextManager[None]:
         """Time a ``with`` block. The name ``evaluate`` also gives the ``eval/`` figures."""
+        try:
+            return self._host_spans[name]
+        except KeyError:
+            if not isinstance(name, str):
+                raise TypeError(f"a span's name must be a string, got {name!r}") from None
         if self._events is not None or name == EVALUATE:
             return self._special_span(name)
-        # Setting the slots here saves a Python-level __init__ on the hottest path.
-        span = _Span()
-        span.timer = self
-        span.name = name
-        return span
+        with self._lock:
+            return self._host_spans.setdefault(name, _HostSpan(self._clock, self._lock))
 
     @contextmanager
     def wait(self, name: str) -> Iterator[None]:
@@ -82,9 +86,7 @@ class Timer:
         """Add a span that was measured elsewhere."""
         if not 0 <= seconds < math.inf:
             raise ValueError(f"seconds must be finite and not negative, got {seconds!r} for {name!r}")
-        with self._lock:
-            total = self._spans.setdefault(name, [0.0, 0, None])
-            total[:] = total[0] + float(seconds), total[1] + 1, None
+        self.add(Timings({name: Total(float(seconds), 1)}))
 
     def count(self, name: str, amount: float) -> None:
         """Add tokens or samples, to be reported as ``throughput/<name>_per_second``."""
@@ -93,7 +95,7 @@ class Timer:
     def add(self, timings: Timings) -> None:
         """Add what another process collected, usually as ``timings.under("policy")``."""
         with self._lock:
-            self._rest += timings
+            self._rest += replace(timings, elapsed=0.0) if timings.elapsed else timings
 
     def collect(self, drain: bool = False) -> Timings:
         """Return the totals since the last call and clear them. ``drain`` waits for the GPU first."""
@@ -104,53 +106,68 @@ class Timer:
         with self._lock:
             now = self._clock()
             to_wall = time.time() - now
-            spans = {
-                name: Total(seconds, runs, None if ended is None else ended + to_wall)
-                for name, (seconds, runs, ended) in self._spans.items()
-            }
+            totals = {name: span.take(to_wall) for name, span in self._host_spans.items()}
+            spans = {name: total for name, total in totals.items() if total.runs}
             timings = Timings(spans, elapsed=now - self._since, peak_gpu_bytes=peak) + self._rest
             for token, (name, started) in self._open_waits.items():
                 timings += Timings(waits={name: Total(now - started, 0)})
                 self._open_waits[token] = name, now
-            self._spans, self._rest, self._since = {}, Timings(), now
+            self._rest, self._since = Timings(), now
         return timings
 
     @contextmanager
     def _special_span(self, name: str) -> Iterator[None]:
-        span = _Span()
-        span.timer, span.name = self, name
-        span.__enter__()
+        started = self._clock()
         if name == EVALUATE and self._evaluation_ended is not None:
-            self.add(Timings(between_evals=span.started - self._evaluation_ended))
+            self.add(Timings(between_evals=started - self._evaluation_ended))
         mark = self._events.start() if self._events else None
         try:
             yield
         finally:
+            ended = self._clock()
             if not (self._events and mark and self._events.stop(name, mark)):
-                span.__exit__(None, None, None)
+                self.add(Timings({name: Total(ended - started, 1, time.time())}))
             if name == EVALUATE:
-                self._evaluation_ended = self._clock()
+                self._evaluation_ended = ended
 
 
-class _Span:
-    __slots__ = ("name", "started", "timer")
-    timer: Timer
-    name: str
+class _HostSpan:
+    """All the runs of one name. Appending to a list is atomic, so the hot path takes no lock.
+
+    Runs that overlap on several threads may swap start times, which leaves their sum as it is.
+    """
+
+    __slots__ = ("_clock", "_done", "_ended", "_lock", "_runs", "_seconds", "_starts")
+
+    def __init__(self, clock: Callable[[], float], lock: AbstractContextManager[bool]) -> None:
+        self._clock, self._lock = clock, lock
+        self._starts: list[float] = []
+        self._done: list[float] = []
+        self._seconds, self._runs, self._ended = 0.0, 0, 0.0
 
     def __enter__(self) -> None:
-        self.started = self.timer._clock()
+        self._starts.append(self._clock())
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        timer = self.timer
-        now = timer._clock()
-        with timer._lock:
-            try:
-                total = timer._spans[self.name]
-            except KeyError:
-                total = timer._spans[self.name] = [0.0, 0, None]
-            total[0] += now - self.started
-            total[1] += 1
-            total[2] = now
+        started = self._starts.pop()
+        self._ended = now = self._clock()
+        self._done.append(now - started)
+        if len(self._done) > 256:
+            with self._lock:
+                self._fold()
+
+    def take(self, to_wall: float) -> Total:
+        """With the lock held."""
+        self._fold()
+        total = Total(self._seconds, self._runs, self._ended + to_wall)
+        self._seconds, self._runs = 0.0, 0
+        return total
+
+    def _fold(self) -> None:
+        done = self._done[:]
+        del self._done[: len(done)]
+        self._seconds += sum(done)
+        self._runs += len(done)
 
 
 def _gpu() -> EventSource | None:

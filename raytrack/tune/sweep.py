@@ -20,7 +20,7 @@ from raytrack.store.journal import Journal
 from raytrack.store.keeper import Keeper
 from raytrack.store.ledger import Ledger
 from raytrack.store.location import SWEEP
-from raytrack.store.trial_log import JOURNAL, Row, Saved, step_of, without_config
+from raytrack.store.trial_log import JOURNAL, RAY_STATES, Row, Saved, step_of, without_config
 from raytrack.tune import resuming
 from raytrack.tune.evaluators import Evaluations, Evaluator
 from raytrack.tune.scheduler import PassKScheduler
@@ -29,7 +29,6 @@ from raytrack.tune.scores import ScoreAdvice
 # Reports without a checkpoint are stored when there are this many, or after this long.
 _BATCH_ROWS, _BATCH_SECONDS = 256, 5.0
 _RETRY_SECONDS = 1.0
-_STATES = {Trial.PAUSED: "paused", Trial.TERMINATED: "finished", Trial.ERROR: "failed", Trial.PENDING: "queued"}
 
 
 class Sweep:
@@ -259,7 +258,7 @@ class Sweep:
         """Bring the storage of a trial that is not running up to date."""
         ledger = self._ledgers[trial.trial_id]
         ledger.awaits_checkpoint = False
-        ledger.set_state(_STATES[trial.status])
+        ledger.set_state(RAY_STATES[trial.status])
         if not trial.is_finished():
             return ledger.commit()
         if trial.status == Trial.TERMINATED:

@@ -22,7 +22,7 @@ from raytrack.tune.scheduler import PassKScheduler
 from raytrack.tune.wandb_runs import STEP, Runs
 
 _TO_CONFIG = ("trial_id", "experiment_tag", "node_ip", "hostname", "pid")
-_NEVER = ("done", "should_checkpoint", "date", "checkpoint_dir_name")
+_NEVER = ("done", "should_checkpoint", "date", "checkpoint_dir_name", "config/callbacks")
 _SECONDS_ON_INTERRUPT = 8.0
 # The driver's console, machine and code say nothing of a trial, and watching them is most of a run's cost.
 _SETTINGS = {
@@ -72,7 +72,13 @@ class WandbCallback(Callback):
         self._project, self._group = project, group
         self._api_key, self._api_key_file = api_key, api_key_file
         self._excludes = [excludes] if isinstance(excludes, str) else list(excludes or [])
-        self._left_out = {*self._excludes, *_NEVER, *_TO_CONFIG, *([] if log_config else ["config"])}
+        self._left_out = {
+            *self._excludes,
+            *(f"config/{name}" for name in self._excludes),
+            *_NEVER,
+            *_TO_CONFIG,
+            *([] if log_config else ["config"]),
+        }
         self._uploads = upload_checkpoints or save_checkpoints
         self._timeout = upload_timeout
         self._media = image_kwargs or {}, video_kwargs or {}
@@ -159,7 +165,14 @@ class WandbCallback(Callback):
 
     def _config_of(self, trial: Trial, result: Row) -> Row:
         config = {**self._config, **trial.config, **{name: result[name] for name in _TO_CONFIG if name in result}}
-        return {str(key): value for key, value in config.items() if key not in self._excludes and key != "callbacks"}
+        return self._without_excluded(config, "config/")
+
+    def _without_excluded(self, config: Row, prefix: str) -> Row:
+        return {
+            str(key): self._without_excluded(value, f"{prefix}{key}/") if isinstance(value, dict) else value
+            for key, value in config.items()
+            if f"{prefix}{key}" not in self._left_out
+        }
 
     def _ranking(self) -> tuple[str | None, str]:
         link = self._link

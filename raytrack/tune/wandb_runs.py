@@ -7,7 +7,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -32,16 +31,6 @@ class _Open:
     config: dict[str, Any] = field(default_factory=dict)
 
 
-def _end_service() -> None:
-    """W&B's own exit handler, which runs after this, waits for ever on a run that is still connecting."""
-    connection = wandb.sdk.wandb_setup.singleton()._connection
-    # A run of the user's own, or a service that another process started, is not ours to cut short.
-    if wandb.run is None and connection and connection._proc:
-        connection._proc._process.kill()
-        with suppress(Exception):  # It complains that the service is gone, and removes its exit handler.
-            wandb.teardown()
-
-
 class Runs:
     """One thread works through the calls in order. A run's finish, which waits for uploads, gets its own."""
 
@@ -54,7 +43,7 @@ class Runs:
         self._open: dict[str, _Open] = {}
         self._queue: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._finishing: list[threading.Thread] = []
-        self._faults = False
+        self._faults = self._exiting = False
         self._once = Once()
         self._thread = threading.Thread(target=self._work, name="raytrack-wandb", daemon=True)
         self._thread.start()
@@ -83,9 +72,18 @@ class Runs:
         if self._thread.is_alive():
             where = self._scratch or self._options["dir"]
             logger.warning(f"W&B has not finished in time. What it has is in {where}, for `wandb sync`.")
-            atexit.register(_end_service)
+            atexit.register(self._end_service)
         elif self._scratch and not self._faults:
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _end_service(self) -> None:
+        """W&B's own exit handler, which would run next, waits for ever on a run that is still connecting."""
+        connection = wandb.sdk.wandb_setup.singleton()._connection
+        # A run of the user's own, or a service that another process started, is not ours to cut short.
+        if self._thread.is_alive() and wandb.run is None and connection and connection._proc and connection._cleanup:
+            self._exiting = True
+            connection._cleanup()
+            connection._proc._process.kill()
 
     def _work(self) -> None:
         for call in iter(self._queue.get, None):
@@ -95,7 +93,8 @@ class Runs:
 
     def _guarded(self, call: Callable[[], None]) -> None:
         try:
-            call()
+            if not self._exiting:
+                call()
         except Exception as error:
             self._faults = True
             self._once.warn(type(error), f"W&B failed, and the sweep goes on: {type(error).__name__}: {error}")

@@ -20,12 +20,14 @@ def val(score):
 
 @pytest.fixture
 def root(tmp_path):
-    timing = summarize({rank: Timings({NASTY: Total(1 + 3 * rank, 1)}, {"report": Total(0.5, 1)}) for rank in (0, 1)})
+    timing = summarize(
+        {rank: Timings({NASTY: Total(1 + 3 * rank, 1)}, {"report": Total(0.5, 1)}, elapsed=5) for rank in (0, 1)}
+    )
     for name, scores in {"t_a": [0.5, 0.9, 0.3], "t_b": [0.85, 0.2, 0.1], "t_c": [0.1]}.items():
         config = {"lr": scores[0], "same": 1, NASTY: NASTY + name}
         writer = Writer(local(tmp_path / name), KEEP_TWO, config=config).start()
         for score in scores:
-            writer.report({**val(score), **timing, "time_this_iter_s": 5})
+            writer.report({**val(score), **timing})
         if name == "t_c":
             decision = {"action": "stop", "cause": "rung", "reason": "ranks 3 of 3", "cutoff": 0.5, "t": 1}
             writer.ledger.record({"event": "decision", **decision, "peers": {"t_b": 0.85, "t_a": 0.5}})
@@ -84,6 +86,34 @@ def test_prune_is_a_dry_run_unless_told(root):
     run("prune", root, "--keep-overall", 2, "--delete")
     assert [steps_on_disk(root / name) for name in ("t_a", "t_b", "t_c")] == [[2], [1], []]
     assert run("status", root, "--json")["trials"][0]["last"]["step"] == 3
+
+
+def test_prune_does_not_guess_the_mode_of_another_metric(root):
+    assert "--mode" in run("prune", root, "--keep", 1, "--metric", "val/pass_k_low", "--delete", code=1)
+
+
+@pytest.mark.parametrize(
+    ("metric", "values"),
+    [("x/0/acc", [[{"acc": 0.3}], [{"acc": 0.1}]]), ("x/1", [[0.1, 0.3], "n/a"]), ("x", [0.3, "0.9"])],
+)
+def test_status_reads_a_score_as_best_does(tmp_path, metric, values):
+    writer = Writer(local(tmp_path / "a")).start()
+    for value in values:
+        writer.report({"x": value})
+    writer.finish()
+    assert run("status", tmp_path, "--metric", metric, "--json")["trials"][0]["best"]["score"] == 0.3
+
+
+def test_a_finished_plain_ray_experiment_is_finished_and_is_not_pruned(tmp_path):
+    (tmp_path / "t").mkdir()
+    (tmp_path / "t/result.json").write_text('{"trial_id": "a", "training_iteration": 1, "acc": 0.5, "pid": 3}')
+    trial = json.dumps({"relative_logdir": "t", "status": "TERMINATED"})
+    (tmp_path / "experiment_state-1.json").write_text(json.dumps({"trial_data": [[trial, ""]]}))
+    assert "It has: acc." in run("status", tmp_path, code=1)
+    assert "1 finished" in run("status", tmp_path, "--metric", "acc", "--watch")
+    assert "is finished" in run("why", tmp_path, "a")
+    assert "TrackingCallback" in run("prune", tmp_path, "--keep", 1, code=1)
+    assert "not an experiment" in run("recover", tmp_path / "t", code=1)
 
 
 def test_prune_refuses_a_sweep_that_has_not_finished(root):

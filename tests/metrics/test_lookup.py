@@ -59,7 +59,7 @@ def test_a_dict_that_contains_itself_ends_in_a_miss():
         unflattened_lookup("a/" * 80 + "b", loop)
 
 
-@pytest.mark.parametrize("value", [None, "0.5", math.nan, np.zeros(5), [0.5], {}, 1j])
+@pytest.mark.parametrize("value", [None, "0.5", math.nan, np.zeros(5), [0.5, 0.5], {}, 1j])
 def test_only_one_real_number_is_a_score(value):
     assert as_score(value) is None
 

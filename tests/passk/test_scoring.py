@@ -55,12 +55,21 @@ def test_ragged_groups_by_id_or_by_row():
         ([1, 0], {"rollouts_per_prompt": 2, "k": 0}, "k must"),
         ([1, 0], {"rollouts_per_prompt": 2, "passed": [0.5, 1]}, "passed must"),
         ([1, 0], {"rollouts_per_prompt": 2, "datasets": ["x", "y"]}, "datasets changes"),
+        ([[0, 1], [0, 1]], {"rollout_ids": [0, 1]}, "rollout_ids has 2 entries for 4"),
+        ([[1, 0], [0, 0]], {"prompt_ids": [[5, 6], [7, 8]]}, "changes within a row"),
+        (np.ones((2, 3)), {"passed": np.ones((3, 2))}, "in their shape"),
         ([[1], []], {}, "prompt 1 has no"),
     ],
 )
 def test_what_cannot_be_scored_is_an_error_that_names_the_cause(rewards, options, cause):
     with pytest.raises(ValueError, match=cause):
         score_rollouts(rewards, **options)
+
+
+def test_an_id_for_each_block_object_arrays_and_hashes_as_ids():
+    assert score_rollouts(np.array([1, 0, 0, 0], object), prompt_ids=["a", "b"], rollouts_per_prompt=2)["pass_k"] == 0.5
+    shards = [reduce.rollouts([1, 0], prompt_ids=[2**63 + 1, 2**63 + 2]), reduce.rollouts([0], prompt_ids=[5])]
+    assert combine(shards)["prompts"] == 3
 
 
 def test_passed_decides_what_counts():

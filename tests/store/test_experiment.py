@@ -54,7 +54,7 @@ def test_history_has_every_metric_however_it_comes(tmp_path, finished):
     history = raytrack.load(tmp_path).history().to_pydict()
     assert history["n"] == [1, 2.5, 3, 1]
     assert history["x"] == ["1", "oops", "0.5", None]
-    assert history["l"] == ["[1, 2]", None, "[0.5]", None]
+    assert history["l"] == [[1, 2], None, [0.5], None]
     assert (history["late/key"], history["x/y"]) == ([None, 7, None, None], [None, None, None, 1])
     assert (history["a/b"][0], history["a/b#"][0], history["big"][2]) == (1, 2, str(2**70))
     assert history["odd"][2] == '[{"a": 1}, 2]'

@@ -1,7 +1,9 @@
+import json
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from raytrack import Timer, Timings, session
@@ -215,9 +217,19 @@ def test_an_evaluation_before_training_is_not_a_step(clock):
     assert report["time/remaining_estimate"] == 2 + 5
 
 
-def test_a_loop_that_reports_every_ten_steps_gives_the_step(clock):
-    timer = Timer(100, clock=clock, device=False)
-    for step in (10, 20, 30):
+def test_a_loop_that_reports_less_often_than_it_evaluates_gives_the_step(clock, said):
+    timer = Timer(100, {"evaluate": 5, "misspelt": 5}, clock=clock, device=False)
+    for step in np.arange(10, 31, 10):
         clock.now += 10
+        spend(timer, clock, "evaluate", 2)
+        spend(timer, clock, "evaluate", 2)
         report = session.report({}, timer=timer, step=step)
-    assert report["time/remaining_estimate"] == 70
+    assert report["time/remaining_estimate"] == 70 + 14 * 2
+    assert json.dumps(timer._estimator.state_dict()) and len(said("'misspelt'")) == 1
+
+
+def test_another_timers_totals_add_no_elapsed_time(clock):
+    timer, other = Timer(clock=clock, device=False), Timer(clock=clock, device=False)
+    spend(other, clock, "work", 1)
+    timer.add(other.collect())
+    assert timer.collect().summary()["timing/work/share"] == 1

@@ -44,9 +44,12 @@ def test_rows_media_rollbacks_late_scores_and_the_summary(tmp_path):
                 extras |= {"image": np.zeros((4, 4, 3), np.uint8), "histogram": wandb.Histogram([1, 2, 3])}
             report(step, {"val": {"pass_k": step / 10}, "attempt": attempt, **extras}, save=step % 3 == 0)
 
-    logger = WandbCallback("tests", excludes=["secret"], upload_checkpoints=True, tags=["a"])
+    logger = WandbCallback(
+        "tests", excludes=["secret", "hub/token"], log_config=True, upload_checkpoints=True, tags=["a"]
+    )
     callbacks = [logger, TrackingCallback(evaluators=[lambda checkpoint: {"late": checkpoint.step}])]
     options = {"scheduler": PassKScheduler(target=0.6), "checkpoint_config": keeping(2), "max_failures": 1}
+    options["config"] = {"hub": {"token": "secret", "name": "x"}}
     analysis = sweep(train, tmp_path, 1, callbacks, **options)
 
     (run,) = stored(tmp_path / "sweep")
@@ -58,6 +61,7 @@ def test_rows_media_rollbacks_late_scores_and_the_summary(tmp_path):
     first = run.rows[0]
     assert [first[name] for name in ("val/pass_k", "text", "list", "ok")] == [0.1, "hi", [1, 2], True]
     assert "image-file" in str(first) and "histogram" in str(first) and "secret" not in str(first)
+    assert run.configs[0] == {"hub": {"name": "x"}} and first["config/hub/name"] == "x"
     assert list((tmp_path / "sweep").glob("*/wandb/*/files/media/images/*.png"))
     best = raytrack.load(analysis).best("val/pass_k")
     assert [run.summary[f"best/{leaf}"] for leaf in ("score", "step", "checkpoint")] == [0.6, 6, best.path]
