@@ -139,6 +139,7 @@ class Link:
     def finish_restored(self, trial: Trial) -> None:
         """End a trial that the snapshot has as unfinished. ``stop_trial`` would call callbacks not yet set up."""
         self.scheduler.on_trial_remove(self.controller, trial)
+        self.search.restored.add(trial.trial_id)
         self.search.on_trial_complete(trial.trial_id)
         self.controller._schedule_trial_stop(trial)
         self.controller._live_trials.discard(trial)

@@ -6,11 +6,12 @@ such reports. These show Ray no metric to check, and pass on only the reports th
 
 import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from ray.tune.result import DEFAULT_METRIC
 from ray.tune.schedulers import TrialScheduler
-from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter
+from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, SearchGenerator
 
 from raytrack.metrics.lookup import MISSING, as_score, find
 
@@ -88,6 +89,7 @@ class SearchTap(_Tap):
         self._link = link
         self._names = metrics_of(inner)
         self._last_scored: dict[str, Result] = {}
+        self.restored: set[str] = set()
 
     @property
     def limiter(self) -> Any:
@@ -96,6 +98,24 @@ class SearchTap(_Tap):
         while owner is not None and not isinstance(owner, BasicVariantGenerator | ConcurrencyLimiter):
             owner = getattr(owner, "searcher", None)
         return owner if owner is not None and owner.max_concurrent else None
+
+    def catch_up(self) -> None:
+        """Ray stores its trials and its searcher in separate files, and a crash can leave one behind the other."""
+        trials = self._link.trials
+        self.restored = set(trials)
+        if isinstance(self.inner, SearchGenerator):
+            self.inner._counter = len(trials)
+        if limiter := self.limiter:
+            live = limiter._live_trials if limiter is self.inner else limiter.live_trials
+            for trial_id in list(live):
+                if trial_id not in trials or trials[trial_id].is_finished():
+                    self.restored.add(trial_id)
+                    self.on_trial_complete(trial_id, error=trial_id not in trials or trials[trial_id].status == "ERROR")
+                    live.discard(trial_id)
+
+    def _if_known(self, trial_id: str) -> AbstractContextManager[None]:
+        """A searcher that was restored from before a trial began has never heard of it."""
+        return suppress(KeyError) if trial_id in self.restored else nullcontext()
 
     def next_trial(self) -> Any:
         # Ray counts paused trials against the limit, so a rung larger than the limit could never fill.
@@ -123,7 +143,8 @@ class SearchTap(_Tap):
 
     def on_trial_result(self, trial_id: str, result: Result) -> None:
         if (resolved := self.remember(trial_id, result, self._link.result)) is not None:
-            self.inner.on_trial_result(trial_id, resolved)
+            with self._if_known(trial_id):
+                self.inner.on_trial_result(trial_id, resolved)
 
     def on_trial_complete(self, trial_id: str, result: Result | None = None, error: bool = False) -> None:
         """A trial counts with its last validation, wherever it ended."""
@@ -132,4 +153,5 @@ class SearchTap(_Tap):
         scores = self._last_scored.pop(trial_id, None)
         if scores and not error:
             result = (result or {}) | scores
-        self.inner.on_trial_complete(trial_id, result=result, error=error)
+        with self._if_known(trial_id):
+            self.inner.on_trial_complete(trial_id, result=result, error=error)

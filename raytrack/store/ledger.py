@@ -55,7 +55,9 @@ class Ledger:
         whole.apply(identity)
         newest_is_gone = whole.latest is not None and whole.latest.name not in present
         if not events or ran_without_us or self.damaged or newest_is_gone:
-            adopted = plain_ray.events_for(self.folder, whole, plain_ray.read_results(self.folder), in_snapshot)
+            adopted = plain_ray.events_for(
+                self.folder, whole, plain_ray.read_results(self.folder), in_snapshot, ran_without_us
+            )
             for event in adopted:
                 self.record(event)
                 whole.apply(event)
@@ -92,6 +94,18 @@ class Ledger:
         # Ties go to the newer checkpoint, so a clock that steps back must not reorder a trial's own.
         self._saved_at = max(time.time(), self._saved_at + 1e-6)
         self.record({"event": "checkpoint", "name": name, "metrics": without_config(metrics), "time": self._saved_at})
+
+    def claim_last_checkpoint(self, halted: bool) -> None:
+        """Track the checkpoint of a trial's last report, if the trial was ended before Ray registered it."""
+        row, following = self.log.unsaved, checkpoint_name(self.log.last_index + 1)
+        # A function's report names its folder, which is whole by then. A class saves after it has reported.
+        if row is None or row.get("checkpoint_dir_name", following if halted else None) != following:
+            return
+        present = plain_ray.checkpoint_folders(self.folder)
+        if following in present and (
+            "checkpoint_dir_name" in row or len(present) == 1 or plain_ray.looks_whole(self.folder, following, present)
+        ):
+            self.add_checkpoint(following, row)
 
     def set_state(self, state: str) -> None:
         if state != self.log.state:

@@ -31,15 +31,22 @@ def read_results(folder: Folder) -> list[Row]:
     return rows
 
 
-def events_for(folder: Folder, log: TrialLog, rows: list[Row], in_snapshot: Mapping[str, Row]) -> list[Event]:
+def events_for(
+    folder: Folder, log: TrialLog, rows: list[Row], in_snapshot: Mapping[str, Row], ran_since: bool = False
+) -> list[Event]:
     """Events for the ``rows`` and checkpoint folders that ``log`` does not have.
 
     ``in_snapshot`` has the metrics of each checkpoint that Ray's snapshot names, where that can be read.
+    If plain Ray ``ran_since`` the log was written, it may have used a folder's name again.
     """
     known = {row["checkpoint_dir_name"]: row for row in rows if isinstance(row.get("checkpoint_dir_name"), str)}
     known = {name: row for name, row in {**known, **in_snapshot}.items() if CHECKPOINT_NAME.fullmatch(name)}
     present = checkpoint_folders(folder)
-    new = [name for name in present if name not in log.saved and name not in log.evicted]
+
+    def is_new(name: str) -> bool:
+        if (saved := log.saved.get(name)) is None:
+            return ran_since or name not in log.evicted
+        return ran_since and name in known and _origin(known[name]) != _origin(saved.metrics)
 
     events: list[Event] = []
     config = log.config
@@ -57,14 +64,18 @@ def events_for(folder: Folder, log: TrialLog, rows: list[Row], in_snapshot: Mapp
     steps = {index_of(name): saved.step for name, saved in log.saved.items()}
     steps |= {index_of(name): step_of(row) for name, row in known.items()}
     saved_at = max((saved.time for saved in log.saved.values()), default=0.0)
-    for name in new:
+    for name in filter(is_new, present):
         metrics = known.get(name, {"training_iteration": _likely_step(index_of(name), steps)})
         saved_at = max(_time(metrics), saved_at + 1e-6)
         event: Event = {"event": "checkpoint", "name": name, "metrics": without_config(metrics), "time": saved_at}
         if name not in known:
-            event |= {"protected": UNKNOWN, "resumable": _looks_whole(folder, name, present, bool(steps))}
+            event |= {"protected": UNKNOWN, "resumable": looks_whole(folder, name, present, bool(steps))}
         events.append(event)
     return events
+
+
+def _origin(row: Row) -> list[object]:
+    return [row.get(key) for key in ("training_iteration", "timestamp", "pid")]
 
 
 def _time(row: Row) -> float:
@@ -82,7 +93,7 @@ def _likely_step(index: int, steps: dict[int, int]) -> int:
     return round(second_step + (index - second) * max(1, (second_step - first_step) / (second - first)))
 
 
-def _looks_whole(folder: Folder, name: str, present: list[str], others_were_saved: bool) -> bool:
+def looks_whole(folder: Folder, name: str, present: list[str], others_were_saved: bool = False) -> bool:
     """Only the newest folder can have been cut short, and Ray deletes none until a newer one is whole."""
     sizes = sorted((folder / name).sizes().values())
     if not sizes or name != present[-1]:

@@ -66,6 +66,7 @@ class TrialLog:
         self.superseded: list[Row] = []
         self.decisions: list[Event] = []
         self.stop: Event | None = None  # The decision that ended the present attempt.
+        self.unsaved: Row | None = None  # The last report of the present attempt, until it has a checkpoint.
         self.done = False  # Whether the present attempt has made its last report.
         self._keep_rows = keep_rows
         self._latest: Saved | None = None
@@ -97,7 +98,7 @@ class TrialLog:
     def apply(self, event: Event) -> None:
         match event["event"]:
             case "row":
-                self.last_row = {**event["metrics"], "config": self.config}
+                self.last_row = self.unsaved = {**event["metrics"], "config": self.config}
                 self.done = self.last_row.get("done") is True
                 if self._keep_rows:
                     self.rows.append(self.last_row)
@@ -114,7 +115,7 @@ class TrialLog:
                     saved.row.update(merged(saved.row, event["metrics"]))
             case "start":
                 self.state, self.config, self.source = "running", event["config"], event["source"]
-                self.stop, self.done = None, False
+                self.stop, self.unsaved, self.done = None, None, False
                 while self.rows and step_of(self.rows[-1]) > event["step"]:
                     self.superseded.append(self.rows.pop())
                 if self.last_row is not None and step_of(self.last_row) > event["step"]:
@@ -136,6 +137,7 @@ class TrialLog:
             row = next((row for row in reversed(self.rows) if step_of(row) <= saved.step), None)
             saved.row = row if row is not None and step_of(row) == saved.step else None
         self.evicted.discard(name)
+        self.unsaved = None
         if saved.resumable and index_of(name) > self.last_index:
             self._latest, self.source = saved, None
         else:

@@ -70,7 +70,7 @@ def _share_of_head(scaling_config: Any) -> PlacementGroupFactory:
     room = min((int(cluster.get(name, 0) / amount + 1e-9) for name, amount in needed.items()), default=1)
     if not room:
         _once.warn("room", f"A trial's workers need {needed}, which the cluster lacks. They wait for it to grow.")
-    return PlacementGroupFactory([{workers.HEAD_NODE: max(1, 9000 // max(1, room)) / 10_000}])
+    return PlacementGroupFactory([{workers.HEAD_NODE: (10_000 // (max(1, room) + 1) + 1) / 10_000}])
 
 
 class _TorchTrial(workers.WorkersTrainable):

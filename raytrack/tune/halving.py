@@ -69,6 +69,7 @@ class PassKHalvingScheduler(PassKScheduler):
         self._changed = True
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
+        super().on_trial_error(tune_controller, trial)
         self._changed = True
 
     def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
@@ -126,7 +127,7 @@ class PassKHalvingScheduler(PassKScheduler):
         if not (self._changed or force):
             return
         self._changed = False
-        alive = {key for key, trial in self._trials.items() if not trial.is_finished()} - self._stopping
+        alive = {key for key, trial in self._trials.items() if not trial.is_finished()} - self._stopping.keys()
         failed = {key for key, trial in self._trials.items() if trial.status == Trial.ERROR}
         unborn = self._link.unborn if self._link and not force else 0
         expected = set(filter(self._ladder.has_entered, alive)) if force else alive
@@ -145,7 +146,7 @@ class PassKHalvingScheduler(PassKScheduler):
         if self._link is None or trial.status != Trial.PENDING or self._link.reruns_finished:
             return
         if self._ladder.is_cut(trial.trial_id):
-            self._stopping.add(trial.trial_id)
+            self._stopping[trial.trial_id] = "rung"
         # A promoted trial that was paused goes back in line too, which keeps the limit on concurrent trials.
         if log.latest is not None and (log.state == "paused" or self._ladder.waits_at(trial.trial_id) is not None):
             self._link.pause_restored(trial)

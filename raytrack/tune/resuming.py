@@ -24,9 +24,12 @@ def resume(link: Link, trial: Trial, ledger: Ledger, stock: Any, ran_without_us:
     if link.writes_result_json and log.rows and not ledger.pending:
         _fill_results(trial, ledger, log.rows)
 
-    ended = log.state == "finished" or log.done
+    # A last report is stored with its checkpoint, unless the save failed, which changes the state.
+    ended = log.state == "finished" or (log.done and log.state == "running")
     if ended and not trial.is_finished() and not link.reruns_finished:
         link.finish_restored(trial)
+    if trial.status == Trial.TERMINATED and (ended or ran_without_us):
+        ledger.set_state("finished")
     if trial.status == Trial.TERMINATED:
         trial.run_metadata.last_result["done"] = True
         return log

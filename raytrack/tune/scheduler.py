@@ -18,6 +18,7 @@ from raytrack.policy.stopping import Decision, Progress, StopRule
 from raytrack.store.trial_log import Row, TrialLog, step_of
 
 _DEEPEST_ROLLBACK = 256  # In validations.
+_OWN_CAUSES = ("target", "patience", "collapse", "max_t")
 
 
 class PassKScheduler(FIFOScheduler):
@@ -70,7 +71,7 @@ class PassKScheduler(FIFOScheduler):
     def _reset(self) -> None:
         self._link: Link | None = None
         self._progress: dict[str, deque[tuple[int, Progress]]] = {}
-        self._stopping: set[str] = set()
+        self._stopping: dict[str, str] = {}  # With the cause.
         self._winner: str | None = None
         self._once = Once()
 
@@ -112,6 +113,11 @@ class PassKScheduler(FIFOScheduler):
         if self._link is not None and not (past and past[-1][0] >= step_of(trial.last_result)):
             self._validated(trial, trial.last_result)
         self._progress.pop(trial.trial_id, None)
+
+    def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
+        # The save of the report that stopped it has failed. A retry gets to make that checkpoint again.
+        if self._stopping.get(trial.trial_id) in _OWN_CAUSES and trial.run_metadata.last_result.get("done"):
+            del self._stopping[trial.trial_id]
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         self._stop_idle(tune_controller)
@@ -172,7 +178,7 @@ class PassKScheduler(FIFOScheduler):
         self._will_stop(trial, decision.cause)
 
     def _will_stop(self, trial: Trial, cause: str) -> None:
-        self._stopping.add(trial.trial_id)
+        self._stopping[trial.trial_id] = cause
         if cause == "target" and self._stop_experiment and self._winner is None:
             self._winner = trial.trial_id
             if self._link is not None:
@@ -185,7 +191,7 @@ class PassKScheduler(FIFOScheduler):
         for trial in list(tune_controller.get_live_trials()):
             if trial.is_finished() or trial.is_saving:
                 continue
-            if self._winner is not None and trial.trial_id not in self._stopping:
+            if self._winner not in (None, trial.trial_id) and trial.trial_id not in self._stopping:
                 won = Decision("stop", "experiment", f"trial {self._winner} reached the target")
                 self._decide(trial, won, trial.run_metadata.last_result)
             if trial.trial_id in self._stopping and (self._winner is not None or trial.status != Trial.RUNNING):
@@ -197,5 +203,6 @@ class PassKScheduler(FIFOScheduler):
             self._observe(trial, row)
         if trial.is_finished():
             self._progress.pop(trial.trial_id, None)
-        if log.stop is not None and not (self._link and self._link.reruns_finished):
+        save_failed = log.done and log.state in ("failed", "queued")
+        if log.stop is not None and not (save_failed or (self._link and self._link.reruns_finished)):
             self._will_stop(trial, log.stop["cause"])

@@ -168,9 +168,9 @@ class Sweep:
         retention = retention_of(config)
         if self._keep_overall is not None:
             if retention.metric is None:
-                if self._link.metric is None:
-                    raise ValueError("keep_overall ranks checkpoints; set checkpoint_score_attribute or a metric")
-                retention = Retention(self._link.metric, self._link.mode or "max")
+                if self._link.metric is None or self._link.mode is None:
+                    raise ValueError("keep_overall needs a checkpoint_score_attribute, or the sweep's metric and mode")
+                retention = Retention(self._link.metric, self._link.mode)
             retention = replace(retention, per_trial=None, overall=self._keep_overall)
         self._link.names.expect(retention.metric, "the checkpoints' score")
         return retention
@@ -196,7 +196,10 @@ class Sweep:
                 self._due[key] = 0.0
             elif ledger.log.state == "finished":
                 ledger.set_state("queued")
+        for ledger in self._ledgers.values():
             self._keeper.prune(ledger)
+        if link.trials:
+            link.search.catch_up()
         described = {} if self._scheduler is None else self._scheduler._describe()
         self._journal.add(
             {
@@ -258,11 +261,18 @@ class Sweep:
         """Bring the storage of a trial that is not running up to date."""
         ledger = self._ledgers[trial.trial_id]
         ledger.awaits_checkpoint = False
-        ledger.set_state(RAY_STATES[trial.status])
+        # A time budget, fail_fast or a stopper's stop_all ends trials without completing them, and drops their saves.
+        halted = trial.status == Trial.TERMINATED and ledger.log.state != "finished"
+        if halted and not self._finished:
+            return ledger.commit()  # The rest waits for the sweep's end, as the actor may still be writing.
+        ledger.set_state("halted" if halted else RAY_STATES[trial.status])
         if not trial.is_finished():
             return ledger.commit()
-        if trial.status == Trial.TERMINATED:
+        if ledger.log.state == "finished":
             trials.manager_of(trial).give_back()
+        if not ledger.attempt("look for a last checkpoint", partial(ledger.claim_last_checkpoint, halted)):
+            return False
+        self.saved(trial)
         self._keeper.prune(ledger)
         trials.changed(self._link.controller, trial)
         return ledger.commit() and self._clear_orphans(ledger) and (self.evaluating(trial) or ledger.compact())

@@ -14,6 +14,7 @@ from raytrack.policy.retention import Retention
 from raytrack.store import records
 from raytrack.store.folder import Folder
 from raytrack.store.keeper import Keeper
+from raytrack.store.ledger import Ledger
 from tests.store.faults import Crash, Faulty
 from tests.store.sweeps import Writer, local, steps_on_disk
 
@@ -194,3 +195,12 @@ def test_an_oversized_report_keeps_its_score(tmp_path, said):
     Writer(local(tmp_path / "t")).start().report({"score": 1, "bulk": [0] * 2_000_000})
     assert raytrack.load(tmp_path).best("score").metrics["bulk"].startswith("<repr")
     assert len(said("bulk", "1,000,000")) == 1
+
+
+def test_folder_names_that_plain_ray_has_used_again_are_adopted_afresh(tmp_path):
+    Writer(local(tmp_path / "t"), Retention("score", per_trial=1)).start().scores(0.1, 0.5, 0.2)
+    (tmp_path / "t/checkpoint_000000").mkdir()
+    (tmp_path / "t/checkpoint_000000/weights").write_text("7")
+    snapshot = {f"checkpoint_00000{at}": {"score": 0.9 + at, "training_iteration": 7 + at} for at in (0, 1)}
+    Ledger(local(tmp_path / "t"), "t", "t").reconcile(snapshot, ran_without_us=True)
+    assert sorted(one.score("score") for one in raytrack.load(tmp_path).checkpoints()) == [0.2, 0.9, 1.9]

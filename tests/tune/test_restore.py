@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 from ray import tune
 from ray.tune.schedulers import HyperBandScheduler, PopulationBasedTraining
+from ray.tune.search.optuna import OptunaSearch
 
 import raytrack
 from raytrack import TrackingCallback
@@ -14,6 +15,7 @@ from tests.loops import (
     Counter,
     KillDriver,
     by_index,
+    first_time,
     keeping,
     last_steps,
     logged_steps,
@@ -174,3 +176,71 @@ def test_hyperband_pauses_and_resumes(tmp_path):
     for trial, steps in zip(by_index(analysis), last_steps(analysis), strict=True):
         assert trial.last_result["val"]["pass_k"] == steps * trial.config["rate"]
         assert logged_steps(trial) == list(range(1, steps + 1))
+
+
+@pytest.mark.parametrize("kind", ["function", "class"])
+def test_a_stopper_that_ends_the_sweep_loses_neither_the_last_checkpoint_nor_the_resume_point(tmp_path, kind):
+    class StopAll(tune.Stopper):
+        hit = False
+
+        def __call__(self, trial_id, result):
+            self.hit = result["training_iteration"] == 3
+            return False
+
+        def stop_all(self):
+            return self.hit
+
+    scores = [0.9, 0.1, 0.2, 0.3]
+    trainable, keep = (
+        (Counter, keeping(None, checkpoint_frequency=1))
+        if kind == "class"
+        else (scripted([vals(*scores)]), keeping(None))
+    )
+    options = {"config": {"i": 0, "scores": scores}, "stop": StopAll(), "checkpoint_config": keep}
+    analysis = sweep(trainable, tmp_path, 1, [TrackingCallback(keep_overall=1)], **options)
+    assert on_disk(analysis.trials[0]) == [1, 3]
+    assert [one.score("val/pass_k") for one in raytrack.load(analysis).checkpoints()] == [0.9, 0.2]
+
+
+def test_keep_overall_does_not_guess_a_mode(tmp_path):
+    with pytest.raises(ValueError, match="metric and mode"):
+        sweep(Counter, tmp_path, 1, [TrackingCallback(keep_overall=1)], metric="loss")
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_winner_whose_last_save_fails_gets_to_make_it_again(tmp_path, retries):
+    class Preempted(Counter):
+        def save_checkpoint(self, folder):
+            if self.iteration == 2 and first_time(tmp_path / "failed"):
+                raise RuntimeError("preempted")
+            super().save_checkpoint(folder)
+
+    for resume in [False, "AUTO+ERRORED"][: 2 - retries]:
+        options = {
+            "scheduler": raytrack.PassKScheduler(target=0.8),
+            "checkpoint_config": keeping(1, checkpoint_frequency=1),
+        }
+        options |= {"config": {"scores": [0.1, 0.9]}, "max_failures": retries, "raise_on_failed_trial": False}
+        analysis = sweep(Preempted, tmp_path, resume=resume, **options)
+    assert (analysis.trials[0].status, on_disk(analysis.trials[0])) == ("TERMINATED", [2])
+
+
+@pytest.mark.parametrize("optuna", [False, True])
+def test_a_searcher_that_was_stored_before_the_list_of_trials_catches_up(tmp_path, optuna):
+    class KeepStale(tune.Callback):
+        def on_trial_start(self, iteration, trials, trial, **info):
+            if len(trials) == 1:
+                shutil.copytree(
+                    tmp_path / "sweep", tmp_path / "stale", ignore=shutil.ignore_patterns("exp*", "t*", "r*")
+                )
+            elif len(trials) == 2:
+                KillDriver(tmp_path / "killed", 0, 0)._maybe(trial, {"training_iteration": 0}, "save")
+
+    def run():
+        options = {"config": {"i": 0, "x": tune.uniform(0, 1)}, "metric": "val/pass_k", "mode": "max", "resume": "AUTO"}
+        options |= {"search_alg": OptunaSearch() if optuna else None, "num_samples": 3, "max_concurrent_trials": 1}
+        return sweep(scripted([vals(0.1, 0.2)]), tmp_path, 1, [TrackingCallback(), KeepStale()], **options)
+
+    run_until_killed(run)
+    shutil.copytree(tmp_path / "stale", tmp_path / "sweep", dirs_exist_ok=True)
+    assert last_steps(run()) == [2, 2, 2]
