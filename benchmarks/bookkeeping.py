@@ -3,11 +3,13 @@
 import argparse
 import gc
 import random
+import sys
 import tempfile
 import time
 from statistics import median
 
 import psutil
+import pyarrow as pa
 from pyarrow.fs import LocalFileSystem
 from ray import tune
 from ray.train._internal.checkpoint_manager import _CheckpointManager
@@ -60,7 +62,9 @@ class Memory(tune.Callback):
     def on_trial_result(self, iteration, trials, trial, result, **info):
         if result["training_iteration"] in (trial.config["reports"] // 5, trial.config["reports"]):
             gc.collect()
-            self.samples.append(psutil.Process().memory_info().rss)
+            # Ray's sync copies result.json through Arrow, whose allocator holds on to the freed buffers.
+            pa.default_memory_pool().release_unused()
+            self.samples.append((psutil.Process().memory_info().rss, sys.getallocatedblocks()))
 
 
 def driver_cpu(tracked, trials=1, extra=(), **config):
@@ -117,33 +121,39 @@ def usual():
     return rows
 
 
-def at_scale(reports, trials):
-    rows, costs, growth = [], [], []
+def long_trial(reports):
+    sides = []
     for tracked in (True, False):
         memory = Memory()
-        costs.append(1000 * driver_cpu(tracked, 1, [memory], metrics=10, reports=reports, save_every=0) / reports)
-        growth.append(f"{(memory.samples[1] - memory.samples[0]) / 1e6:+.1f} MB")
-    rows.append(
+        cpu = 1000 * driver_cpu(tracked, 1, [memory], metrics=10, reports=reports, save_every=0) / reports
+        (resident, blocks), (resident_after, blocks_after) = memory.samples
+        sides.append((cpu, f"{(resident_after - resident) / 1e6:+.1f} MB, {blocks_after - blocks:+,} Python objects"))
+    (ours, our_growth), (theirs, their_growth) = sides
+    return [
         [
             f"driver CPU a report, {reports:,} reports",
-            *(f"{cost:.2f} ms" for cost in costs),
-            f"{costs[0] / costs[1]:.2f}x",
+            f"{ours:.2f} ms",
+            f"{theirs:.2f} ms",
+            f"{ours / theirs:.2f}x",
             "1.1x",
-        ]
-    )
-    rows.append([f"driver memory over the last {reports * 4 // 5:,} of them", *growth, "", "no growth"])
-    costs = [
-        1000 * driver_cpu(tracked, trials, metrics=10, reports=4, save_every=4) / trials for tracked in (True, False)
+        ],
+        [f"driver memory over the last {reports * 4 // 5:,} of them", our_growth, their_growth, "", "no growth"],
     ]
-    rows.append(
+
+
+def many_trials(trials):
+    ours, theirs = (
+        1000 * driver_cpu(side, trials, metrics=10, reports=4, save_every=4) / trials for side in (True, False)
+    )
+    return [
         [
             f"driver CPU a trial, {trials:,} trials of 4 reports",
-            *(f"{cost:.0f} ms" for cost in costs),
-            f"{costs[0] / costs[1]:.2f}x",
+            f"{ours:.0f} ms",
+            f"{theirs:.0f} ms",
+            f"{ours / theirs:.2f}x",
             "",
         ]
-    )
-    return rows
+    ]
 
 
 def main(arguments=None):
@@ -151,7 +161,7 @@ def main(arguments=None):
     parser.add_argument("--large", action="store_true", help="only the runs at ten times the size")
     large = parser.parse_args(arguments).large
     start_ray()
-    table(at_scale(100_000, 1000) if large else usual() + at_scale(10_000, 100))
+    table(many_trials(1000) + long_trial(100_000) if large else usual() + many_trials(100))
 
 
 if __name__ == "__main__":
