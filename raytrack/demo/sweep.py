@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -37,14 +38,17 @@ class Progress(tune.Callback):
 def run(storage_path: str, name: str, workers: int, steps: int, say: Callable[[str], None]) -> tuple[Any, Any]:
     """Return the experiment and the winner among its finalists. An experiment of this name is resumed."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    cpus = max(os.cpu_count() or 1, workers)
-    ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+    os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # The new output prints its banners even with verbose=0.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
     gpus = torch.cuda.device_count()
     resources = {"CPU": 1, "GPU": 0.25 if gpus else 0}
     if workers:
         if 0 < gpus < workers:
             raise ValueError(f"NCCL needs a GPU for each of the {workers} workers, and there are {gpus}")
-        trainable = raytrack.as_trainable(grpo.train, ScalingConfig(num_workers=workers, use_gpu=gpus > 0))
+        each = {"CPU": min(1, int(100 * ray.cluster_resources()["CPU"] / workers) / 100), "GPU": int(gpus > 0)}
+        scaling = ScalingConfig(num_workers=workers, use_gpu=gpus > 0, resources_per_worker=each)
+        trainable = raytrack.as_trainable(grpo.train, scaling)
         rates, scheduler = LEARNING_RATES_UNDER_DDP, raytrack.PassKScheduler(METRIC, patience=4)
     else:
         trainable = tune.with_resources(grpo.train, resources)

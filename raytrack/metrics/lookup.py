@@ -89,15 +89,11 @@ def names(metrics: Any, delimiter: str = "/") -> list[str]:
     return found
 
 
-def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> list[str]:
-    """Up to three of ``known``, likeliest first. The right name in the wrong group counts as close."""
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence with up to three of ``known``, likeliest first. The right name in the wrong group leads."""
     known = sorted(known)
     misplaced = [other for other in known if other.endswith(f"/{name}") or name.endswith(f"/{other}")]
-    return list(dict.fromkeys(misplaced + difflib.get_close_matches(name, known, cutoff=cutoff)))[:3]
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    close = nearest(name, known)
+    close = list(dict.fromkeys(misplaced + difflib.get_close_matches(name, known, cutoff=0)))[:3]
     return f"Nearest names: {', '.join(map(repr, close))}." if close else "There are no names at all."
 
 

@@ -1,12 +1,23 @@
 """Tell a misspelt metric from one that is reported only now and then."""
 
 from collections.abc import Mapping
+from difflib import SequenceMatcher
 from typing import Any
 
 from raytrack._log import Once
-from raytrack.metrics.lookup import MISSING, ambiguity, find, names, nearest, suggest
+from raytrack.metrics.lookup import MISSING, ambiguity, find, names, sibling, suggest
 
-_LOOKALIKE = 0.8
+
+def _resembles(name: str, other: str) -> bool:
+    """A slip of a letter or two, a group left out, or a name cut short. ``train/loss`` is no slip for ``val/loss``."""
+    if other.endswith(f"/{name}"):
+        return True
+    if sibling(name, "") == sibling(other, "") != "" and (other.startswith(name) or name.startswith(other)):
+        return True
+    if abs(len(name) - len(other)) > 2:
+        return False
+    shared = sum(block.size for block in SequenceMatcher(None, name.lower(), other.lower()).get_matching_blocks())
+    return max(len(name), len(other)) - shared <= min(2, len(name) // 4)
 
 
 class NameWatch:
@@ -34,7 +45,7 @@ class NameWatch:
         new = set(names({key: value for key, value in metrics.items() if key != "config"})) - self._reported
         self._reported |= new
         for name, (role, _) in self.missing.items():
-            if close := nearest(name, new, _LOOKALIKE):
+            if close := sorted(other for other in new if _resembles(name, other))[:3]:
                 message = f"{name!r}, {role}, has not been reported yet. Did you mean {' or '.join(map(repr, close))}?"
                 self._once.warn(("lookalike", name), message)
 
@@ -42,6 +53,6 @@ class NameWatch:
         """A whole trial without a name, but with one much like it, is a misspelling."""
         for name, (role, fatal) in self.missing.items():
             message = f"{name!r}, {role}, is in no report of a finished trial. {suggest(name, self._reported)}"
-            if fatal and nearest(name, self._reported, _LOOKALIKE):
+            if fatal and any(_resembles(name, other) for other in self._reported):
                 raise ValueError(message)
             self._once.warn(("absent", name), message + ("" if fatal else " No checkpoint is deleted until it is."))

@@ -1,12 +1,13 @@
 """The writer of one trial's folder: commit first, delete after."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from raytrack._log import Once, logger
 from raytrack.metrics import codec
 from raytrack.metrics.limits import ReportError
 from raytrack.store import plain_ray, table
+from raytrack.store.attempts import Attempts
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Journal
 from raytrack.store.records import Event
@@ -29,7 +30,7 @@ class Ledger:
         self._journal = Journal(folder / JOURNAL)
         self._named = False
         self._saved_at = 0.0
-        self.failing: set[str] = set()
+        self.attempt = Attempts(folder.path)
         self._once = Once()
 
     @property
@@ -54,7 +55,10 @@ class Ledger:
         self.log = TrialLog([identity, *events], keep_rows=False)
         whole.apply(identity)
         newest_is_gone = whole.latest is not None and whole.latest.name not in present
-        if not events or ran_without_us or self.damaged or newest_is_gone:
+        # A crash leaves one unrecorded folder. A second, or one that Ray knows, means that writes were failing.
+        first, second = (checkpoint_name(whole.last_index + ahead) for ahead in (1, 2))
+        fell_behind = first in present and (second in present or first in in_snapshot)
+        if not events or ran_without_us or self.damaged or newest_is_gone or fell_behind:
             adopted = plain_ray.events_for(
                 self.folder, whole, plain_ray.read_results(self.folder), in_snapshot, ran_without_us
             )
@@ -156,19 +160,6 @@ class Ledger:
         for name in sorted(self.log.evicted):
             self.folder.delete_folder(name)
             self.log.evicted.remove(name)
-
-    def attempt(self, what: str, operation: Callable[[], None]) -> bool:
-        try:
-            operation()
-        except Exception as error:  # A user's own filesystem can raise anything.
-            if what not in self.failing:
-                logger.warning(f"Could not {what} in {self.folder.path}: {error}. Nothing is lost; retrying.")
-            self.failing.add(what)
-            return False
-        if what in self.failing:
-            self.failing.remove(what)
-            logger.info(f"Storage works again in {self.folder.path}.")
-        return True
 
 
 def _within_limits(value: object, depth: int = 0) -> object:

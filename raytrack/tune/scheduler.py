@@ -39,6 +39,8 @@ class PassKScheduler(FIFOScheduler):
         time_attr: The reported name that measures a trial's progress.
     """
 
+    _supports_buffered_results = False
+
     def __init__(
         self,
         metric: str = "val/pass_k",

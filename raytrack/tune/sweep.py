@@ -16,6 +16,7 @@ from raytrack.metrics.lookup import MISSING, find
 from raytrack.policy.retention import Retention
 from raytrack.policy.stopping import Decision
 from raytrack.store import snapshots
+from raytrack.store.attempts import Attempts
 from raytrack.store.journal import Journal
 from raytrack.store.keeper import Keeper
 from raytrack.store.ledger import Ledger
@@ -39,6 +40,7 @@ class Sweep:
         self._evaluations = Evaluations(evaluators)
         self._journal = Journal(link.folder / SWEEP / JOURNAL)
         self._journal.read()
+        self._attempt = Attempts(link.folder.path)
         self._snapshot = Snapshot(link)
         self._snapshot.resume_despite_tear()
         self._snapshot.take_over()
@@ -61,7 +63,7 @@ class Sweep:
         """The trial has an actor, which has neither restored nor written anything yet."""
         ledger, manager = self._ledgers[trial.trial_id], trials.manager_of(trial)
         if trial.trial_id not in self._snapshot.covers:
-            self._save_snapshot(ledger)
+            self._store_sweep()
         ledger.awaits_checkpoint = False
         self._clear_orphans(ledger)
         source = self._source(manager)
@@ -120,6 +122,8 @@ class Sweep:
                 self._due[trial_id] = now + _BATCH_SECONDS
             else:
                 del self._due[trial_id]
+        if self._attempt.failing and now >= self._retry_at and not self._store_sweep():
+            self._retry_at = now + _RETRY_SECONDS
         if self._keeper.unsettled and now >= self._retry_at:
             self._prune_unsettled()
         self._complete = self._link.controller.is_finished()
@@ -161,8 +165,9 @@ class Sweep:
         self._prune_unsettled()
         for trial in self._link.trials.values():
             trials.changed(self._link.controller, trial)
-        self._journal.add({"event": "state", "state": "finished", "time": time.time()})
-        return all(settled) and all(self._save_snapshot(ledger) for ledger in list(self._ledgers.values())[:1])
+        if all(settled):
+            self._journal.add({"event": "state", "state": "finished", "time": time.time()})
+        return all(settled) and self._store_sweep()
 
     def _retention(self, config: Any) -> Retention:
         retention = retention_of(config)
@@ -212,9 +217,7 @@ class Sweep:
                 "scheduler": {"name": type(link.scheduler).__name__, **described},
             }
         )
-        self._journal.commit()
-        if link.trials:
-            self._snapshot.save()
+        self._store_sweep()
 
     def _add(self, trial: Trial) -> None:
         if (folder := trials.folder_of(trial)).folders():
@@ -279,17 +282,20 @@ class Sweep:
 
     def _prune_unsettled(self) -> None:
         for ledger in list(self._keeper.unsettled):
-            if not ledger.pending or ledger.log.evicted or ledger.failing:
+            if not ledger.pending or ledger.log.evicted or ledger.attempt.failing:
                 self._keeper.prune(ledger)
-            if ledger.failing:
+            if ledger.attempt.failing:
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
 
-    def _save_snapshot(self, reporter: Ledger) -> bool:
-        def save() -> None:
-            self._snapshot.save()
-            self._journal.commit()
+    def _store_sweep(self) -> bool:
+        """Store what belongs to no one trial: the sweep's own journal, and Ray's snapshot."""
 
-        return reporter.attempt("store Ray's snapshot for the trial", save)
+        def store() -> None:
+            self._journal.commit()
+            if self._link.trials:
+                self._snapshot.save()
+
+        return self._attempt("store the sweep's state", store)
 
     def _take_scores(self, timeout: float = 0) -> None:
         if not self._evaluations:

@@ -204,3 +204,12 @@ def test_folder_names_that_plain_ray_has_used_again_are_adopted_afresh(tmp_path)
     snapshot = {f"checkpoint_00000{at}": {"score": 0.9 + at, "training_iteration": 7 + at} for at in (0, 1)}
     Ledger(local(tmp_path / "t"), "t", "t").reconcile(snapshot, ran_without_us=True)
     assert sorted(one.score("score") for one in raytrack.load(tmp_path).checkpoints()) == [0.2, 0.9, 1.9]
+
+
+def test_checkpoints_saved_while_the_journal_could_not_be_written_are_no_orphans(tmp_path):
+    disk = Faulty(tmp_path)
+    writer = Writer(Folder(disk.filesystem, "t")).start().scores(0.1)
+    disk.full = True
+    writer.scores(0.9, 0.2)
+    assert Writer(local(tmp_path / "t")).start().step == 3
+    assert steps_on_disk(tmp_path / "t") == [1, 2, 3]
