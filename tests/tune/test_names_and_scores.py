@@ -104,7 +104,7 @@ def test_with_a_tuner_the_results_open_moved_and_without_raytrack(tmp_path):
 import sys; sys.modules["raytrack"] = None
 from ray import tune
 grid = tune.ResultGrid(tune.ExperimentAnalysis({str(moved)!r}))
-print(grid.get_best_result("val/pass_k", "max", scope="all").get_best_checkpoint("val/pass_k", "max").path)
+print(grid.get_best_result("val/pass_k", "max", scope="all").best_checkpoints[-1][0].path)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == best.checkpoint.path
 
