@@ -32,7 +32,7 @@ test-versions: setup
 		folder=$(abspath $(VENV))/ray-$$version; \
 		[ -d $$folder ] || $(BIN)/pip install --quiet --no-deps --target $$folder ray==$$version; \
 		echo "Ray $$version"; \
-		PYTHONPATH=$$folder $(WRAP) $(BIN)/pytest -m 'ray and not slow' $(ARGS); \
+		PYTHONPATH=$$folder $(WRAP) $(BIN)/pytest tests/tune tests/train $(ARGS); \
 	done
 
 lint: setup

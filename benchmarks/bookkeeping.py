@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import random
 import sys
 import tempfile
@@ -122,6 +123,8 @@ def usual():
 
 
 def long_trial(reports):
+    """Ray's own loggers are off here: they are most of the driver's work, and would hide a small growth."""
+    os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     sides = []
     for tracked in (True, False):
         memory = Memory()
@@ -131,11 +134,11 @@ def long_trial(reports):
     (ours, our_growth), (theirs, their_growth) = sides
     return [
         [
-            f"driver CPU a report, {reports:,} reports",
+            f"driver CPU a report, {reports:,} reports, Ray's loggers off",
             f"{ours:.2f} ms",
             f"{theirs:.2f} ms",
             f"{ours / theirs:.2f}x",
-            "1.1x",
+            "",
         ],
         [f"driver memory over the last {reports * 4 // 5:,} of them", our_growth, their_growth, "", "no growth"],
     ]
