@@ -68,7 +68,7 @@ class Memory(tune.Callback):
             self.samples.append((psutil.Process().memory_info().rss, sys.getallocatedblocks()))
 
 
-def driver_cpu(tracked, trials=1, extra=(), **config):
+def driver_cpu(tracked, trials=1, extra=(), at_once=None, **config):
     """The driver's CPU seconds for a whole ``tune.run``, with Ray's default loggers and the final compaction."""
     with tempfile.TemporaryDirectory() as root:
         start = time.process_time()
@@ -76,6 +76,7 @@ def driver_cpu(tracked, trials=1, extra=(), **config):
             train,
             config=config,
             num_samples=trials,
+            max_concurrent_trials=at_once,
             storage_path=root,
             checkpoint_config=tune.CheckpointConfig(num_to_keep=2, checkpoint_score_attribute="val/score"),
             callbacks=[raytrack.TrackingCallback()] * tracked + list(extra),
@@ -144,13 +145,13 @@ def long_trial(reports):
     ]
 
 
-def many_trials(trials):
-    ours, theirs = (
-        1000 * driver_cpu(side, trials, metrics=10, reports=4, save_every=4) / trials for side in (True, False)
-    )
+def many_trials(trials, at_once=None):
+    """With a limit on concurrent trials, as with a searcher, Ray makes them one by one and not 200 at a time."""
+    config = {"at_once": at_once, "metrics": 10, "reports": 4, "save_every": 4}
+    ours, theirs = (1000 * driver_cpu(side, trials, **config) / trials for side in (True, False))
     return [
         [
-            f"driver CPU a trial, {trials:,} trials of 4 reports",
+            f"driver CPU a trial, {trials:,} trials of 4 reports" + (f", {at_once} at a time" if at_once else ""),
             f"{ours:.0f} ms",
             f"{theirs:.0f} ms",
             f"{ours / theirs:.2f}x",
@@ -164,7 +165,11 @@ def main(arguments=None):
     parser.add_argument("--large", action="store_true", help="only the runs at ten times the size")
     large = parser.parse_args(arguments).large
     start_ray()
-    table(many_trials(1000) + long_trial(100_000) if large else usual() + many_trials(100))
+    rows, trials = [] if large else usual(), 1000 if large else 100
+    driver_cpu(True, metrics=10, reports=4, save_every=4)  # So that imports count for neither side.
+    table(rows + many_trials(trials) + many_trials(trials, at_once=2))
+    if large:
+        table(long_trial(100_000))
 
 
 if __name__ == "__main__":
