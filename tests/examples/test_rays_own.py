@@ -26,7 +26,7 @@ module, root = sys.argv[1:3]
 del sys.argv[1:3]
 runpy.run_module(module, run_name="__main__")
 """
-QUICK = ["custom_func_checkpointing", "pbt_example", "pbt_function"]
+SAVING = ["pbt_example", "pbt_function", "custom_func_checkpointing"]
 OTHERS = [
     "async_hyperband_example",
     "custom_checkpointing_with_callback",
@@ -40,7 +40,9 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+@pytest.mark.parametrize(
+    "name", [SAVING[0], *(pytest.param(name, marks=pytest.mark.slow) for name in SAVING[1:] + OTHERS)]
+)
 def test_it_runs_and_every_trial_is_tracked_to_its_end(tmp_path, own_cluster, name):
     module = f"ray.tune.examples.{name}"
     if importlib.util.find_spec(module) is None:
@@ -51,4 +53,4 @@ def test_it_runs_and_every_trial_is_tracked_to_its_end(tmp_path, own_cluster, na
     assert {trial.log.state for trial in experiment._trials} == {"finished"}
     on_disk = set(Path(experiment.path).glob("*/checkpoint_*"))
     assert {Path(one.path) for one in experiment.checkpoints()} == on_disk
-    assert on_disk or name not in QUICK
+    assert on_disk or name not in SAVING

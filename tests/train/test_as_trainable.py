@@ -110,6 +110,7 @@ def test_halving_pauses_worker_groups_and_a_killed_driver_loses_nothing(tmp_path
     nothing_is_left_running(tmp_path / "log")
 
 
+@pytest.mark.slow
 def test_a_rank_that_skips_a_report_is_an_error_not_a_hang(tmp_path):
     def train(config):
         stuck = first_time(tmp_path / f"first{rank()}")
@@ -124,6 +125,7 @@ def test_a_rank_that_skips_a_report_is_an_error_not_a_hang(tmp_path):
     assert "waited up to 5 s" in str(trial.get_error()) and "rank 1 ended its loop after 1" in str(trial.get_error())
 
 
+@pytest.mark.slow
 def test_the_death_of_the_trials_own_process_frees_its_workers(tmp_path):
     class KillTrial(ray.tune.Callback):
         def on_trial_result(self, iteration, trials, trial, result, **info):
