@@ -47,4 +47,4 @@ for name in args.names or NAMES:
             options = ["--demo", f"{scratch}/demo"]
         run(f"benchmarks.{name}", *options)
     if name == "bookkeeping" and args.large:
-        run("benchmarks.bookkeeping", "--large")
+        run("benchmarks.bookkeeping", "--trials=1000", "--reports=100000")

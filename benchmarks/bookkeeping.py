@@ -2,11 +2,13 @@
 
 import argparse
 import gc
+import multiprocessing
 import os
 import random
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
 import psutil
@@ -86,6 +88,11 @@ def driver_cpu(tracked, trials=1, extra=(), at_once=None, **config):
         return time.process_time() - start
 
 
+def warm_up():
+    """So that imports count for neither side."""
+    driver_cpu(True, metrics=10, reports=10, save_every=1)
+
+
 def usual():
     ours, theirs, many = sum(register(1000, True)), sum(register(1000, False)), register(10_000, True)
     first, last = (1000 * sum(part) / 1000 for part in (many[:1000], many[-1000:]))
@@ -105,12 +112,13 @@ def usual():
             "flat",
         ],
     ]
-    driver_cpu(True, metrics=10, reports=10, save_every=1)
     for count, reports in ((10, 1000), (200, 200)):
         for save_every, label in ((0, "no checkpoints"), (10, "saving every 10th")):
             config = {"metrics": count, "reports": reports, "save_every": save_every}
-            pairs = [(driver_cpu(True, **config), driver_cpu(False, **config)) for _ in range(3)]
-            ours, theirs = (1000 * median(side) / reports for side in zip(*pairs, strict=True))
+            seconds = {True: [], False: []}
+            for tracked in (True, False, False, True) * 3:
+                seconds[tracked].append(driver_cpu(tracked, **config))
+            ours, theirs = (1000 * median(side) / reports for side in seconds.values())
             rows.append(
                 [
                     f"driver CPU a report, {count} metrics, {label}",
@@ -123,15 +131,23 @@ def usual():
     return rows
 
 
-def long_trial(reports):
+def one_long_trial(tracked, reports):
     """Ray's own loggers are off here: they are most of the driver's work, and would hide a small growth."""
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
+    memory = Memory()
+    with start_ray():
+        warm_up()
+        cpu = 1000 * driver_cpu(tracked, 1, [memory], metrics=10, reports=reports, save_every=0) / reports
+    (resident, blocks), (resident_after, blocks_after) = memory.samples
+    return cpu, f"{(resident_after - resident) / 1e6:+.1f} MB, {blocks_after - blocks:+,} Python objects"
+
+
+def long_trial(reports):
+    """Each side has a process of its own, or the second would grow into the memory that the first freed."""
     sides = []
     for tracked in (True, False):
-        memory = Memory()
-        cpu = 1000 * driver_cpu(tracked, 1, [memory], metrics=10, reports=reports, save_every=0) / reports
-        (resident, blocks), (resident_after, blocks_after) = memory.samples
-        sides.append((cpu, f"{(resident_after - resident) / 1e6:+.1f} MB, {blocks_after - blocks:+,} Python objects"))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            sides.append(pool.submit(one_long_trial, tracked, reports).result())
     (ours, our_growth), (theirs, their_growth) = sides
     return [
         [
@@ -162,14 +178,17 @@ def many_trials(trials, at_once=None):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--large", action="store_true", help="only the runs at ten times the size")
-    large = parser.parse_args(arguments).large
-    start_ray()
-    rows, trials = [] if large else usual(), 1000 if large else 100
-    driver_cpu(True, metrics=10, reports=4, save_every=4)  # So that imports count for neither side.
-    table(rows + many_trials(trials) + many_trials(trials, at_once=2))
-    if large:
-        table(long_trial(100_000))
+    parser.add_argument("--trials", type=int, help="only the sweeps of short trials, with this many")
+    parser.add_argument("--reports", type=int, help="only the long trial, with this many reports")
+    args = parser.parse_args(arguments)
+    everything = not (args.trials or args.reports)
+    if everything or args.reports:  # First, as it forks.
+        table(long_trial(args.reports or 10_000))
+    if everything or args.trials:
+        start_ray()
+        warm_up()
+        trials = args.trials or 100
+        table((usual() if everything else []) + many_trials(trials) + many_trials(trials, at_once=2))
 
 
 if __name__ == "__main__":
