@@ -24,7 +24,7 @@ class Tracked(tune.Tuner):
 tune.Tuner = Tracked
 module, root = sys.argv[1:3]
 del sys.argv[1:3]
-runpy.run_module(module, run_name="__main__")
+runpy.run_module(module, run_name="__main__", alter_sys=True)
 """
 SAVING = ["pbt_example", "pbt_function", "custom_func_checkpointing"]
 OTHERS = [
