@@ -94,8 +94,8 @@ def test_a_trial_outlives_its_node(tmp_path, own_cluster):
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
     nodes = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, "_system_config": quick})
     try:
+        ray.init(address=nodes.address)  # First, or the driver may attach to the node that dies.
         doomed = nodes.add_node(num_cpus=1)
-        ray.init(address=nodes.address)
         analysis = sweep(
             train, tmp_path, 1, [TrackingCallback(), KillNode()], max_failures=1, checkpoint_config=keeping(1)
         )
