@@ -156,7 +156,7 @@ def timing(path: str, trial: str | None, as_json: bool) -> None:
             [p.trial_id, p.name, p.seconds, p.share and f"{p.share:.0%}", p.quickest, p.slowest, p.slow_rank]
             for p in found
         ]
-        show(terminal.table(["trial", "phase", "seconds", "share", "quickest", "slowest", "slow rank"], rows))
+        show(terminal.table(["trial", "phase", "seconds", "share", "least of a rank", "most", "slow rank"], rows))
 
 
 @main.command()
@@ -220,7 +220,7 @@ def recover(path: str) -> None:
 @click.option("--workers", type=_COUNT, help="Train each trial under DDP on this many Ray Train workers.")
 @click.option("--steps", type=click.IntRange(min=30), default=300, show_default=True, help="Of a full trial.")
 def demo(storage_path: str, name: str | None, workers: int | None, steps: int) -> None:
-    """Sweep GRPO on a small transformer, in about two minutes."""
+    """Sweep GRPO on a small transformer, in a minute or two."""
     from raytrack.cli.page import render
     from raytrack.demo import sweep
 

@@ -49,6 +49,7 @@ def test_status_ranks_marks_ties_and_shows_only_what_differs(root):
     assert (trials[0]["best"]["step"], trials[0]["last"]["score"]) == (2, 0.3)
     text = run("status", root)
     assert all(part in text for part in ("0.900 (0.80-1.00)", "lr=0.5", "[bold]", "stopped")) and "same" not in text
+    assert "3 finished (1 stopped early)." in text
     assert "t_a" in run("status", root, "--watch")
 
 
