@@ -78,9 +78,10 @@ def size(count: float) -> str:
 
 
 def headline(board: Leaderboard) -> str:
-    states = ", ".join(f"{count} {state}" for state, count in board.states.items()) or "no trials yet"
-    if early := sum(entry.stopped_early for entry in board.trials):
-        states += f" ({early} stopped early)"
+    counts = {state: f"{count} {state}" for state, count in board.states.items()}
+    if early := sum(entry.stopped_early and entry.state == "finished" for entry in board.trials):
+        counts["finished"] += f" ({early} stopped early)"
+    states = ", ".join(counts.values()) or "no trials yet"
     if board.finished or not board.states.keys() - {"finished", "failed"}:
         return f"{states}."
     return f"{states}. Time left: {'not known yet' if board.seconds_left is None else duration(board.seconds_left)}."

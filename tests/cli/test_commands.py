@@ -51,6 +51,8 @@ def test_status_ranks_marks_ties_and_shows_only_what_differs(root):
     assert all(part in text for part in ("0.900 (0.80-1.00)", "lr=0.5", "[bold]", "stopped")) and "same" not in text
     assert "3 finished (1 stopped early)." in text
     assert "t_a" in run("status", root, "--watch")
+    Writer(local(root / "t_d")).start().report(val(0.0))
+    assert "3 finished (1 stopped early), 1 running" in run("status", root)
 
 
 def test_time_left_counts_the_queue_and_the_scheduler(tmp_path):
