@@ -17,11 +17,14 @@ _NEEDED = {
     "ray.train._internal.storage": ["StorageContext._update_checkpoint_index"],
     "ray.train.v2._internal.execution.context": ["get_train_context"],
     "ray.tune.execution.tune_controller": [
+        "TuneController._requeue_restored_trials",
+        "TuneController._restore_trials",
         "TuneController._schedule_trial_stop",
         "TuneController._set_trial_status",
         "TuneController.resume",
         "TuneController.save_to_dir",
     ],
+    "ray.tune.impl.out_of_band_serialize_dataset": ["out_of_band_serialize_dataset"],
     "ray.tune.trainable.metadata": ["_TrainingRunMetadata.update_metric"],
     "ray.tune.trainable.function_trainable": ["FunctionTrainable._trainable_func"],
 }

@@ -1,17 +1,30 @@
 """Keep Ray's experiment snapshot fit to resume from."""
 
+import tempfile
+import time
 from pathlib import Path
+
+from ray.tune.impl.out_of_band_serialize_dataset import out_of_band_serialize_dataset
+from ray.tune.search import BasicVariantGenerator
 
 from raytrack._log import logger
 from raytrack._ray.link import Link
 from raytrack.store import snapshots
+
+# How long a new trial may be stored only as an addition to the snapshot.
+_ADDITION_SECONDS = 60.0
 
 
 class Snapshot:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._controller = link.controller
-        self.covers: set[str] = set()
+        self._covers: set[str] = set()
+        self._added_at: float | None = None
+
+    @property
+    def due(self) -> bool:
+        return self._added_at is not None and time.monotonic() - self._added_at >= _ADDITION_SECONDS
 
     def resume_despite_tear(self) -> None:
         """Ray answers a torn snapshot by starting the experiment again. Mend it and resume instead."""
@@ -35,19 +48,34 @@ class Snapshot:
         self._controller._checkpoint_manager._sync_every_n_trial_checkpoints = None
         if self._controller.resumed:
             self._clear_staging()
+            self._resume_missing()
 
     def save(self) -> None:
-        """Store a snapshot now. A trial that no snapshot names cannot be resumed."""
-        controller = self._controller
+        """Store the whole snapshot now."""
         self.wait_for_sync()
-        controller.save_to_dir()
-        files = {
-            path.name: path.read_bytes()
-            for path in self._staging().iterdir()
-            if (match := snapshots.STATE_FILE.fullmatch(path.name)) and match[2] == controller._session_str
-        }
-        snapshots.save(self._link.folder, files)
-        self.covers = set(self._link.trials)
+        with out_of_band_serialize_dataset():
+            self._controller.save_to_dir()
+        snapshots.save(self._link.folder, self._state_files(self._staging()))
+        self._covers, self._added_at = set(self._link.trials), None
+
+    def covers(self, trial_id: str) -> bool:
+        """Whether storage names the trial, which cannot be resumed otherwise."""
+        return trial_id in self._covers
+
+    def add_new_trials(self) -> None:
+        """Store only their entries: Ray may make trials one by one, and a whole snapshot grows with each."""
+        if not self._covers:
+            return self.save()
+        link, session = self._link, self._controller._session_str
+        new = [trial for key, trial in link.trials.items() if key not in self._covers]
+        with tempfile.TemporaryDirectory() as folder, out_of_band_serialize_dataset():
+            # This generator's state holds the whole grid, and it catches up without: see SearchTap.next_trial.
+            if not isinstance(link.search.inner, BasicVariantGenerator):
+                link.search.save_to_dir(folder, session_str=session)
+            entries = [trial.get_json_state() for trial in new]
+            snapshots.add(link.folder, session, entries, self._state_files(Path(folder)))
+        self._covers.update(trial.trial_id for trial in new)
+        self._added_at = self._added_at or time.monotonic()
 
     def wait_for_sync(self) -> None:
         """Ray copies the driver's files to storage on a thread, and would overwrite ours with older ones."""
@@ -55,6 +83,25 @@ class Snapshot:
             self._controller._storage.syncer.wait()
         except Exception as error:
             logger.warning(f"Ray could not store its logs and snapshot: {error}")
+
+    def _resume_missing(self) -> None:
+        """Do for the trials that began after Ray's snapshot what Ray has done for those in it."""
+        link, controller = self._link, self._controller
+        entries, searcher = snapshots.missing(link.folder)
+        if searcher:
+            with tempfile.TemporaryDirectory() as folder:
+                for name, data in searcher.items():
+                    Path(folder, name).write_bytes(data)
+                link.search.restore_from_dir(folder)
+        if entries:
+            controller._requeue_restored_trials(controller._restore_trials({"trial_data": entries}), link.resume_config)
+
+    def _state_files(self, folder: Path) -> dict[str, bytes]:
+        return {
+            path.name: path.read_bytes()
+            for path in folder.iterdir()
+            if (match := snapshots.STATE_FILE.fullmatch(path.name)) and match[2] == self._controller._session_str
+        }
 
     def _staging(self) -> Path:
         return Path(self._controller._storage.experiment_driver_staging_path)

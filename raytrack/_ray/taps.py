@@ -125,7 +125,7 @@ class SearchTap(_Tap):
             limiter.max_concurrent += parked
         try:
             trial = self.inner.next_trial()
-            # After a crash between Ray's two state files, the generator makes its last trials again.
+            # A generator that was stored before its last trials makes them again.
             while trial is not None and trial.trial_id in self._link.trials:
                 if self._link.trials[trial.trial_id].is_finished():
                     self.inner.on_trial_complete(trial.trial_id)

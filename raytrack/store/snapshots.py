@@ -1,4 +1,4 @@
-"""A whole copy of Ray's experiment snapshot, to put back when a crash tears the original."""
+"""Ray's experiment snapshot in storage: a copy to put back when a crash tears it, and the trials made since."""
 
 import io
 import json
@@ -7,7 +7,8 @@ import pickletools
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pyarrow.fs import FileSystem
 
@@ -18,26 +19,38 @@ from raytrack.store.trial_log import RAY_STATES
 
 # Ray writes one of each for every session, and reads the newest of each kind.
 STATE_FILE = re.compile(
-    r"(experiment_state|basic-variant-state|search_gen_state|searcher-state|callback-states)-(.+)\.(?:json|pkl)"
+    r"(experiment_state|basic-variant-state|search_gen_state|searcher-state|callback-states)-([^/\\]+)\.(?:json|pkl)"
 )
-_COPY = re.compile(r"snapshot-([0-9]{8})\.zip")
+_COPY, _ADDITION = "snapshot", "added"
 
 
 def save(experiment: Folder, files: Mapping[str, bytes]) -> None:
     """Store one session's state files: first as one archive, then where Ray looks for them."""
     folder = experiment / SWEEP
     folder.create()
-    older = _copies(folder)
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    folder.write(f"snapshot-{int(older[-1][9:17]) + 1 if older else 1:08d}.zip", buffer.getvalue())
+    older = _zips(folder, _COPY) + _zips(folder, _ADDITION)
+    _write_zip(folder, _COPY, files)
     # The list of trials goes first: a searcher that is behind it repeats a trial, one that is ahead loses it.
     for name in sorted(files, key=lambda name: not name.startswith("experiment_state")):
         experiment.write(name, files[name])
     for name in older:
         folder.delete_file(name)
+
+
+def add(experiment: Folder, session: str, trials: list[Any], searcher: Mapping[str, bytes]) -> None:
+    """Store the entries of trials that the session's last ``save`` did not name, and the searcher that made them."""
+    listed = {_trials_file(session): json.dumps({"trial_data": trials}).encode()}
+    _write_zip(experiment / SWEEP, _ADDITION, {**listed, **searcher})
+
+
+def missing(experiment: Folder) -> tuple[list[Any], dict[str, bytes]]:
+    """The added trials that the newest snapshot lacks, and the searcher as it was after the last of them."""
+    name = _trials_file(sessions(experiment)[-1])
+    additions = [files for files in _read_zips(experiment / SWEEP, _ADDITION) if name in files]
+    named = _entries(experiment.read(name)) if additions else {}
+    added = {key: entry for files in reversed(additions) for key, entry in _entries(files.pop(name)).items()}
+    trials = [entry for key, entry in added.items() if key not in named]
+    return trials, additions[0] if trials else {}
 
 
 def sessions(experiment: Folder) -> list[str]:
@@ -91,7 +104,7 @@ def mend(experiment: Folder) -> list[str]:
 def trial_states(experiment: Folder) -> dict[str, str]:
     """The state of each trial's folder, from the plain JSON of the newest snapshot; empty if it is torn."""
     try:
-        snapshot = json.loads(experiment.read(f"experiment_state-{sessions(experiment)[-1]}.json"))
+        snapshot = json.loads(experiment.read(_trials_file(sessions(experiment)[-1])))
         trials = [json.loads(state) for state, _ in snapshot["trial_data"]]
         return {trial["relative_logdir"]: RAY_STATES[trial["status"]] for trial in trials}
     except (ValueError, LookupError, TypeError):
@@ -108,19 +121,39 @@ def _session(name: str) -> str:
     return match[2] if match else ""
 
 
-def _copies(folder: Folder) -> list[str]:
-    return list(filter(_COPY.fullmatch, folder.files()))
+def _trials_file(session: str) -> str:
+    return f"experiment_state-{session}.json"
+
+
+def _entries(snapshot: bytes) -> dict[str, Any]:
+    return {json.loads(entry[0])["trial_id"]: entry for entry in json.loads(snapshot)["trial_data"]}
+
+
+def _zips(folder: Folder, kind: str) -> list[str]:
+    return [name for name in folder.files() if re.fullmatch(rf"{kind}-[0-9]{{8}}\.zip", name)]
+
+
+def _write_zip(folder: Folder, kind: str, files: Mapping[str, bytes]) -> None:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    older = _zips(folder, kind)
+    folder.write(f"{kind}-{int(older[-1][-12:-4]) + 1 if older else 1:08d}.zip", buffer.getvalue())
+
+
+def _read_zips(folder: Folder, kind: str) -> Iterator[dict[str, bytes]]:
+    """Newest first."""
+    for name in reversed(_zips(folder, kind)):
+        try:
+            with zipfile.ZipFile(io.BytesIO(folder.read(name))) as archive:
+                yield {member: archive.read(member) for member in archive.namelist() if _session(member)}
+        except (zipfile.BadZipFile, zlib.error):
+            logger.warning(f"{folder.path}/{name} is damaged, and is skipped.")
 
 
 def _newest_copy(experiment: Folder) -> dict[str, bytes]:
-    folder = experiment / SWEEP
-    for name in reversed(_copies(folder)):
-        try:
-            with zipfile.ZipFile(io.BytesIO(folder.read(name))) as archive:
-                return {member: archive.read(member) for member in archive.namelist() if _session(member)}
-        except (zipfile.BadZipFile, zlib.error):
-            logger.warning(f"{folder.path}/{name} is damaged, and is skipped.")
-    return {}
+    return next(_read_zips(experiment / SWEEP, _COPY), {})
 
 
 def _whole(name: str, data: bytes) -> bool:

@@ -62,8 +62,8 @@ class Sweep:
     def start(self, trial: Trial) -> None:
         """The trial has an actor, which has neither restored nor written anything yet."""
         ledger, manager = self._ledgers[trial.trial_id], trials.manager_of(trial)
-        if trial.trial_id not in self._snapshot.covers:
-            self._store_sweep()
+        if not self._snapshot.covers(trial.trial_id):
+            self._store_sweep(whole=bool(self._attempt.failing))
         ledger.awaits_checkpoint = False
         self._clear_orphans(ledger)
         source = self._source(manager)
@@ -122,7 +122,7 @@ class Sweep:
                 self._due[trial_id] = now + _BATCH_SECONDS
             else:
                 del self._due[trial_id]
-        if self._attempt.failing and now >= self._retry_at and not self._store_sweep():
+        if (self._attempt.failing or self._snapshot.due) and now >= self._retry_at and not self._store_sweep():
             self._retry_at = now + _RETRY_SECONDS
         if self._keeper.unsettled and now >= self._retry_at:
             self._prune_unsettled()
@@ -287,12 +287,14 @@ class Sweep:
             if ledger.attempt.failing:
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
 
-    def _store_sweep(self) -> bool:
-        """Store what belongs to no one trial: the sweep's own journal, and Ray's snapshot."""
+    def _store_sweep(self, whole: bool = True) -> bool:
+        """Store what belongs to no one trial: the sweep's own journal, and Ray's snapshot or its new trials."""
 
         def store() -> None:
             self._journal.commit()
-            if self._link.trials:
+            if not whole:
+                self._snapshot.add_new_trials()
+            elif self._link.trials:
                 self._snapshot.save()
 
         return self._attempt("store the sweep's state", store)

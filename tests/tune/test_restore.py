@@ -53,7 +53,7 @@ def test_a_killed_tuner_resumes_from_the_newest_commit(tmp_path, said, torn):
         file.write_bytes(file.read_bytes()[:200])
     if torn == "by command":
         assert "can be resumed" in CliRunner().invoke(main, ["recover", str(tmp_path / "sweep")]).output
-        assert len(tune.ExperimentAnalysis(tmp_path / "sweep").trials) == 2
+        assert 0 in [trial.config["i"] for trial in tune.ExperimentAnalysis(tmp_path / "sweep").trials]
 
     results = tune.Tuner.restore(str(tmp_path / "sweep"), train).fit()
     assert not results.errors and said("resumes from step 6")
