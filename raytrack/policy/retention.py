@@ -35,12 +35,16 @@ class Retention:
     def limited(self) -> bool:
         return self.per_trial is not None or self.overall is not None
 
+    def ranked(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """Best first."""
+        return sorted(candidates, key=lambda one: rank(one.score, self.mode, one.saved_at), reverse=True)
+
     def keep(self, candidates: Iterable[Candidate]) -> dict[Candidate, str]:
         """The candidates that stay, each with the reason."""
         kept = {}
         places: dict[str, int] = {}
         limit = self.overall or self.per_trial
-        for one in sorted(candidates, key=lambda one: rank(one.score, self.mode, one.saved_at), reverse=True):
+        for one in self.ranked(candidates):
             scope = "" if self.overall else one.trial_id
             place = places[scope] = places.get(scope, 0) + 1
             if limit is None:

@@ -14,13 +14,13 @@ class Keeper:
         self._pins = pins
         self._unreported = unreported
         self._rules: dict[Ledger, Retention] = {}
-        self._holding: set[Ledger] = set()  # Under one budget for the sweep: those with any checkpoint.
+        self._contenders: set[Ledger] = set()  # Under one budget for the sweep: those that may hold one of its best.
         self.unsettled: set[Ledger] = set()  # Those to prune again when a pin, a score or storage allows.
 
     def watch(self, ledger: Ledger, retention: Retention) -> None:
         self._rules[ledger] = retention
         if retention.overall and ledger.log.saved:
-            self._holding.add(ledger)
+            self._contenders.add(ledger)
 
     def prune(self, ledger: Ledger) -> None:
         """Commit ``ledger``, then evict what no longer has a reason to stay."""
@@ -34,11 +34,12 @@ class Keeper:
             return
         ledgers = [ledger]
         if retention.overall:
-            self._holding.add(ledger)
+            self._contenders.add(ledger)
             # A checkpoint that could still be lost in a crash must not push out one that is safe.
-            ledgers = [other for other in self._holding if not (other in self.unsettled and other.pending)]
+            ledgers = [other for other in self._contenders if not (other in self.unsettled and other.pending)]
         candidates = {other: other.log.candidates(retention) for other in ledgers}
         kept = retention.keep(candidate for group in candidates.values() for candidate in group)
+        best = set(retention.ranked(kept)[: retention.overall]) if retention.overall else set()
         pins = self._pins()
         for other, group in candidates.items():
             losers = [one.name for one in group if one not in kept]
@@ -46,5 +47,6 @@ class Keeper:
             other.evict(free)
             if (free and not other.commit()) or free != losers:
                 self.unsettled.add(other)
-            if not other.log.saved:
-                self._holding.discard(other)
+            # It holds only a resume point or pins, and a ranking without them can never delete more.
+            if best.isdisjoint(group):
+                self._contenders.discard(other)

@@ -117,7 +117,7 @@ def test_keep_one_across_processes(tmp_path):
 
 @settings(max_examples=40)
 @given(
-    st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from([None, math.nan, "x", -math.inf, 1, 2, 3])), max_size=12),
+    st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from([None, math.nan, "x", -math.inf, 1, 2])), max_size=16),
     st.sampled_from(["max", "min"]),
     st.integers(1, 3),
     st.booleans(),
@@ -126,18 +126,31 @@ def test_retention_matches_a_naive_model(reports, mode, keep, overall):
     retention = Retention("score", mode, None, keep) if overall else Retention("score", mode, keep)
     with tempfile.TemporaryDirectory() as root:
         keeper, history = Keeper(), []
-        writers = {trial: Writer(local(root) / trial, retention, keeper).start() for trial in "ab"}
+        writers = {trial: Writer(local(root) / trial, retention, keeper).start() for trial in "abc"}
         for trial, score in reports:
             writers[trial].scores(score)
             history.append((trial, writers[trial].step, score))
             newest_first = history[::-1]
-            scored = [one for one in newest_first if one[2] in (-math.inf, 1, 2, 3)]
+            scored = [one for one in newest_first if one[2] in (-math.inf, 1, 2)]
             ranked = sorted(scored, key=lambda one: one[2], reverse=mode == "max")
             ranked += [one for one in newest_first if one not in scored]
             for name, writer in writers.items():
                 pool = ranked if overall else [one for one in ranked if one[0] == name]
                 expected = {step for owner, step, _ in pool[:keep] if owner == name} | {writer.step} - {0}
                 assert steps_on_disk(Path(root, name)) == sorted(expected)
+
+
+def test_one_budget_ranks_only_the_trials_that_can_hold_its_best(tmp_path):
+    keeper = Keeper()
+    writers = [Writer(local(tmp_path / str(at)), Retention("score", overall=2), keeper).start() for at in range(12)]
+    for at, writer in enumerate(writers):
+        writer.scores(at * 5 % 12, -1)
+        assert len(keeper._contenders) <= 2
+    kept = [steps_on_disk(tmp_path / str(at)) for at in range(12)]
+    assert kept == [[1, 2] if at in (2, 7) else [2] for at in range(12)]
+    for writer in writers:
+        writer.finish()
+    assert sorted(one.score("score") for one in raytrack.load(tmp_path).checkpoints()) == [10, 11]
 
 
 @pytest.mark.parametrize("damage", ["flipped", "empty", "removed"])
@@ -148,7 +161,9 @@ def test_whichever_record_is_damaged_nothing_is_deleted_on_its_account(tmp_path,
     for file in files[: -1 if damage == "removed" else None]:
         root = shutil.copytree(tmp_path / "whole", tmp_path / file.name)
         record = root / "t/journal" / file.name
-        record.write_bytes(record.read_bytes()[:-9] + b"7" + record.read_bytes()[-8:] if damage == "flipped" else b"")
+        data = bytearray(record.read_bytes())
+        data[-9] ^= 1
+        record.write_bytes(data if damage == "flipped" else b"")
         if damage == "removed":
             record.unlink()
         Writer(local(root / "t")).start().scores(1, 1, 1).finish()
