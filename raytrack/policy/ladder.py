@@ -1,9 +1,10 @@
 """Successive halving that gives each verdict as soon as it is certain."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Collection
 from numbers import Real
+from typing import NamedTuple
 
 from raytrack.policy.retention import rank
 from raytrack.policy.stopping import Decision
@@ -30,6 +31,15 @@ def quota(entrants: int, reduction_factor: float) -> int:
     return min(entrants, max(2, math.ceil(entrants / reduction_factor)))
 
 
+class _Entry(NamedTuple):
+    """Sorts best first. Equal scores go by trial id, which a restore does not change."""
+
+    unscored: bool
+    shortfall: float
+    trial: str
+    score: float | None
+
+
 class Ladder:
     """The scores and verdicts at each rung.
 
@@ -41,11 +51,15 @@ class Ladder:
         self.rungs = rungs
         self._factor = reduction_factor
         self._mode = mode
-        self._scores: dict[float, dict[str, float | None]] = {rung: {} for rung in rungs}
-        self._judged: dict[float, set[str]] = {rung: set() for rung in rungs}
+        self._entries: dict[float, dict[str, _Entry]] = {rung: {} for rung in rungs}
+        self._judged: dict[float, list[_Entry]] = {rung: [] for rung in rungs}  # Kept sorted.
         self._waiting: dict[str, list[float]] = {}
         self._reached: dict[str, float] = {}
         self._cut: set[str] = set()
+
+    @property
+    def waiting(self) -> Collection[str]:
+        return self._waiting.keys()
 
     def record(self, trial: str, t: float, score: float | None) -> bool:
         """Enter a validation at the highest rung that it has passed. False if that rung has one already."""
@@ -53,7 +67,7 @@ class Ladder:
         if not passed or trial in self._cut or self._reached.get(trial, 0) >= self.rungs[passed - 1]:
             return False
         rung = self._reached[trial] = self.rungs[passed - 1]
-        self._scores[rung][trial] = score
+        self._entries[rung][trial] = self._entry(trial, score)
         self._waiting.setdefault(trial, []).append(rung)
         return True
 
@@ -64,10 +78,13 @@ class Ladder:
     def settle(self, trial: str, decision: Decision) -> None:
         """Accept a verdict, from ``decide`` or from the journal."""
         rung = decision.rung
-        if rung not in self._scores:
+        if rung not in self._entries:
             return
-        self._scores[rung][trial] = decision.score
-        self._judged[rung].add(trial)
+        entries, judged = self._entries[rung], self._judged[rung]
+        if trial in entries and rung not in self._waiting.get(trial, ()):  # The journal may hold a verdict twice.
+            judged[:] = [entry for entry in judged if entry.trial != trial]
+        entries[trial] = self._entry(trial, decision.score)
+        insort(judged, entries[trial])
         self._reached[trial] = max(rung, self._reached.get(trial, 0))
         later = [other for other in self._waiting.pop(trial, []) if other > rung]
         if decision.action == "stop":
@@ -84,19 +101,19 @@ class Ladder:
         """
         verdicts: dict[str, list[Decision]] = {}
         for rung in self.rungs:
-            waiting = {trial for trial, held in self._waiting.items() if held[0] == rung and trial not in failed}
+            entries = self._entries[rung]
+            waiting = sorted(entries[t] for t, held in self._waiting.items() if held[0] == rung and t not in failed)
             if not waiting:
                 continue
             to_come = unborn + sum(self._may_enter(trial, rung) for trial in alive)
-            scores = self._scores[rung]
-            # Equal scores go by trial id, which a restore does not change.
-            ranked = sorted(sorted(waiting | self._judged[rung]), key=lambda t: self._key(scores[t]), reverse=True)
+            ranked = sorted(self._judged[rung] + waiting)
             places = quota(len(ranked) + to_come, self._factor)
-            for place, trial in enumerate(ranked):
-                if trial in waiting and (place >= places or place + to_come < places):
-                    decision = self._verdict(rung, ranked, place, places)
-                    self.settle(trial, decision)
-                    verdicts.setdefault(trial, []).append(decision)
+            for entry in waiting:
+                place = bisect_left(ranked, entry)
+                if place >= places or place + to_come < places:
+                    decision = _verdict(rung, ranked, place, places)
+                    self.settle(entry.trial, decision)
+                    verdicts.setdefault(entry.trial, []).append(decision)
         return verdicts
 
     def is_cut(self, trial: str) -> bool:
@@ -108,31 +125,32 @@ class Ladder:
     def pause(self, trial: str) -> Decision:
         """The decision to hold a trial that ``waits_at`` a rung."""
         rung = self._waiting[trial][0]
-        scores = self._scores[rung]
-        ranked = sorted(scores, key=lambda other: self._key(scores[other]), reverse=True)
+        entries = self._entries[rung]
+        ranked = sorted(self._judged[rung] + [entries[other] for other, held in self._waiting.items() if rung in held])
         reason = f"waiting at rung {rung:g} for the trials still to come"
-        peers = self._peers(scores, ranked, ranked.index(trial))
-        return Decision("pause", "rung", reason, scores[trial], rung, None, peers)
+        peers = _peers(ranked, bisect_left(ranked, entries[trial]))
+        return Decision("pause", "rung", reason, entries[trial].score, rung, None, peers)
 
-    def _key(self, score: float | None) -> tuple[bool, float, float]:
-        return rank(score, self._mode)
+    def _entry(self, trial: str, score: float | None) -> _Entry:
+        scored, merit, _ = rank(score, self._mode)
+        return _Entry(not scored, -merit, trial, score)
 
     def _may_enter(self, trial: str, rung: float) -> bool:
         if trial in self._cut:
             return False
-        held_below = trial in self._scores[rung] and (self.waits_at(trial) or rung) < rung
+        held_below = trial in self._entries[rung] and (self.waits_at(trial) or rung) < rung
         return held_below or self._reached.get(trial, 0) < rung
 
-    def _verdict(self, rung: float, ranked: list[str], place: int, places: int) -> Decision:
-        scores = self._scores[rung]
-        score, cutoff = scores[ranked[place]], scores[ranked[min(places, len(ranked)) - 1]]
-        shown = "no score" if score is None else f"{score:.4g}"
-        reason = f"{shown} ranks {place + 1} of {len(ranked)} at rung {rung:g}, where {places} go on"
-        action = "promote" if place < places else "stop"
-        return Decision(action, "rung", reason, score, rung, cutoff, self._peers(scores, ranked, place))
 
-    @staticmethod
-    def _peers(scores: dict[str, float | None], ranked: list[str], place: int) -> dict[str, float | None]:
-        """The other entrants; in a large rung, those ranked nearest."""
-        first = max(0, min(place - _PEERS_SHOWN // 2, len(ranked) - _PEERS_SHOWN - 1))
-        return {trial: scores[trial] for trial in ranked[first : first + _PEERS_SHOWN + 1] if trial != ranked[place]}
+def _verdict(rung: float, ranked: list[_Entry], place: int, places: int) -> Decision:
+    score, cutoff = ranked[place].score, ranked[min(places, len(ranked)) - 1].score
+    shown = "no score" if score is None else f"{score:.4g}"
+    reason = f"{shown} ranks {place + 1} of {len(ranked)} at rung {rung:g}, where {places} go on"
+    action = "promote" if place < places else "stop"
+    return Decision(action, "rung", reason, score, rung, cutoff, _peers(ranked, place))
+
+
+def _peers(ranked: list[_Entry], place: int) -> dict[str, float | None]:
+    """The other entrants; in a large rung, those ranked nearest."""
+    first = max(0, min(place - _PEERS_SHOWN // 2, len(ranked) - _PEERS_SHOWN - 1))
+    return {one.trial: one.score for one in ranked[first : first + _PEERS_SHOWN + 1] if one is not ranked[place]}

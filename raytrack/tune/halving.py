@@ -53,14 +53,16 @@ class PassKHalvingScheduler(PassKScheduler):
         super()._reset()
         self._ladder = Ladder(self._rungs, self._factor, self._rule.mode)
         self._trials: dict[str, Trial] = {}
+        self._unfinished: dict[str, Trial] = {}  # In the order in which Ray would start them.
         self._changed = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_trials": {}}
+        return super().__getstate__() | {"_trials": {}, "_unfinished": {}}
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         super().on_trial_add(tune_controller, trial)
-        self._trials[trial.trial_id] = trial
+        self._unfinished.pop(trial.trial_id, None)  # A retry is added again, and goes to the back.
+        self._trials[trial.trial_id] = self._unfinished[trial.trial_id] = trial
         if self._link is not None:
             self._link.parked = lambda: len(self._parked(tune_controller.get_live_trials()))
 
@@ -76,7 +78,7 @@ class PassKHalvingScheduler(PassKScheduler):
         self._changed = True
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        live = [trial for trial in tune_controller.get_live_trials() if not trial.is_finished()]
+        live = self._live().values()
         parked = len(self._parked(live))
         # With every trial parked, the searcher has just declined to make another, and waiting would be for ever.
         self._judge(force=parked > 0 and (parked == len(live) or parked >= self._max_paused))
@@ -88,7 +90,7 @@ class PassKHalvingScheduler(PassKScheduler):
         busy = sum(trial.status in (Trial.RUNNING, Trial.PENDING) for trial in live)
         if promoted and not (limiter and busy >= limiter.max_concurrent):
             return min(promoted, key=lambda trial: trial.trial_id)
-        return next((trial for trial in tune_controller.get_trials() if trial.status == Trial.PENDING), None)
+        return next((trial for trial in live if trial.status == Trial.PENDING), None)
 
     def _describe(self) -> dict[str, Any]:
         return super()._describe() | {"rungs": self._rungs, "max_t": self._max_t, "reduction_factor": self._factor}
@@ -119,6 +121,10 @@ class PassKHalvingScheduler(PassKScheduler):
             self._once.warn("unsaved", "A trial at a rung has no checkpoint, so it runs on where it could pause.")
         return str(self.CONTINUE)
 
+    def _live(self) -> dict[str, Trial]:
+        self._unfinished = {key: trial for key, trial in self._unfinished.items() if not trial.is_finished()}
+        return self._unfinished
+
     def _parked(self, live: Iterable[Trial]) -> list[Trial]:
         paused = (trial for trial in live if trial.status == Trial.PAUSED)
         return [trial for trial in paused if self._ladder.waits_at(trial.trial_id) is not None]
@@ -127,8 +133,8 @@ class PassKHalvingScheduler(PassKScheduler):
         if not (self._changed or force):
             return
         self._changed = False
-        alive = {key for key, trial in self._trials.items() if not trial.is_finished()} - self._stopping.keys()
-        failed = {key for key, trial in self._trials.items() if trial.status == Trial.ERROR}
+        alive = {key for key in self._live() if key not in self._stopping}
+        failed = {key for key in self._ladder.waiting if self._trials[key].status == Trial.ERROR}
         unborn = self._link.unborn if self._link and not force else 0
         expected = set(filter(self._ladder.has_entered, alive)) if force else alive
         for key, decisions in self._ladder.decide(expected, unborn, failed).items():
