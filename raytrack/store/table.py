@@ -1,6 +1,7 @@
 """Rows as Arrow tables and Parquet."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,12 +18,12 @@ KEYS = ("trial_id", "training_iteration")
 
 
 def from_rows(trial_id: str, rows: Sequence[Row]) -> pa.Table:
-    flat = [flatten(row) for row in rows]
-    columns = {"trial_id": pa.array([trial_id] * len(rows), pa.string())}
-    for name in dict.fromkeys([KEYS[1], *(name for row in flat for name in row)]):
-        if name != "trial_id":
-            columns[_storable(name)] = _column([row.get(name) for row in flat])
-    return pa.table(columns)
+    values: defaultdict[str, list[Any]] = defaultdict(lambda: [None] * len(rows), {KEYS[1]: [None] * len(rows)})
+    for at, row in enumerate(rows):
+        for name, value in flatten(row).items():
+            values[name][at] = value
+    columns = {_storable(name): _column(column) for name, column in values.items() if name != KEYS[0]}
+    return pa.table({KEYS[0]: pa.array([trial_id] * len(rows), pa.string()), **columns})
 
 
 def write(folder: Folder, table: pa.Table) -> None:
