@@ -9,6 +9,8 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -17,6 +19,7 @@ from pyarrow.fs import LocalFileSystem
 from ray import tune
 from ray.train._internal.checkpoint_manager import _CheckpointManager
 from ray.train._internal.session import _TrainingResult
+from ray.tune.schedulers import ASHAScheduler
 
 import raytrack
 from benchmarks.common import start_ray, table, timed
@@ -161,19 +164,50 @@ def long_trial(reports):
     ]
 
 
-def many_trials(trials, at_once=None):
+def climb(config):
+    done = 0
+    if checkpoint := tune.get_checkpoint():
+        done = int(Path(checkpoint.path, "step").read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        for step in range(done + 1, 5):
+            Path(folder, "step").write_text(str(step))
+            tune.report({"val": {"score": config["skill"] * step}}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+def halving_cpu(tracked, trials):
+    """Rungs at steps 1 and 2 of 4, and a checkpoint at each step. ASHA never pauses, so it has fewer starts."""
+    rungs = {"max_t": 4, "reduction_factor": 2}
+    with tempfile.TemporaryDirectory() as root:
+        start = time.process_time()
+        tune.run(
+            climb,
+            config={"skill": tune.uniform(0.1, 1)},
+            num_samples=trials,
+            storage_path=root,
+            metric="val/score",
+            mode="max",
+            scheduler=raytrack.PassKHalvingScheduler("val/score", **rungs) if tracked else ASHAScheduler(**rungs),
+            callbacks=[raytrack.TrackingCallback(keep_overall=5)] * tracked,
+            reuse_actors=True,
+            verbose=0,
+        )
+        return time.process_time() - start
+
+
+def many_trials(trials):
     """With a limit on concurrent trials, as with a searcher, Ray makes them one by one and not 200 at a time."""
-    config = {"at_once": at_once, "metrics": 10, "reports": 4, "save_every": 4}
-    ours, theirs = (1000 * driver_cpu(side, trials, **config) / trials for side in (True, False))
-    return [
-        [
-            f"driver CPU a trial, {trials:,} trials of 4 reports" + (f", {at_once} at a time" if at_once else ""),
-            f"{ours:.0f} ms",
-            f"{theirs:.0f} ms",
-            f"{ours / theirs:.2f}x",
-            "",
-        ]
-    ]
+    short = partial(driver_cpu, metrics=10, reports=4, save_every=4)
+    sweeps = {
+        "": short,
+        ", 2 at a time": partial(short, at_once=2),
+        ", halving and keep_overall beside ASHA": halving_cpu,
+    }
+    rows = []
+    for label, cpu in sweeps.items():
+        ours, theirs = (1000 * cpu(side, trials) / trials for side in (True, False))
+        name = f"driver CPU a trial, {trials:,} trials of 4 reports{label}"
+        rows.append([name, f"{ours:.0f} ms", f"{theirs:.0f} ms", f"{ours / theirs:.2f}x", ""])
+    return rows
 
 
 def main(arguments=None):
@@ -187,8 +221,7 @@ def main(arguments=None):
     if everything or args.trials:
         start_ray()
         warm_up()
-        trials = args.trials or 100
-        table((usual() if everything else []) + many_trials(trials) + many_trials(trials, at_once=2))
+        table((usual() if everything else []) + many_trials(args.trials or 100))
 
 
 if __name__ == "__main__":
