@@ -62,9 +62,9 @@ class Journal:
         """Replace all records by an archive of ``events``, with a ``summary`` for readers in a hurry."""
         stream = pa.BufferOutputStream()
         with pa.CompressedOutputStream(stream, "zstd") as compressed:
-            compressed.write(records.pack([codec.dumps(event) for event in events]))
+            compressed.write(records.pack(map(codec.dumps, events)))
         self.folder.write(f"{self.last:08d}{_ARCHIVE}", stream.getvalue().to_pybytes())
-        self.folder.write(f"{self.last:08d}{_SUMMARY}", records.pack([codec.dumps(event) for event in summary]))
+        self.folder.write(f"{self.last:08d}{_SUMMARY}", records.pack(map(codec.dumps, summary)))
         for number, suffix in self._files():
             if number < self.last or suffix == _RECORD or suffix.endswith(PARTIAL):
                 self.folder.delete_file(f"{number:08d}{suffix}")

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import orjson
@@ -37,8 +38,10 @@ class NewerFormat(ValueError):
     """A record that only a later raytrack can read."""
 
 
-def pack(lines: list[bytes]) -> bytes:
-    body = b"\n".join(lines) + b"\n"
+def pack(lines: Iterable[bytes]) -> bytes:
+    body = bytearray()
+    for line in lines:  # One at a time: orjson leaves each in a buffer of several kilobytes.
+        body += line + b"\n"
     return b'{"raytrack":%d,"crc32":%d}\n' % (FORMAT, zlib.crc32(body)) + body
 
 
