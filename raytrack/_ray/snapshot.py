@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 from ray.tune.impl.out_of_band_serialize_dataset import out_of_band_serialize_dataset
-from ray.tune.search import BasicVariantGenerator
 
 from raytrack._log import logger
 from raytrack._ray.link import Link
@@ -13,6 +12,8 @@ from raytrack.store import snapshots
 
 # How long a new trial may be stored only as an addition to the snapshot.
 _ADDITION_SECONDS = 60.0
+# A searcher's state grows with the sweep, so it is stored only when it lacks more than this share of the trials.
+_SEARCHER_LAG = 0.01
 
 
 class Snapshot:
@@ -21,6 +22,7 @@ class Snapshot:
         self._controller = link.controller
         self._covers: set[str] = set()
         self._added_at: float | None = None
+        self._searcher_knows = 0
 
     @property
     def due(self) -> bool:
@@ -57,6 +59,7 @@ class Snapshot:
             self._controller.save_to_dir()
         snapshots.save(self._link.folder, self._state_files(self._staging()))
         self._covers, self._added_at = set(self._link.trials), None
+        self._searcher_knows = len(self._covers)
 
     def covers(self, trial_id: str) -> bool:
         """Whether storage names the trial, which cannot be resumed otherwise."""
@@ -69,9 +72,9 @@ class Snapshot:
         link, session = self._link, self._controller._session_str
         new = [trial for key, trial in link.trials.items() if key not in self._covers]
         with tempfile.TemporaryDirectory() as folder, out_of_band_serialize_dataset():
-            # This generator's state holds the whole grid, and it catches up without: see SearchTap.next_trial.
-            if not isinstance(link.search.inner, BasicVariantGenerator):
+            if self._searcher_knows < len(link.trials) * (1 - _SEARCHER_LAG):
                 link.search.save_to_dir(folder, session_str=session)
+                self._searcher_knows = len(link.trials)
             entries = [trial.get_json_state() for trial in new]
             snapshots.add(link.folder, session, entries, self._state_files(Path(folder)))
         self._covers.update(trial.trial_id for trial in new)

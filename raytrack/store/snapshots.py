@@ -38,19 +38,23 @@ def save(experiment: Folder, files: Mapping[str, bytes]) -> None:
 
 
 def add(experiment: Folder, session: str, trials: list[Any], searcher: Mapping[str, bytes]) -> None:
-    """Store the entries of trials that the session's last ``save`` did not name, and the searcher that made them."""
+    """Store the entries of trials that the session's last ``save`` did not name, with the searcher's files if any."""
     listed = {_trials_file(session): json.dumps({"trial_data": trials}).encode()}
     _write_zip(experiment / SWEEP, _ADDITION, {**listed, **searcher})
 
 
 def missing(experiment: Folder) -> tuple[list[Any], dict[str, bytes]]:
-    """The added trials that the newest snapshot lacks, and the searcher as it was after the last of them."""
+    """The added trials that the newest snapshot lacks, and the last searcher that was stored with any of them."""
     name = _trials_file(sessions(experiment)[-1])
     additions = [files for files in _read_zips(experiment / SWEEP, _ADDITION) if name in files]
     named = _entries(experiment.read(name)) if additions else {}
-    added = {key: entry for files in reversed(additions) for key, entry in _entries(files.pop(name)).items()}
-    trials = [entry for key, entry in added.items() if key not in named]
-    return trials, additions[0] if trials else {}
+    trials: dict[str, Any] = {}
+    searcher: dict[str, bytes] = {}
+    for files in reversed(additions):
+        if new := {key: entry for key, entry in _entries(files.pop(name)).items() if key not in named}:
+            trials |= new
+            searcher = files or searcher
+    return list(trials.values()), searcher
 
 
 def sessions(experiment: Folder) -> list[str]:

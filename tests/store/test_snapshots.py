@@ -66,6 +66,13 @@ def test_additions_outlive_a_torn_snapshot_and_yield_to_a_newer_one(tmp_path):
     assert snapshots.missing(folder) == ([], {})
 
 
+def test_an_addition_without_a_searcher_leaves_the_one_before(tmp_path):
+    save(local(tmp_path), "1", "a")
+    add(local(tmp_path), "1", "ab")
+    snapshots.add(local(tmp_path), "1", entries("c"), {})
+    assert resumed(local(tmp_path)) == ("abc", "ab")
+
+
 def test_additions_are_not_applied_to_another_sessions_snapshot(tmp_path):
     save(local(tmp_path), "1", "a")
     add(local(tmp_path), "1", "ab")

@@ -9,7 +9,18 @@ from ray.tune.search.optuna import OptunaSearch
 
 import raytrack
 from raytrack._ray import snapshot
-from tests.loops import KillDriver, last_steps, note, notes, report, resumed_step, run_until_killed, sweep
+from tests.loops import (
+    KillDriver,
+    last_steps,
+    note,
+    notes,
+    report,
+    resumed_step,
+    run_until_killed,
+    scripted,
+    sweep,
+    vals,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -47,6 +58,27 @@ def test_trials_that_rays_snapshot_lacks_are_resumed_and_their_searcher_learns_f
     assert not list(tmp_path.glob("sweep/raytrack/added*"))
     if optuna:
         assert [one.value for one in searcher._ot_study.trials] == [i + 0.3 for i in range(5)]
+
+
+@pytest.mark.parametrize("optuna", [False, True])
+def test_a_searcher_that_was_stored_before_its_last_trials_catches_up(tmp_path, optuna):
+    class KillInThird(tune.Callback):
+        def on_trial_start(self, iteration, trials, trial, **info):
+            if len(trials) == 3:
+                KillDriver(tmp_path / "killed", 0, 0)._maybe(trial, {"training_iteration": 0}, "save")
+
+    def run():
+        options = {"config": {"i": 0, "x": tune.uniform(0, 1)}, "metric": "val/pass_k", "mode": "max", "resume": "AUTO"}
+        options |= {"search_alg": OptunaSearch() if optuna else None, "num_samples": 4, "max_concurrent_trials": 1}
+        return sweep(scripted([vals(0.1, 0.2)]), tmp_path, 1, [raytrack.TrackingCallback(), KillInThird()], **options)
+
+    def run_without_storing_the_searcher():
+        snapshot._SEARCHER_LAG = 1
+        run()
+
+    run_until_killed(run_without_storing_the_searcher)
+    assert last_steps(run()) == [2] * 4
+    assert len(raytrack.load(tmp_path / "sweep").history()) == 8
 
 
 @pytest.mark.parametrize("seconds, whole", [(1000, 2), (0, 5)])
