@@ -41,9 +41,9 @@ class Trend:
         now = line.level + trust * line.slope * (step - line.centre)
         if line.slope < 0:  # Steps that speed up are settling, and will not go on to take no time.
             return max(now, recent.level)
-        # A slope is followed for at most eight times as long as it has been watched.
+        # Most growth levels off, so a slope is followed for only a little longer than it has been watched.
         watched = 2 * (step - line.centre)
-        followed = min(steps_left, 8 * watched)
+        followed = min(steps_left, 1.5 * watched)
         return now + trust * line.slope * followed * (1 - followed / (2 * steps_left))
 
 

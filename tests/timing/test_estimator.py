@@ -30,7 +30,12 @@ def test_exactly_the_phases_still_due_are_counted():
 
 def test_drift_is_followed():
     times = [1 + step / 50 for step in range(100)]
-    assert fed(times[:30]).remaining() == pytest.approx(sum(times[30:]), rel=0.01)
+    assert fed(times[:40]).remaining() == pytest.approx(sum(times[40:]), rel=0.01)
+
+
+def test_early_drift_is_not_extended_to_the_end_of_a_long_run():
+    times = [1 + step / 50 for step in range(100)]
+    assert 3 < fed(times, 10_100).remaining() / 10_000 < 6
 
 
 def test_a_jump_in_level_is_not_taken_for_drift():
