@@ -12,7 +12,7 @@ from ray.tune.experiment import Trial
 from ray.tune.logger import JsonLoggerCallback
 
 from raytrack._ray import require
-from raytrack._ray.taps import Result, SchedulerTap, SearchTap, StopperTap, metrics_of
+from raytrack._ray.taps import Result, SchedulerTap, SearchTap, StopperTap, innermost, metrics_of
 from raytrack.metrics.watch import NameWatch
 from raytrack.store.folder import Folder
 
@@ -73,6 +73,7 @@ class Link:
         self.metric: str | None = arguments.get("metric")
         self.mode: str | None = arguments.get("mode")
         self.resume_config: ResumeConfig | None = arguments.get("resume_config")
+        self.resources_per_trial = arguments.get("resources_per_trial")
         self.scheduler = controller._scheduler_alg
         self.trials: dict[str, Trial] = {trial.trial_id: trial for trial in controller.get_trials()}
         self.result: Result = {}  # The one being processed, as it was reported.
@@ -89,7 +90,7 @@ class Link:
         self.names.expect(self.metric, "the sweep's metric", fatal=True)
         for owner in (self.scheduler, controller._search_alg):
             for name in metrics_of(owner):
-                self.names.expect(name, f"the metric of {type(getattr(owner, 'searcher', owner)).__name__}", fatal=True)
+                self.names.expect(name, f"the metric of {type(innermost(owner)).__name__}", fatal=True)
         self.search = controller._search_alg = SearchTap(controller._search_alg, self)
         controller._scheduler_alg = SchedulerTap(self.scheduler, self)
         self.tap_stopper()

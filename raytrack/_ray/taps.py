@@ -11,15 +11,20 @@ from typing import Any
 
 from ray.tune.result import DEFAULT_METRIC
 from ray.tune.schedulers import TrialScheduler
-from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, SearchGenerator
+from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, SearchGenerator
 
 from raytrack.metrics.lookup import MISSING, as_score, find
 
 Result = dict[str, Any]
 
 
+def innermost(owner: Any) -> Any:
+    """The searcher in its wrappers, which never hear of a metric that it has from the sweep."""
+    return innermost(owner.searcher) if isinstance(owner, SearchGenerator | ConcurrencyLimiter | Repeater) else owner
+
+
 def metrics_of(owner: Any) -> list[str]:
-    named = owner.metric
+    named = innermost(owner).metric
     return [name for name in (named if isinstance(named, list) else [named]) if name and name != DEFAULT_METRIC]
 
 
@@ -111,7 +116,12 @@ class SearchTap(_Tap):
                 if trial_id not in trials or trials[trial_id].is_finished():
                     self.restored.add(trial_id)
                     self.on_trial_complete(trial_id, error=trial_id not in trials or trials[trial_id].status == "ERROR")
-                    live.discard(trial_id)
+                    if not self._batched(trial_id):
+                        live.discard(trial_id)
+
+    def _batched(self, trial_id: str) -> bool:
+        """Whether the limiter holds this trial's result for the end of a batch. It would count it a second time."""
+        return trial_id in getattr(self.limiter, "cached_results", ())
 
     def _if_known(self, trial_id: str) -> AbstractContextManager[None]:
         """A searcher that was restored from before a trial began has never heard of it."""
@@ -153,5 +163,6 @@ class SearchTap(_Tap):
         scores = self._last_scored.pop(trial_id, None)
         if scores and not error:
             result = (result or {}) | scores
-        with self._if_known(trial_id):
-            self.inner.on_trial_complete(trial_id, result=result, error=error)
+        if not self._batched(trial_id):
+            with self._if_known(trial_id):
+                self.inner.on_trial_complete(trial_id, result=result, error=error)

@@ -70,14 +70,15 @@ def test_confidence_waits_for_evidence_and_asks_for_more_rollouts(tmp_path):
     assert 2 < len(asked) < 12 and asked[:2] == [8, 32]
 
 
-def test_optuna_and_asha_take_sparse_validations(tmp_path):
+@pytest.mark.parametrize("limit", [None, 2])
+def test_optuna_and_asha_take_sparse_validations(tmp_path, limit):
     def train(config):
         for step, metrics in enumerate(vals(None, config["x"], None), 1):
             report(step, metrics, save=False)
 
     search = OptunaSearch(seed=0)
     options = {"metric": "val/pass_k", "mode": "max", "num_samples": 3, "config": {"x": tune.uniform(0, 1)}}
-    sweep(train, tmp_path, search_alg=search, scheduler=ASHAScheduler(), **options)
+    sweep(train, tmp_path, search_alg=search, max_concurrent_trials=limit, scheduler=ASHAScheduler(), **options)
     assert [trial.value for trial in search._ot_study.trials] == [t.params["x"] for t in search._ot_study.trials]
 
 
