@@ -20,6 +20,7 @@ from ray import tune
 from ray.train._internal.checkpoint_manager import _CheckpointManager
 from ray.train._internal.session import _TrainingResult
 from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.optuna import OptunaSearch
 
 import raytrack
 from benchmarks.common import start_ray, table, timed
@@ -73,7 +74,7 @@ class Memory(tune.Callback):
             self.samples.append((psutil.Process().memory_info().rss, sys.getallocatedblocks()))
 
 
-def driver_cpu(tracked, trials=1, extra=(), at_once=None, **config):
+def driver_cpu(tracked, trials=1, extra=(), at_once=None, searcher=None, **config):
     """The driver's CPU seconds for a whole ``tune.run``, with Ray's default loggers and the final compaction."""
     with tempfile.TemporaryDirectory() as root:
         start = time.process_time()
@@ -82,6 +83,7 @@ def driver_cpu(tracked, trials=1, extra=(), at_once=None, **config):
             config=config,
             num_samples=trials,
             max_concurrent_trials=at_once,
+            search_alg=searcher and searcher(),
             storage_path=root,
             checkpoint_config=tune.CheckpointConfig(num_to_keep=2, checkpoint_score_attribute="val/score"),
             callbacks=[raytrack.TrackingCallback()] * tracked + list(extra),
@@ -196,10 +198,12 @@ def halving_cpu(tracked, trials):
 
 def many_trials(trials):
     """With a limit on concurrent trials, as with a searcher, Ray makes them one by one and not 200 at a time."""
+    optuna = partial(OptunaSearch, metric="val/score", mode="max")
     short = partial(driver_cpu, metrics=10, reports=4, save_every=4)
     sweeps = {
         "": short,
         ", 2 at a time": partial(short, at_once=2),
+        ", 2 at a time from Optuna": partial(short, at_once=2, searcher=optuna, x=tune.uniform(0, 1)),
         ", halving and keep_overall beside ASHA": halving_cpu,
     }
     rows = []

@@ -67,6 +67,10 @@ def drive(root, address, tracked):
         import raytrack
 
         callbacks.insert(0, raytrack.TrackingCallback())
+        if Path(root, "large").exists():
+            from raytrack._ray import snapshot
+
+            snapshot._FEW_TRIALS = 0
     analysis = tune.run(
         train,
         name="sweep",
@@ -184,6 +188,8 @@ def measure(tracked, kills, seed):
     try:
         while made.total() < kills:
             root = Path(tempfile.mkdtemp(prefix="raytrack-crash-"))
+            if sweeps % 2:  # Every second sweep stores its new trials as a large one does.
+                (root / "large").touch()
             run_sweep(root, cluster, tracked, min(KILLS_A_SWEEP, kills - made.total()), rng, made)
             found = audit(root, tracked)
             faults.update(found)

@@ -4,16 +4,17 @@ import tempfile
 import time
 from pathlib import Path
 
+from ray.tune.experiment import Trial
 from ray.tune.impl.out_of_band_serialize_dataset import out_of_band_serialize_dataset
+from ray.tune.search import BasicVariantGenerator
 
 from raytrack._log import logger
 from raytrack._ray.link import Link
 from raytrack.store import snapshots
 
-# How long a new trial may be stored only as an addition to the snapshot.
+# Plain Ray reads only the whole snapshot. So a new trial is an addition to it only in a large sweep, and not for long.
+_FEW_TRIALS = 32
 _ADDITION_SECONDS = 60.0
-# A searcher's state grows with the sweep, so it is stored only when it lacks more than this share of the trials.
-_SEARCHER_LAG = 0.01
 
 
 class Snapshot:
@@ -21,8 +22,8 @@ class Snapshot:
         self._link = link
         self._controller = link.controller
         self._covers: set[str] = set()
+        self._failed: set[str] = set()
         self._added_at: float | None = None
-        self._searcher_knows = 0
 
     @property
     def due(self) -> bool:
@@ -58,8 +59,7 @@ class Snapshot:
         with out_of_band_serialize_dataset():
             self._controller.save_to_dir()
         snapshots.save(self._link.folder, self._state_files(self._staging()))
-        self._covers, self._added_at = set(self._link.trials), None
-        self._searcher_knows = len(self._covers)
+        self._covers, self._failed, self._added_at = set(self._link.trials), self._failed_now(), None
 
     def covers(self, trial_id: str) -> bool:
         """Whether storage names the trial, which cannot be resumed otherwise."""
@@ -67,14 +67,15 @@ class Snapshot:
 
     def add_new_trials(self) -> None:
         """Store only their entries: Ray may make trials one by one, and a whole snapshot grows with each."""
-        if not self._covers:
-            return self.save()
         link, session = self._link, self._controller._session_str
+        # A resume goes by the snapshot in choosing what to do with a trial that has failed.
+        if not self._covers or len(link.trials) <= _FEW_TRIALS or self._failed != self._failed_now():
+            return self.save()
         new = [trial for key, trial in link.trials.items() if key not in self._covers]
         with tempfile.TemporaryDirectory() as folder, out_of_band_serialize_dataset():
-            if self._searcher_knows < len(link.trials) * (1 - _SEARCHER_LAG):
+            # This generator's state holds the whole grid, and it catches up without: see SearchTap.next_trial.
+            if not isinstance(link.search.inner, BasicVariantGenerator):
                 link.search.save_to_dir(folder, session_str=session)
-                self._searcher_knows = len(link.trials)
             entries = [trial.get_json_state() for trial in new]
             snapshots.add(link.folder, session, entries, self._state_files(Path(folder)))
         self._covers.update(trial.trial_id for trial in new)
@@ -98,6 +99,11 @@ class Snapshot:
                 link.search.restore_from_dir(folder)
         if entries:
             controller._requeue_restored_trials(controller._restore_trials({"trial_data": entries}), link.resume_config)
+        if link.resources_per_trial:
+            controller.update_pending_trial_resources(link.resources_per_trial)
+
+    def _failed_now(self) -> set[str]:
+        return {key for key, trial in self._link.trials.items() if trial.status == Trial.ERROR}
 
     def _state_files(self, folder: Path) -> dict[str, bytes]:
         return {

@@ -44,16 +44,22 @@ def add(experiment: Folder, session: str, trials: list[Any], searcher: Mapping[s
 
 
 def missing(experiment: Folder) -> tuple[list[Any], dict[str, bytes]]:
-    """The added trials that the newest snapshot lacks, and the last searcher that was stored with any of them."""
+    """The added trials that the newest snapshot lacks, and the searcher as it was after the last of them.
+
+    After a damaged addition the searcher stays behind, so that it makes the lost trial again.
+    """
     name = _trials_file(sessions(experiment)[-1])
-    additions = [files for files in _read_zips(experiment / SWEEP, _ADDITION) if name in files]
+    additions = list(_read_zips(experiment / SWEEP, _ADDITION))
     named = _entries(experiment.read(name)) if additions else {}
     trials: dict[str, Any] = {}
     searcher: dict[str, bytes] = {}
+    intact = True
     for files in reversed(additions):
-        if new := {key: entry for key, entry in _entries(files.pop(name)).items() if key not in named}:
+        intact &= bool(files)
+        entries = _entries(files.pop(name)) if name in files else {}
+        if new := {key: entry for key, entry in entries.items() if key not in named}:
             trials |= new
-            searcher = files or searcher
+            searcher = files if intact else searcher
     return list(trials.values()), searcher
 
 
@@ -147,17 +153,18 @@ def _write_zip(folder: Folder, kind: str, files: Mapping[str, bytes]) -> None:
 
 
 def _read_zips(folder: Folder, kind: str) -> Iterator[dict[str, bytes]]:
-    """Newest first."""
+    """Newest first. A damaged one is empty."""
     for name in reversed(_zips(folder, kind)):
         try:
             with zipfile.ZipFile(io.BytesIO(folder.read(name))) as archive:
                 yield {member: archive.read(member) for member in archive.namelist() if _session(member)}
         except (zipfile.BadZipFile, zlib.error):
             logger.warning(f"{folder.path}/{name} is damaged, and is skipped.")
+            yield {}
 
 
 def _newest_copy(experiment: Folder) -> dict[str, bytes]:
-    return next(_read_zips(experiment / SWEEP, _COPY), {})
+    return next(filter(None, _read_zips(experiment / SWEEP, _COPY)), {})
 
 
 def _whole(name: str, data: bytes) -> bool:

@@ -66,13 +66,6 @@ def test_additions_outlive_a_torn_snapshot_and_yield_to_a_newer_one(tmp_path):
     assert snapshots.missing(folder) == ([], {})
 
 
-def test_an_addition_without_a_searcher_leaves_the_one_before(tmp_path):
-    save(local(tmp_path), "1", "a")
-    add(local(tmp_path), "1", "ab")
-    snapshots.add(local(tmp_path), "1", entries("c"), {})
-    assert resumed(local(tmp_path)) == ("abc", "ab")
-
-
 def test_additions_are_not_applied_to_another_sessions_snapshot(tmp_path):
     save(local(tmp_path), "1", "a")
     add(local(tmp_path), "1", "ab")
@@ -80,8 +73,8 @@ def test_additions_are_not_applied_to_another_sessions_snapshot(tmp_path):
     assert snapshots.missing(local(tmp_path)) == ([], {})
 
 
-def test_a_damaged_addition_is_named_and_costs_only_its_own_trial(tmp_path, said):
-    for store, ids in ((save, "a"), (add, "ab"), (add, "abc")):
+def test_a_damaged_addition_is_named_and_the_searcher_stays_before_it(tmp_path, said):
+    for store, ids in ((save, "a"), (add, "ab"), (add, "abc"), (add, "abcd")):
         store(local(tmp_path), "1", ids)
-    (tmp_path / "raytrack/added-00000001.zip").write_bytes(b"")
-    assert resumed(local(tmp_path))[0] == "ac" and said("added-00000001.zip", "damaged")
+    (tmp_path / "raytrack/added-00000002.zip").write_bytes(b"")
+    assert resumed(local(tmp_path)) == ("abd", "ab") and said("added-00000002.zip", "damaged")

@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 from ray import tune
 from ray.tune.schedulers import HyperBandScheduler, PopulationBasedTraining
+from ray.tune.search.optuna import OptunaSearch
 
 import raytrack
 from raytrack import TrackingCallback
@@ -52,7 +53,7 @@ def test_a_killed_tuner_resumes_from_the_newest_commit(tmp_path, said, torn):
         file.write_bytes(file.read_bytes()[:200])
     if torn == "by command":
         assert "can be resumed" in CliRunner().invoke(main, ["recover", str(tmp_path / "sweep")]).output
-        assert 0 in [trial.config["i"] for trial in tune.ExperimentAnalysis(tmp_path / "sweep").trials]
+        assert len(tune.ExperimentAnalysis(tmp_path / "sweep").trials) == 2
 
     results = tune.Tuner.restore(str(tmp_path / "sweep"), train).fit()
     assert not results.errors and said("resumes from step 6")
@@ -222,3 +223,24 @@ def test_a_winner_whose_last_save_fails_gets_to_make_it_again(tmp_path, retries)
         options |= {"config": {"scores": [0.1, 0.9]}, "max_failures": retries, "raise_on_failed_trial": False}
         analysis = sweep(Preempted, tmp_path, resume=resume, **options)
     assert (analysis.trials[0].status, on_disk(analysis.trials[0])) == ("TERMINATED", [2])
+
+
+@pytest.mark.parametrize("optuna", [False, True])
+def test_a_searcher_that_was_stored_before_the_list_of_trials_catches_up(tmp_path, optuna):
+    class KeepStale(tune.Callback):
+        def on_trial_start(self, iteration, trials, trial, **info):
+            if len(trials) == 1:
+                shutil.copytree(
+                    tmp_path / "sweep", tmp_path / "stale", ignore=shutil.ignore_patterns("exp*", "t*", "r*")
+                )
+            elif len(trials) == 2:
+                KillDriver(tmp_path / "killed", 0, 0)._maybe(trial, {"training_iteration": 0}, "save")
+
+    def run():
+        options = {"config": {"i": 0, "x": tune.uniform(0, 1)}, "metric": "val/pass_k", "mode": "max", "resume": "AUTO"}
+        options |= {"search_alg": OptunaSearch() if optuna else None, "num_samples": 3, "max_concurrent_trials": 1}
+        return sweep(scripted([vals(0.1, 0.2)]), tmp_path, 1, [TrackingCallback(), KeepStale()], **options)
+
+    run_until_killed(run)
+    shutil.copytree(tmp_path / "stale", tmp_path / "sweep", dirs_exist_ok=True)
+    assert last_steps(run()) == [2, 2, 2]
