@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import logging
 import multiprocessing
 import os
 import random
@@ -219,6 +220,7 @@ def main(arguments=None):
     parser.add_argument("--trials", type=int, help="only the sweeps of short trials, with this many")
     parser.add_argument("--reports", type=int, help="only the long trial, with this many reports")
     args = parser.parse_args(arguments)
+    logging.getLogger("raytrack").setLevel(logging.WARNING)  # Or it prints a line for each trial that it stops.
     everything = not (args.trials or args.reports)
     if everything or args.reports:  # First, as it forks.
         table(long_trial(args.reports or 10_000))
