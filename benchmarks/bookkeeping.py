@@ -25,35 +25,51 @@ from ray.tune.search.optuna import OptunaSearch
 
 import raytrack
 from benchmarks.common import start_ray, table, timed
-from raytrack._ray.manager import TrackedManager, retention_of
+from raytrack.engine.events import Named, Reported
+from raytrack.engine.sweep import Engine
+from raytrack.engine.trial import TrialState
+from raytrack.policy.objective import Objective
+from raytrack.policy.retention import Retention
 from raytrack.store.folder import Folder
-from raytrack.store.keeper import Keeper
-from raytrack.store.ledger import Ledger
+from raytrack.store.lease import Lease
+from raytrack.store.writer import Writer
 
 
 def metrics(count, rng):
     return {"val": {"score": rng.random()}, "train": {f"m{at}": rng.random() for at in range(count - 1)}}
 
 
-def register(count, tracked):
-    """The seconds that each of ``count`` checkpoints of 200 metrics takes to register, all kept."""
-    config, rng = tune.CheckpointConfig(checkpoint_score_attribute="val/score"), random.Random(0)
-    with tempfile.TemporaryDirectory() as root:
-        manager, filesystem = _CheckpointManager(config), LocalFileSystem()
-        if tracked:
-            ledger, keeper = Ledger(Folder(filesystem, root), "trial", "trial"), Keeper()
-            keeper.watch(ledger, retention_of(config))
-            manager = TrackedManager(config, ledger, retention_of(config), lambda _: keeper.prune(ledger), {})
-        results = [
-            _TrainingResult(tune.Checkpoint(f"{root}/checkpoint_{at:06d}", filesystem), metrics(200, rng))
-            for at in range(count)
-        ]
-        return [timed(lambda result=result: manager.register_checkpoint(result)) for result in results]
+def register(count, tracked, keep=None):
+    """The seconds that each of ``count`` checkpoints of 200 metrics takes to register, its deletions included."""
+    rng, filesystem = random.Random(0), LocalFileSystem()
+    with tempfile.TemporaryDirectory() as root, Lease(Folder(filesystem, root), "a benchmark") as lease:
+        manager = _CheckpointManager(tune.CheckpointConfig(num_to_keep=keep, checkpoint_score_attribute="val/score"))
+        engine = Engine()
+        engine.add("trial", TrialState(), Retention(Objective("val/score"), keep), Named("trial", "trial"))
+        engine.begin_evicting()
+        writer = Writer(Folder(filesystem, root), engine, lease)
+
+        def ours(folder, row):
+            engine.record("trial", Reported(row))
+            engine.save_began("trial", folder.name, time.time())
+            engine.save_uploaded("trial", folder.name, None)
+            writer.flush("trial")
+
+        def theirs(folder, row):
+            manager.register_checkpoint(_TrainingResult(tune.Checkpoint(str(folder), filesystem), row))
+
+        seconds = []
+        for at in range(count):
+            (folder := Path(root, "trial", f"checkpoint_{at:06d}")).mkdir(parents=True)
+            (folder / "weights").write_text("w")
+            seconds.append(timed(partial(ours if tracked else theirs, folder, metrics(200, rng))))
+        return seconds
 
 
 def train(config):
     rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "weights").write_text("w")
         for step in range(1, config["reports"] + 1):
             saves = config["save_every"] and step % config["save_every"] == 0
             tune.report(
@@ -101,14 +117,22 @@ def warm_up():
 
 def usual():
     ours, theirs, many = sum(register(1000, True)), sum(register(1000, False)), register(10_000, True)
+    ours_of_two, theirs_of_two = sum(register(1000, True, keep=2)), sum(register(1000, False, keep=2))
     first, last = (1000 * sum(part) / 1000 for part in (many[:1000], many[-1000:]))
     rows = [
         [
-            "register 1,000 checkpoints",
+            "register 1,000 checkpoints, all kept",
             f"{ours:.2f} s",
             f"{theirs:.1f} s",
             f"{theirs / ours:.0f}x faster",
             "50x, aim 100x",
+        ],
+        [
+            "register 1,000 checkpoints, keep 2",
+            f"{ours_of_two:.2f} s",
+            f"{theirs_of_two:.2f} s",
+            f"{ours_of_two / theirs_of_two:.2f}x the time",
+            "",
         ],
         [
             "each of the first and last 1,000 of 10,000",

@@ -17,9 +17,11 @@ from ray import tune
 import raytrack
 from benchmarks.bookkeeping import metrics, train
 from benchmarks.common import start_ray, table, timed
+from raytrack.engine.events import Named, Reported, Started, StateChanged
+from raytrack.engine.rows import without_config
+from raytrack.store.compaction import compact
 from raytrack.store.folder import Folder
-from raytrack.store.ledger import Ledger
-from raytrack.store.trial_log import without_config
+from raytrack.store.journal import Journal
 
 
 def fill(trials, count, results):
@@ -28,12 +30,11 @@ def fill(trials, count, results):
         rows = [trial.last_result | metrics(count, rng) | {"training_iteration": step + 1} for step in range(results)]
         Path(trial.path, "result.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
         shutil.rmtree(Path(trial.path, "journal"), ignore_errors=True)
-        ledger = Ledger(Folder(LocalFileSystem(), trial.path), trial.trial_id, str(trial))
-        ledger.record({"event": "start", "step": 0, "config": trial.config, "source": None, "time": 0})
-        for row in rows:
-            ledger.record({"event": "row", "metrics": without_config(row)})
-        ledger.set_state("finished")
-        ledger.compact()
+        folder = Folder(LocalFileSystem(), trial.path)
+        begun = [Named(trial.trial_id, str(trial)), Started(0, trial.config, 0)]
+        reports = [Reported(without_config(row)) for row in rows]
+        Journal(folder / "journal").append([*begun, *reports, StateChanged("finished", 0)])
+        compact(folder, 1, may_write=lambda: None)
 
 
 def main():

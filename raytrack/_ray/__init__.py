@@ -24,6 +24,7 @@ _NEEDED = {
         "TuneController.resume",
         "TuneController.save_to_dir",
     ],
+    "ray.tune.experiment.config_parser": ["_create_trial_from_spec", "_make_parser"],
     "ray.tune.impl.out_of_band_serialize_dataset": ["out_of_band_serialize_dataset"],
     "ray.tune.trainable.metadata": ["_TrainingRunMetadata.update_metric"],
     "ray.tune.trainable.function_trainable": ["FunctionTrainable._trainable_func"],

@@ -9,7 +9,7 @@ from ray.tune.impl.out_of_band_serialize_dataset import out_of_band_serialize_da
 from ray.tune.search import BasicVariantGenerator
 
 from raytrack._log import logger
-from raytrack._ray.link import Link
+from raytrack._ray.run import TuneRun
 from raytrack.store import snapshots
 
 # Plain Ray reads only the whole snapshot. So a new trial is an addition to it only in a large sweep, and not for long.
@@ -18,12 +18,13 @@ _ADDITION_SECONDS = 60.0
 
 
 class Snapshot:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._controller = link.controller
+    def __init__(self, run: TuneRun) -> None:
+        self._run = run
+        self._controller = run.controller
         self._covers: set[str] = set()
         self._failed: set[str] = set()
         self._added_at: float | None = None
+        self.listed: set[str] = set()  # The folders of the trials that a resume found, before it restarted any.
 
     @property
     def due(self) -> bool:
@@ -31,17 +32,18 @@ class Snapshot:
 
     def resume_despite_tear(self) -> None:
         """Ray answers a torn snapshot by starting the experiment again. Mend it and resume instead."""
-        link, controller = self._link, self._controller
-        if link.resume_config is None or controller.resumed or not snapshots.sessions(link.folder):
+        run, controller = self._run, self._controller
+        if run.resume_config is None or controller.resumed or not snapshots.sessions(run.folder):
             return
-        if snapshots.mend(link.folder) and snapshots.sessions(link.folder):
+        mended = snapshots.mend(run.folder)
+        if mended and snapshots.sessions(run.folder):
             self._clear_staging()
-            controller.resume(link.resume_config)
+            controller.resume(run.resume_config)
             controller._resumed = True
-            link.tap_stopper()
-        elif snapshots.has_progress(link.folder):
+            run.wrap_stopper()
+        elif not mended and snapshots.has_progress(run.folder):
             raise RuntimeError(
-                f"Ray could not resume {link.folder.path}, for the reason that it logged above, and would now "
+                f"Ray could not resume {run.folder.path}, for the reason that it logged above, and would now "
                 "start it from nothing. raytrack stopped that; nothing was changed."
             )
 
@@ -51,6 +53,7 @@ class Snapshot:
         self._controller._checkpoint_manager._sync_every_n_trial_checkpoints = None
         if self._controller.resumed:
             self._clear_staging()
+            self.listed.update(snapshots.trial_states(self._run.folder) if self._run.restarts else ())
             self._resume_missing()
 
     def save(self) -> None:
@@ -58,8 +61,8 @@ class Snapshot:
         self.wait_for_sync()
         with out_of_band_serialize_dataset():
             self._controller.save_to_dir()
-        snapshots.save(self._link.folder, self._state_files(self._staging()))
-        self._covers, self._failed, self._added_at = set(self._link.trials), self._failed_now(), None
+        snapshots.save(self._run.folder, self._state_files(self._staging()))
+        self._covers, self._failed, self._added_at = set(self._run.trials), self._failed_now(), None
 
     def covers(self, trial_id: str) -> bool:
         """Whether storage names the trial, which cannot be resumed otherwise."""
@@ -67,17 +70,17 @@ class Snapshot:
 
     def add_new_trials(self) -> None:
         """Store only their entries: Ray may make trials one by one, and a whole snapshot grows with each."""
-        link, session = self._link, self._controller._session_str
+        run, session = self._run, self._controller._session_str
         # A resume goes by the snapshot in choosing what to do with a trial that has failed.
-        if not self._covers or len(link.trials) <= _FEW_TRIALS or self._failed != self._failed_now():
+        if not self._covers or len(run.trials) <= _FEW_TRIALS or self._failed != self._failed_now():
             return self.save()
-        new = [trial for key, trial in link.trials.items() if key not in self._covers]
+        new = [trial for key, trial in run.trials.items() if key not in self._covers]
         with tempfile.TemporaryDirectory() as folder, out_of_band_serialize_dataset():
-            # This generator's state holds the whole grid, and it catches up without: see SearchTap.next_trial.
-            if not isinstance(link.search.inner, BasicVariantGenerator):
-                link.search.save_to_dir(folder, session_str=session)
+            # This generator's state holds the whole grid, and it catches up without: see SearchWrapper.next_trial.
+            if not isinstance(run.search.inner, BasicVariantGenerator):
+                run.search.save_to_dir(folder, session_str=session)
             entries = [trial.get_json_state() for trial in new]
-            snapshots.add(link.folder, session, entries, self._state_files(Path(folder)))
+            snapshots.add(run.folder, session, entries, self._state_files(Path(folder)))
         self._covers.update(trial.trial_id for trial in new)
         self._added_at = self._added_at or time.monotonic()
 
@@ -88,22 +91,27 @@ class Snapshot:
         except Exception as error:
             logger.warning(f"Ray could not store its logs and snapshot: {error}")
 
+    def requeue(self, trials: list[Trial]) -> None:
+        """Resume, restart or leave each trial, as the user's ``resume`` says."""
+        self.listed.update(trial.relative_logdir for trial in trials)
+        self._controller._requeue_restored_trials(trials, self._run.resume_config)
+
     def _resume_missing(self) -> None:
         """Do for the trials that began after Ray's snapshot what Ray has done for those in it."""
-        link, controller = self._link, self._controller
-        entries, searcher = snapshots.missing(link.folder)
+        run, controller = self._run, self._controller
+        entries, searcher = snapshots.missing(run.folder)
         if searcher:
             with tempfile.TemporaryDirectory() as folder:
                 for name, data in searcher.items():
                     Path(folder, name).write_bytes(data)
-                link.search.restore_from_dir(folder)
+                run.search.restore_from_dir(folder)
         if entries:
-            controller._requeue_restored_trials(controller._restore_trials({"trial_data": entries}), link.resume_config)
-        if link.resources_per_trial:
-            controller.update_pending_trial_resources(link.resources_per_trial)
+            self.requeue(controller._restore_trials({"trial_data": entries}))
+        if run.resources_per_trial:
+            controller.update_pending_trial_resources(run.resources_per_trial)
 
     def _failed_now(self) -> set[str]:
-        return {key for key, trial in self._link.trials.items() if trial.status == Trial.ERROR}
+        return {key for key, trial in self._run.trials.items() if trial.status == Trial.ERROR}
 
     def _state_files(self, folder: Path) -> dict[str, bytes]:
         return {
@@ -117,7 +125,7 @@ class Snapshot:
 
     def _clear_staging(self) -> None:
         """A resume downloads tuner.pkl and old snapshots, and each later sync could tear them in storage."""
-        stored = set(self._link.folder.files())
+        stored = set(self._run.folder.files())
         for path in self._staging().glob("*"):
             if path.suffix in (".json", ".pkl") and (path.name in stored or snapshots.STATE_FILE.fullmatch(path.name)):
                 path.unlink()

@@ -6,16 +6,17 @@ from numbers import Number
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray.tune import Trainable
 from ray.tune.experiment import Trial
 from ray.tune.result import DEBUG_METRICS
 from ray.tune.trainable import FunctionTrainable
 from ray.tune.utils.util import SafeFallbackEncoder
 
+from raytrack.engine.rows import Row, step_of
 from raytrack.metrics.shape import flatten
 from raytrack.store.folder import Folder
 from raytrack.store.plain_ray import RESULTS
-from raytrack.store.trial_log import Row, step_of
 
 PLAN = "raytrack_plan"
 
@@ -65,12 +66,27 @@ def changed(controller: Any, trial: Trial) -> None:
     controller._mark_trial_to_checkpoint(trial)
 
 
+def is_function(trial: Trial) -> bool:
+    return issubclass(trial.get_trainable_cls(), FunctionTrainable)
+
+
+def sees_file(trial: Trial, path: str) -> bool:
+    """Whether the trial's actor finds a file in storage. True if the actor does not answer, which Ray deals with."""
+
+    def look(trainable: Any) -> bool:
+        return bool(trainable._storage.storage_filesystem.get_file_info(path).is_file)
+
+    try:
+        return bool(ray.get(trial.temporary_state.ray_actor.__ray_call__.remote(look), timeout=60))
+    except ray.exceptions.RayError:
+        return True
+
+
 def can_pause(trial: Trial, result: Row) -> bool:
     """Whether a pause now would lose nothing. Ray cannot make a function save: it takes what was reported."""
-    trainable = trial.get_trainable_cls()
-    if issubclass(trainable, FunctionTrainable):
+    if is_function(trial):
         return bool(result.get("should_checkpoint"))
-    return trainable.save_checkpoint is not Trainable.save_checkpoint
+    return trial.get_trainable_cls().save_checkpoint is not Trainable.save_checkpoint
 
 
 def catch_up(trial: Trial, rows: list[Row]) -> None:

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
@@ -12,14 +13,17 @@ import click
 from rich.live import Live
 
 from raytrack._log import printable
-from raytrack.cli import budget, terminal
+from raytrack.cli import terminal
 from raytrack.cli.leaderboard import leaderboard, ranking
 from raytrack.cli.phases import phases
 from raytrack.cli.terminal import show, show_json
 from raytrack.metrics.lookup import suggest
 from raytrack.policy.retention import Retention
-from raytrack.store import snapshots
-from raytrack.store.experiment import Experiment, load
+from raytrack.store import budget, format, snapshots
+from raytrack.store.experiment import load, open_sweep
+from raytrack.store.lease import Lease, LeaseHeld, LeaseLost
+from raytrack.store.location import locate
+from raytrack.store.stored_sweep import StoredSweep
 from raytrack.store.stored_trial import StoredTrial
 
 _COUNT = click.IntRange(min=1)
@@ -39,7 +43,7 @@ class _OneLineErrors(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, LeaseHeld, LeaseLost) as error:
             raise click.ClickException(printable(error)) from error
 
 
@@ -67,7 +71,7 @@ def status(
     """Show the leaderboard and the time left for the sweep."""
     if watch and as_json:
         raise click.UsageError("--watch draws a table, and cannot be combined with --json")
-    board = leaderboard(load(path), metric, mode)
+    board = leaderboard(StoredSweep.for_leaderboard(locate(path), metric), metric, mode)
     if as_json:
         trials = [{k: v for k, v in asdict(entry).items() if k != "curve"} for entry in board.trials[:top]]
         show_json(replace(board, trials=trials))  # type: ignore[arg-type]
@@ -76,7 +80,7 @@ def status(
             while not board.finished:
                 live.refresh()
                 time.sleep(interval)
-                board = leaderboard(load(path), metric, mode)
+                board = leaderboard(StoredSweep.for_leaderboard(locate(path), metric), metric, mode)
                 live.update(terminal.status(board, top))
     else:
         show(terminal.status(board, top))
@@ -88,15 +92,15 @@ def status(
 @json_option
 def best(path: str, metric: str | None, mode: str | None, as_json: bool) -> None:
     """Print the path of the best checkpoint, for scripts."""
-    experiment = load(path)
-    metric, mode = ranking(experiment, metric, mode)
-    winner = experiment.best(metric, mode)
+    sweep = open_sweep(path)
+    objective = ranking(sweep, metric, mode)
+    winner = sweep.best(objective)
     where = winner.path
     if "://" in path and not path.startswith("file:"):
         where = f"{path.partition('://')[0]}://{where}" + "".join(path.partition("?")[1:])
     if as_json:
         details = {"trial_id": winner.trial_id, "step": winner.step, "config": winner.config}
-        show_json({"path": where, "metric": metric, "score": winner.score(metric), **details})
+        show_json({"path": where, "metric": objective.metric, "score": objective.score(winner.metrics), **details})
     else:
         # A script needs the exact path, and a terminal must not obey it.
         click.echo(printable(where) if sys.stdout.isatty() else where, color=True)
@@ -108,12 +112,13 @@ def best(path: str, metric: str | None, mode: str | None, as_json: bool) -> None
 @json_option
 def checkpoints(path: str, metric: str | None, as_json: bool) -> None:
     """List the checkpoints with their score, size and why each is kept."""
-    experiment = load(path)
+    sweep = open_sweep(path)
+    objective = sweep.objectives.choose(metric)
     if metric is not None:
-        experiment.best(metric)
-    found = budget.holdings(experiment, experiment._retention, metric or experiment._session.get("metric"))
+        sweep.best(objective)
+    found = budget.holdings(sweep, sweep.retention, objective.metric)
     for one in found:
-        one.why = one.why or "in use by an evaluator or a clone, or its score's name is unreported"
+        one.why = one.why or "PBT offers it for cloning, or no report has had the score's name"
     if as_json:
         show_json(found)
     else:
@@ -126,17 +131,18 @@ def checkpoints(path: str, metric: str | None, as_json: bool) -> None:
 @json_option
 def why(path: str, trial: str, as_json: bool) -> None:
     """Show the decisions on TRIAL (an id, or the end of one), with cutoff and peers."""
-    log = _trial(load(path), trial).log
+    state = _trial(open_sweep(path), trial).state
     if as_json:
-        show_json({"trial_id": log.trial_id, "state": log.state, "decisions": log.decisions})
+        decisions = list(map(format.as_dict, state.decisions))
+        show_json({"trial_id": state.trial_id, "state": state.state, "decisions": decisions})
         return
-    show(f"Trial {log.trial_id} is {log.state}." + ("" if log.decisions else " No decision on it is recorded."))
-    for event in log.decisions:
-        at = "" if event.get("t") is None else f" at {event['t']:g}"
-        cutoff = "" if event.get("cutoff") is None else f" Cutoff: {event['cutoff']:.4g}."
-        show(f"{event['action'].capitalize()}{at}: {event['reason']}.{cutoff}")
-        if event["peers"] and event is log.decisions[-1]:
-            show(terminal.table(["peer", "score at the rung"], event["peers"].items()))
+    show(f"Trial {state.trial_id} is {state.state}." + ("" if state.decisions else " No decision on it is recorded."))
+    for decision in state.decisions:
+        at = "" if decision.t is None else f" at {decision.t:g}"
+        cutoff = "" if decision.cutoff is None else f" Cutoff: {decision.cutoff:.4g}."
+        show(f"{decision.action.capitalize()}{at}: {decision.reason}.{cutoff}")
+        if decision.peers and decision is state.decisions[-1]:
+            show(terminal.table(["peer", "score at the rung"], decision.peers.items()))
 
 
 @main.command()
@@ -145,8 +151,8 @@ def why(path: str, trial: str, as_json: bool) -> None:
 @json_option
 def timing(path: str, trial: str | None, as_json: bool) -> None:
     """Show each trial's phases, waits and slow rank."""
-    experiment = load(path)
-    found = [phase for one in ([_trial(experiment, trial)] if trial else experiment._trials) for phase in phases(one)]
+    sweep = open_sweep(path)
+    found = [phase for one in ([_trial(sweep, trial)] if trial else sweep.trials) for phase in phases(one)]
     if as_json:
         show_json([asdict(phase) | {"slow_rank": phase.slow_rank} for phase in found])
     elif not found:
@@ -178,20 +184,28 @@ def prune(
     """Apply a smaller budget to a finished sweep."""
     if (keep is None) == (keep_overall is None):
         raise click.UsageError("give one of --keep and --keep-overall")
-    experiment = load(path)
-    if not experiment._finished or snapshots.ran_without_raytrack(experiment._folder):
-        raise ValueError(f"{experiment.path} did not run to its end with TrackingCallback; resume it with that first")
-    experiment.best(ranking(experiment, metric, mode)[0])  # Nothing is deleted by a name that scores nothing.
-    metric, mode = ranking(experiment, metric, mode, guess=False)
-    found = budget.holdings(experiment, Retention(metric, mode, keep, keep_overall))
-    doomed = [one for one in found if one.why is None]
-    if delete:
-        budget.delete(experiment, doomed)
+    sweep = open_sweep(path)
+    with ExitStack() as held:
+        if delete and sweep.tracked:
+            lease = held.enter_context(Lease(sweep.folder, "raytrack prune"))
+            sweep = open_sweep(path)
+        if not sweep.finished or snapshots.ran_without_raytrack(sweep.folder) or not sweep.tracked:
+            raise ValueError(
+                f"{sweep.folder.path} did not run to its end with TrackingCallback; resume it with that first"
+            )
+        budget.refuse_twins(sweep)
+        sweep.best(ranking(sweep, metric, mode))  # Nothing is deleted by a name that scores nothing.
+        objective = ranking(sweep, metric, mode, guess=False)
+        found = budget.holdings(sweep, Retention(objective, keep, keep_overall))
+        doomed = [one for one in found if one.why is None]
+        if delete:
+            budget.delete(sweep, doomed, lease)
     if as_json:
         show_json({"dry_run": not delete, "delete": doomed, "keep": [one for one in found if one.why]})
         return
     verb, hint = ("Deleted", "") if delete else ("Would delete", " Add --delete to do it.")
-    show(_holdings_table(found), f"{verb} {len(doomed)} of {len(found)}, {_total(doomed)}, by {metric} ({mode}).{hint}")
+    by = f"by {objective.metric} ({objective.mode})"
+    show(_holdings_table(found), f"{verb} {len(doomed)} of {len(found)}, {_total(doomed)}, {by}.{hint}")
 
 
 @main.command()
@@ -202,8 +216,21 @@ def report(path: str, metric: str | None, mode: str | None, output: str) -> None
     """Write one self-contained HTML page."""
     from raytrack.cli.page import render
 
-    Path(output).write_bytes(render(load(path), metric, mode))
+    Path(output).write_bytes(render(open_sweep(path), metric, mode))
     show(f"Wrote {output}")
+
+
+@main.command()
+@experiment_argument
+@json_option
+def verify(path: str, as_json: bool) -> None:
+    """Check each kept checkpoint against its manifest. Exits with 1 if there is a problem."""
+    problems = load(path).verify()
+    if as_json:
+        show_json(problems)
+    else:
+        show(*map(str, problems), f"Problems: {len(problems)}." if problems else "Every checkpoint is whole.")
+    sys.exit(1 if problems else 0)
 
 
 @main.command()
@@ -222,24 +249,24 @@ def recover(path: str) -> None:
 def demo(storage_path: str, name: str | None, workers: int | None, steps: int) -> None:
     """Sweep GRPO on a small transformer, in a minute or two."""
     from raytrack.cli.page import render
-    from raytrack.demo import sweep
+    from raytrack.demo.sweep import run
 
     name = name or f"raytrack-demo-{datetime.now():%Y%m%d-%H%M%S}"
     if "://" not in storage_path:
         storage_path = str(Path(storage_path).expanduser().resolve())
     show(f"Teaching a small transformer to sort digits by GRPO. Results go to {storage_path}/{name}")
-    experiment, winner = sweep.run(storage_path, name, workers or 0, steps, click.echo)
-    experiment._folder.write("report.html", render(experiment))
-    show("", terminal.status(leaderboard(experiment)), "", f"Winner on fresh rollouts: {winner}")
-    show(f"Report: {experiment.path}/report.html", f"Best checkpoint: {winner.checkpoint.path}")
+    sweep, winner = run(storage_path, name, workers or 0, steps, click.echo)
+    sweep.folder.write("report.html", render(sweep))
+    show("", terminal.status(leaderboard(sweep)), "", f"Winner on fresh rollouts: {winner}")
+    show(f"Report: {sweep.folder.path}/report.html", f"Best checkpoint: {winner.checkpoint.path}")
 
 
-def _trial(experiment: Experiment, wanted: str) -> StoredTrial:
-    by_id = {trial.log.trial_id: trial for trial in experiment._trials}
+def _trial(sweep: StoredSweep, wanted: str) -> StoredTrial:
+    by_id = {trial.state.trial_id: trial for trial in sweep.trials}
     found = (
         [wanted]
         if wanted in by_id
-        else [key for key, t in by_id.items() if key.endswith(wanted) or t.log.name == wanted]
+        else [key for key, t in by_id.items() if key.endswith(wanted) or t.state.name == wanted]
     )
     if len(found) != 1:
         raise ValueError(f"{wanted!r} names {len(found) or 'no'} trials. {suggest(wanted, found or by_id)}")

@@ -6,25 +6,22 @@ from raytrack._log import printable
 from raytrack.cli import charts, terminal
 from raytrack.cli.leaderboard import leaderboard
 from raytrack.cli.phases import phases
-from raytrack.store.experiment import Experiment
-from raytrack.store.journal import Journal
-from raytrack.store.location import FINALISTS, SWEEP
+from raytrack.store.stored_sweep import StoredSweep
 
 
-def render(experiment: Experiment, metric: str | None = None, mode: str | None = None) -> bytes:
-    board = leaderboard(experiment, metric, mode)
+def render(sweep: StoredSweep, metric: str | None = None, mode: str | None = None) -> bytes:
+    board = leaderboard(sweep, metric, mode)
     parameters = list(dict.fromkeys(name for entry in board.trials for name in entry.config))
-    timed = [phase for trial in experiment._trials for phase in phases(trial)]
-    played = Journal(experiment._folder / SWEEP / FINALISTS).read().events
+    timed = [phase for trial in sweep.trials for phase in phases(trial)]
     environment = Environment(loader=PackageLoader("raytrack.cli", ""), autoescape=True, trim_blocks=True)
     environment.filters |= {"cell": lambda value: printable(terminal.cell(value)), "point": terminal.point}
     page = environment.get_template("report.html.jinja").render(
-        title=experiment._folder.name,
+        title=sweep.folder.name,
         board=board,
         headline=terminal.headline(board),
         colour=charts.colour,
         parameters=parameters,
-        finalists=[event for event in played if event["round"] == played[-1]["round"]],
+        finalists=sweep.finalists[-1] if sweep.finalists else [],
         curves=charts.curves(board),
         scatters=[charts.against(name, board) for name in parameters[: charts.MOST_PARAMETERS]],
         time_spent=charts.time_spent(timed) if timed else None,

@@ -82,7 +82,7 @@ def headline(board: Leaderboard) -> str:
     if early := sum(entry.stopped_early and entry.state == "finished" for entry in board.trials):
         counts["finished"] += f" ({early} stopped early)"
     states = ", ".join(counts.values()) or "no trials yet"
-    if board.finished or not board.states.keys() - {"finished", "failed"}:
+    if board.finished or not board.states.keys() - {"finished", "failed", "replaced"}:
         return f"{states}."
     return f"{states}. Time left: {'not known yet' if board.seconds_left is None else duration(board.seconds_left)}."
 

@@ -2,28 +2,28 @@
 
 from statistics import fmean
 
+from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
 from raytrack.policy.forecast import halving_work_left, seconds_left
-from raytrack.store.experiment import Experiment
-from raytrack.store.trial_log import Row
+from raytrack.store.stored_sweep import StoredSweep
 from raytrack.timing.estimator import UNITS
 
 _ENDLESS = 10**6  # num_samples=-1
 
 
-def time_left(experiment: Experiment) -> float | None:
+def time_left(sweep: StoredSweep) -> float | None:
     """Seconds, with as many trials at once as are running now; ``None`` while there is nothing to go on."""
-    logs = [trial.log for trial in experiment._trials]
-    unstarted = max(0, experiment._session.get("trials", 0) - len(logs))
-    if not experiment._session or unstarted > _ENDLESS:
+    trials = [trial.state for trial in sweep.trials if trial.state.state != "replaced"]
+    unstarted = max(0, sweep.session.trials - len(trials))
+    if not sweep.tracked or unstarted > _ENDLESS:
         return None
-    alive = [log.last_row or {} for log in logs if log.state not in ("finished", "failed")] + [{}] * unstarted
-    ended = [log.last_row for log in logs if log.state == "finished" and log.last_row]
-    slots = sum(log.state == "running" for log in logs)
+    alive = [trial.last_row or {} for trial in trials if trial.state not in ("finished", "failed")] + [{}] * unstarted
+    ended = [trial.last_row for trial in trials if trial.state == "finished" and trial.last_row]
+    slots = sum(trial.state == "running" for trial in trials)
     if not alive:
         return 0.0
 
-    scheduler = experiment._session["scheduler"]
+    scheduler = sweep.session.scheduler
     if "rungs" in scheduler:
         alive_at, ended_at = ([score(scheduler["time_attr"], row) or 0.0 for row in rows] for rows in (alive, ended))
         if not (trained := sum(alive_at) + sum(ended_at)):

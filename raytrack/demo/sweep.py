@@ -15,6 +15,7 @@ from ray.train import ScalingConfig
 import raytrack
 from raytrack.demo import grpo
 from raytrack.store import snapshots
+from raytrack.store.experiment import open_sweep
 from raytrack.store.folder import Folder
 
 METRIC = "val/pass_k"
@@ -36,7 +37,7 @@ class Progress(tune.Callback):
 
 
 def run(storage_path: str, name: str, workers: int, steps: int, say: Callable[[str], None]) -> tuple[Any, Any]:
-    """Return the experiment and the winner among its finalists. An experiment of this name is resumed."""
+    """Return the sweep and the winner among its finalists. An experiment of this name is resumed."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # The new output prints its banners even with verbose=0.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -69,8 +70,8 @@ def run(storage_path: str, name: str, workers: int, steps: int, say: Callable[[s
         resume=bool(snapshots.sessions(Folder(filesystem, path))),
         verbose=0,
     )
-    experiment = raytrack.load(analysis)
-    if not experiment._finished:
+    if not open_sweep(analysis).finished:
         raise KeyboardInterrupt
     say("Validating the best checkpoints again, on fresh rollouts.")
-    return experiment, raytrack.revalidate(experiment, grpo.fresh_rollouts, METRIC, resources=resources)
+    winner = raytrack.revalidate(analysis, grpo.fresh_rollouts, METRIC, resources=resources)
+    return open_sweep(analysis), winner

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from numbers import Real
 from typing import NamedTuple
 
-from raytrack.policy.retention import rank
+from raytrack.policy.objective import rank
 from raytrack.policy.stopping import Decision
 
 _PEERS_SHOWN = 32
@@ -93,11 +93,11 @@ class Ladder:
             self._waiting[trial] = later
 
     def decide(
-        self, alive: Collection[str], unborn: int = 0, failed: Collection[str] = ()
+        self, alive: Collection[str], unmade: int = 0, failed: Collection[str] = ()
     ) -> dict[str, list[Decision]]:
         """Give every verdict that is certain.
 
-        ``alive`` can still report, ``unborn`` are yet to be made, and ``failed`` take no place from the others.
+        ``alive`` can still report, ``unmade`` are yet to be made, and ``failed`` take no place from the others.
         """
         verdicts: dict[str, list[Decision]] = {}
         for rung in self.rungs:
@@ -105,7 +105,7 @@ class Ladder:
             waiting = sorted(entries[t] for t, held in self._waiting.items() if held[0] == rung and t not in failed)
             if not waiting:
                 continue
-            to_come = unborn + sum(self._may_enter(trial, rung) for trial in alive)
+            to_come = unmade + sum(self._may_enter(trial, rung) for trial in alive)
             ranked = sorted(self._judged[rung] + waiting)
             places = quota(len(ranked) + to_come, self._factor)
             for entry in waiting:

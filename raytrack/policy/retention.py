@@ -1,59 +1,58 @@
-"""How checkpoints rank, and which of them stay."""
+"""Which checkpoints stay on account of their rank."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raytrack.metrics.checks import sign_of
-
-
-def rank(score: float | None, mode: str, saved_at: float = 0.0) -> tuple[bool, float, float]:
-    """A sort key that puts the best last. Unscored is worst in either mode, and ties go to the newer."""
-    return (False, 0.0, saved_at) if score is None else (True, sign_of(mode) * score, saved_at)
+from raytrack.policy.objective import Objective, rank
 
 
 class Candidate(NamedTuple):
-    trial_id: str
+    trial: str
     name: str
     score: float | None
     saved_at: float
     latest: bool = False
     finished: bool = False
-    pin: str | None = None
+    doubted: bool = False  # It may lack files, so it takes no place from one that does not.
 
 
 @dataclass(frozen=True)
 class Retention:
     """Keep the best ``per_trial`` of each trial, or the best ``overall`` of the sweep in their place."""
 
-    metric: str | None = None
-    mode: str = "max"
+    objective: Objective = field(default_factory=Objective)
     per_trial: int | None = None
     overall: int | None = None
 
     @property
-    def limited(self) -> bool:
-        return self.per_trial is not None or self.overall is not None
+    def limit(self) -> int | None:
+        return self.overall or self.per_trial
 
-    def ranked(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        """Best first."""
-        return sorted(candidates, key=lambda one: rank(one.score, self.mode, one.saved_at), reverse=True)
+    def placed(self, candidates: Iterable[Candidate]) -> dict[Candidate, int]:
+        """Those that rank within the limit, each with its place."""
+        places = {}
+        ahead: dict[str, tuple[int, int]] = {}  # In each scope: how many rank higher, and how many of them are sound.
+        for one in sorted(candidates, key=lambda one: rank(one.score, self.objective.mode, one.saved_at), reverse=True):
+            scope = "" if self.overall else one.trial
+            everything, sound = ahead.get(scope, (0, 0))
+            ahead[scope] = everything + 1, sound + (not one.doubted)
+            place = 1 + (everything if one.doubted else sound)
+            if self.limit is None or place <= self.limit:
+                places[one] = place
+        return places
 
     def keep(self, candidates: Iterable[Candidate]) -> dict[Candidate, str]:
         """The candidates that stay, each with the reason."""
+        candidates = list(candidates)
+        if self.limit is None:
+            return dict.fromkeys(candidates, "no limit is set")
         kept = {}
-        places: dict[str, int] = {}
-        limit = self.overall or self.per_trial
-        for one in self.ranked(candidates):
-            scope = "" if self.overall else one.trial_id
-            place = places[scope] = places.get(scope, 0) + 1
-            if limit is None:
-                kept[one] = "no limit is set"
-            elif place <= limit:
+        places = self.placed(candidates)
+        for one in candidates:
+            if one in places:
                 order = "newest" if one.score is None else "best"
-                kept[one] = f"{order} of {'the sweep' if self.overall else 'its trial'} ({place} of {limit})"
+                kept[one] = f"{order} of {'the sweep' if self.overall else 'its trial'} ({places[one]} of {self.limit})"
             elif one.latest and not (self.overall and one.finished):
                 kept[one] = "latest of its trial" if one.finished else "resume point"
-            elif one.pin:
-                kept[one] = one.pin
         return kept

@@ -6,9 +6,9 @@ from typing import Any
 
 from pyarrow.fs import FileSystem
 
+from raytrack.engine.trial import Checkpoint as Committed
 from raytrack.metrics.lookup import as_score, unflattened_lookup
 from raytrack.store.folder import Folder
-from raytrack.store.trial_log import Saved
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,6 @@ class TrackedCheckpoint:
         return as_score(unflattened_lookup(name, self.metrics, default=None))
 
 
-def tracked(trial: Folder, trial_id: str, saved: Saved) -> TrackedCheckpoint:
+def tracked(trial: Folder, trial_id: str, saved: Committed) -> TrackedCheckpoint:
     path = (trial / saved.name).path
     return TrackedCheckpoint(trial_id, saved.step, path, saved.metrics, saved.config, trial.filesystem)

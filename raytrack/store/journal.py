@@ -1,56 +1,71 @@
-"""An append-only log of events, stored as numbered records that never change."""
+"""An append-only log of events, stored as numbered records that never change.
 
+A writer's first record lies in the journal's folder, where an older raytrack finds it and refuses. Its further
+records lie in a folder of the same number, which one request can delete.
+"""
+
+import io
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 
-from raytrack.metrics import codec
-from raytrack.store import records
-from raytrack.store.folder import PARTIAL, Folder
-from raytrack.store.records import DamagedRecord, Event
+from raytrack._log import Once
+from raytrack.engine.events import Event, Reported, Scored, Started
+from raytrack.store import format
+from raytrack.store.folder import Folder
 
-_RECORD, _ARCHIVE, _SUMMARY = ".jsonl", ".archive.jsonl.zst", ".summary.jsonl"
-_FILE = re.compile(r"([0-9]{8})(\..+)")
+RECORD, ARCHIVE, SUMMARY = ".jsonl", ".archive.jsonl.zst", ".summary.jsonl"
+_FILE = re.compile(r"(?:[0-9]{8}/)?([0-9]{8})(\..+)")
+
+
+class File(NamedTuple):
+    number: int
+    suffix: str
+    name: str
+    size: int
 
 
 @dataclass
 class Contents:
     events: list[Event] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
-    added: list[Event] = field(default_factory=list)  # Those that came after the last compaction.
     last: int = 0
     brief: bool = False  # The events begin with a summary.
-    compacted: bool = False  # Nothing has been added since ``Journal.compact``.
+    rows_added: bool = False  # History has changed since the last compaction.
+    compacted: bool = False  # Compaction has nothing to do.
 
 
 class Journal:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, last: int = 0) -> None:
         self.folder = folder
-        self.last = 0
-        self._pending: list[bytes] = []
+        self.last = last
+        self._run: str | None = None
         self._created = False
+        self._once = Once()
 
-    @property
-    def pending(self) -> int:
-        return len(self._pending)
-
-    def add(self, event: Event) -> None:
-        self._pending.append(codec.dumps(event))
-
-    def commit(self) -> None:
-        """Store the added events as one record. If that raises, they are still there to commit."""
-        if not self._pending:
-            return
+    def append(self, events: Iterable[Event]) -> None:
+        """Store the events as one record. If that raises, the next call takes the same record's place."""
+        number = f"{self.last + 1:08d}"
+        folder = self.folder if self._run is None else self.folder / self._run
         if not self._created:
-            self.folder.create()
-            self._created = True
-        self.folder.write(f"{self.last + 1:08d}{_RECORD}", records.pack(self._pending))
-        self.last += 1
-        self._pending = []
+            folder.create()
+        folder.write(number + RECORD, format.record(map(self._line, events)))
+        self.last, self._created, self._run = self.last + 1, self._run is not None, self._run or number
+
+    def seal(self) -> int:
+        """The last record's number. Later records go elsewhere, so all up to it can be deleted meanwhile."""
+        self._run, self._created = None, False
+        return self.last
+
+    def files(self) -> list[File]:
+        matches = ((_FILE.fullmatch(name), size) for name, size in self.folder.sizes().items())
+        return sorted(File(int(match[1]), match[2], match[0], size) for match, size in matches if match)
 
     def read(self, brief: bool = False) -> Contents:
-        """Every event so far. ``brief`` may leave out what ``compact`` did not put in the summary."""
+        """Every event so far. ``brief`` may leave out what compaction did not put in the summary."""
         try:
             contents = self._read(brief)
         except FileNotFoundError:  # The sweep compacted this journal between the listing and a read.
@@ -58,52 +73,63 @@ class Journal:
         self.last = contents.last
         return contents
 
-    def compact(self, events: list[Event], summary: list[Event]) -> None:
-        """Replace all records by an archive of ``events``, with a ``summary`` for readers in a hurry."""
-        stream = pa.BufferOutputStream()
-        with pa.CompressedOutputStream(stream, "zstd") as compressed:
-            compressed.write(records.pack(map(codec.dumps, events)))
-        self.folder.write(f"{self.last:08d}{_ARCHIVE}", stream.getvalue().to_pybytes())
-        self.folder.write(f"{self.last:08d}{_SUMMARY}", records.pack(map(codec.dumps, summary)))
-        for number, suffix in self._files():
-            if number < self.last or suffix == _RECORD or suffix.endswith(PARTIAL):
-                self.folder.delete_file(f"{number:08d}{suffix}")
-
-    def _files(self) -> list[tuple[int, str]]:
-        return [(int(match[1]), match[2]) for name in self.folder.files() if (match := _FILE.fullmatch(name))]
+    def scan(self, files: list[File], contents: Contents, brief: bool = False) -> Iterator[tuple[bytes, list[Event]]]:
+        """Each whole record among ``files``, as stored and as events. Fills in all of ``contents`` but the events."""
+        whole = [file for file in files if file.suffix in (RECORD, ARCHIVE, SUMMARY)]
+        contents.last = whole[-1].number if whole else 0
+        base, data, skipped = self._base([f for f in whole if f.suffix == ARCHIVE or (brief and f.suffix == SUMMARY)])
+        covered = base.number if base else 0
+        if base:
+            contents.brief = base.suffix == SUMMARY
+            yield from self._records(base, data, contents.damage)
+        later = [file for file in whole if file.suffix == RECORD and file.number > covered]
+        for file, data in zip(later, self.folder.each(lambda file: self.folder.read(file.name), later), strict=True):
+            for body, events in self._records(file, data, contents.damage):
+                contents.rows_added |= any(isinstance(event, Started | Reported | Scored) for event in events)
+                yield body, events
+        # A torn archive matters only if the records that it was to replace are gone.
+        numbers = [file.number for file in later]
+        if numbers != list(range(covered + 1, contents.last + 1)):
+            gap = next(n for n, found in enumerate([*numbers, 0], covered + 1) if n != found)
+            contents.damage += skipped or [f"{gap:08d}{RECORD} is missing from {self.folder.path}"]
+        folded = [(file.number, file.suffix) for file in files if file.number <= covered]
+        contents.compacted = folded == [(covered, ARCHIVE), (covered, SUMMARY)] and not (skipped or contents.rows_added)
 
     def _read(self, brief: bool) -> Contents:
-        files = [(number, suffix) for number, suffix in self._files() if suffix in (_RECORD, _ARCHIVE, _SUMMARY)]
-        contents = Contents(last=max(files)[0] if files else 0)
-        covered, skipped = 0, []
-        for number, suffix in sorted(files, reverse=True):
-            if suffix == _ARCHIVE or (brief and suffix == _SUMMARY):
-                try:
-                    contents.events, covered = self._events(number, suffix), number
-                    contents.brief = suffix == _SUMMARY
-                    break
-                except DamagedRecord as error:
-                    skipped.append(str(error))
-        numbers = [number for number, suffix in files if suffix == _RECORD and number > covered]
-        for number in numbers:
-            try:
-                contents.added += self._events(number, _RECORD)
-            except DamagedRecord as error:
-                contents.damage.append(str(error))
-        contents.events += contents.added
-        # A torn archive matters only if the records that it was to replace are gone.
-        if len(numbers) < contents.last - covered:
-            gap = next(n for n, found in enumerate([*numbers, 0], covered + 1) if n != found)
-            contents.damage += skipped or [f"{self.folder.path}/{gap:08d}{_RECORD} is missing"]
-        contents.compacted = files == [(covered, _ARCHIVE), (covered, _SUMMARY)] and not skipped
+        contents = Contents()
+        for _, events in self.scan(self.files(), contents, brief):
+            contents.events += events
         return contents
 
-    def _events(self, number: int, suffix: str) -> list[Event]:
-        name = f"{number:08d}{suffix}"
-        data, where = self.folder.read(name), f"{self.folder.path}/{name}"
-        if suffix == _ARCHIVE:
+    def _base(self, candidates: list[File]) -> tuple[File | None, bytes, list[str]]:
+        """The newest summary or archive that is whole, and what is wrong with any newer."""
+        skipped: list[str] = []
+        for file in reversed(candidates):
+            data = self.folder.read(file.name)
             try:
-                data = pa.CompressedInputStream(pa.BufferReader(data), "zstd").read()
-            except OSError as error:
-                raise DamagedRecord(f"{where} is damaged ({error})") from None
-        return records.unpack(data, where)
+                for _ in format.bodies(opened(data, file.suffix), f"{self.folder.path}/{file.name}"):
+                    pass
+            except format.DamagedRecord as error:
+                skipped.append(str(error))
+            else:
+                return file, data, skipped
+        return None, b"", skipped
+
+    def _records(self, file: File, data: bytes, damage: list[str]) -> Iterator[tuple[bytes, list[Event]]]:
+        where = f"{self.folder.path}/{file.name}"
+        try:
+            for body in format.bodies(opened(data, file.suffix), where):
+                yield body, format.decode(body, where)
+        except format.DamagedRecord as error:
+            damage.append(str(error))
+
+    def _line(self, event: Event) -> bytes:
+        line, error = format.encode(event)
+        if error is not None:
+            self._once.warn("limits", f"In {self.folder.path}, {error}. It is stored as a short repr.")
+        return line
+
+
+def opened(data: bytes | IO[bytes], suffix: str) -> IO[bytes]:
+    stream = io.BytesIO(data) if isinstance(data, bytes) else data
+    return io.BufferedReader(pa.CompressedInputStream(stream, "zstd")) if suffix == ARCHIVE else stream

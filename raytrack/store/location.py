@@ -1,4 +1,4 @@
-"""Find an experiment's folder."""
+"""Where things are in an experiment's folder."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,7 @@ from pyarrow.fs import FileSystem, FileType, LocalFileSystem
 
 from raytrack.store.folder import Folder
 
+JOURNAL = "journal"  # In each trial's folder, and in the sweep's.
 SWEEP = "raytrack"  # The folder, beside the trials', for what belongs to the whole sweep.
 FINALISTS = "finalists"  # In it: a journal of its own, as the sweep may be writing to the other.
 

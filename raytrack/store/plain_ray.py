@@ -5,10 +5,12 @@ import time
 from collections.abc import Mapping
 
 from raytrack._log import logger
+from raytrack.engine import manifests
+from raytrack.engine.events import Committed, Event, Reported, Started
+from raytrack.engine.rows import CHECKPOINT_NAME, Row, index_of, step_of, without_config
+from raytrack.engine.trial import TrialState
 from raytrack.metrics.lookup import as_score
 from raytrack.store.folder import Folder
-from raytrack.store.records import CHECKPOINT_NAME, Event
-from raytrack.store.trial_log import Row, TrialLog, index_of, step_of, without_config
 
 RESULTS = "result.json"
 UNKNOWN = "adopted, and its score is unknown"
@@ -32,45 +34,44 @@ def read_results(folder: Folder) -> list[Row]:
 
 
 def events_for(
-    folder: Folder, log: TrialLog, rows: list[Row], in_snapshot: Mapping[str, Row], ran_since: bool = False
+    folder: Folder, state: TrialState, rows: list[Row], in_snapshot: Mapping[str, Row], ran_since: bool = False
 ) -> list[Event]:
-    """Events for the ``rows`` and checkpoint folders that ``log`` does not have.
+    """Events for the ``rows`` and checkpoint folders that ``state`` does not have.
 
     ``in_snapshot`` has the metrics of each checkpoint that Ray's snapshot names, where that can be read.
-    If plain Ray ``ran_since`` the log was written, it may have used a folder's name again.
+    If plain Ray ``ran_since`` the journal was written, it may have used a folder's name again.
     """
     known = {row["checkpoint_dir_name"]: row for row in rows if isinstance(row.get("checkpoint_dir_name"), str)}
     known = {name: row for name, row in {**known, **in_snapshot}.items() if CHECKPOINT_NAME.fullmatch(name)}
     present = checkpoint_folders(folder)
 
     def is_new(name: str) -> bool:
-        if (saved := log.saved.get(name)) is None:
-            return ran_since or name not in log.evicted
+        if (saved := state.checkpoints.get(name)) is None:
+            return ran_since or name not in state.discarded
         return ran_since and name in known and _origin(known[name]) != _origin(saved.metrics)
 
     events: list[Event] = []
-    config = log.config
-    previous = journalled = step_of(log.last_row) if log.last_row else None
+    config = state.config
+    previous = journalled = step_of(state.last_row) if state.last_row else None
     for row in rows:
         step = step_of(row)
         if journalled is not None and step <= journalled:
             continue
         if previous is None or step <= previous or row.get("config", config) != config:
             config = row["config"] if isinstance(row.get("config"), dict) else config
-            events.append({"event": "start", "step": step - 1, "config": config, "source": None, "time": _time(row)})
-        events.append({"event": "row", "metrics": without_config(row)})
+            events.append(Started(step - 1, config, _time(row)))
+        events.append(Reported(without_config(row)))
         previous = step
 
-    steps = {index_of(name): saved.step for name, saved in log.saved.items()}
+    steps = {index_of(name): saved.step for name, saved in state.checkpoints.items()}
     steps |= {index_of(name): step_of(row) for name, row in known.items()}
-    saved_at = max((saved.time for saved in log.saved.values()), default=0.0)
+    saved_at = max((saved.time for saved in state.checkpoints.values()), default=0.0)
     for name in filter(is_new, present):
         metrics = known.get(name, {"training_iteration": _likely_step(index_of(name), steps)})
         saved_at = max(_time(metrics), saved_at + 1e-6)
-        event: Event = {"event": "checkpoint", "name": name, "metrics": without_config(metrics), "time": saved_at}
-        if name not in known:
-            event |= {"protected": UNKNOWN, "resumable": looks_whole(folder, name, present, bool(steps))}
-        events.append(event)
+        protected = None if name in known else UNKNOWN
+        resumable = name in known or _looks_whole(folder, name, present, bool(steps))
+        events.append(Committed(name, without_config(metrics), saved_at, None, protected, resumable))
     return events
 
 
@@ -93,15 +94,11 @@ def _likely_step(index: int, steps: dict[int, int]) -> int:
     return round(second_step + (index - second) * max(1, (second_step - first_step) / (second - first)))
 
 
-def looks_whole(folder: Folder, name: str, present: list[str], others_were_saved: bool = False) -> bool:
+def _looks_whole(folder: Folder, name: str, present: list[str], others_were_saved: bool) -> bool:
     """Only the newest folder can have been cut short, and Ray deletes none until a newer one is whole."""
-    sizes = sorted((folder / name).sizes().values())
-    if not sizes or name != present[-1]:
-        return bool(sizes)
+    files = (folder / name).sizes()
+    if not files or name != present[-1]:
+        return bool(files)
     if len(present) == 1:
         return others_were_saved or index_of(name) > 0
-    earlier = sorted((folder / present[-2]).sizes().values())
-    # Small files vary with the numbers in them; a large one that shrank was cut short.
-    return len(sizes) >= len(earlier) and all(
-        size >= min(other, max(1, 0.99 * other - 64)) for size, other in zip(sizes[::-1], earlier[::-1], strict=False)
-    )
+    return manifests.about_as_large(files, (folder / present[-2]).sizes())

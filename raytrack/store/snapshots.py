@@ -13,14 +13,23 @@ from typing import Any
 from pyarrow.fs import FileSystem
 
 from raytrack._log import logger
+from raytrack.engine.events import SessionBegan
 from raytrack.store.folder import Folder
-from raytrack.store.location import SWEEP, locate
-from raytrack.store.trial_log import RAY_STATES
+from raytrack.store.journal import Journal
+from raytrack.store.lease import Lease
+from raytrack.store.location import JOURNAL, SWEEP, locate
 
 # Ray writes one of each for every session, and reads the newest of each kind.
 STATE_FILE = re.compile(
     r"(experiment_state|basic-variant-state|search_gen_state|searcher-state|callback-states)-([^/\\]+)\.(?:json|pkl)"
 )
+RAY_STATES = {
+    "PENDING": "queued",
+    "RUNNING": "running",
+    "PAUSED": "paused",
+    "TERMINATED": "finished",
+    "ERROR": "failed",
+}
 _COPY, _ADDITION = "snapshot", "added"
 
 
@@ -71,7 +80,10 @@ def sessions(experiment: Folder) -> list[str]:
 
 def ran_without_raytrack(experiment: Folder) -> bool:
     """Whether the newest snapshot is from a session that kept no journal."""
-    return max(sessions(experiment), default="") > max(map(_session, _newest_copy(experiment)), default="")
+    began = [
+        one.snapshot for one in Journal(experiment / SWEEP / JOURNAL).read().events if isinstance(one, SessionBegan)
+    ]
+    return max(sessions(experiment), default="") > max([*map(_session, _newest_copy(experiment)), *began], default="")
 
 
 def recover(path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) -> list[str]:
@@ -82,7 +94,8 @@ def recover(path: str | os.PathLike[str], *, filesystem: FileSystem | None = Non
     experiment = locate(path, filesystem)
     if not (sessions(experiment) or experiment.has(SWEEP)):
         raise FileNotFoundError(f"{experiment.path} is not an experiment's folder.")
-    return mend(experiment)
+    with Lease(experiment, "raytrack recover"):
+        return mend(experiment)
 
 
 def mend(experiment: Folder) -> list[str]:
@@ -92,7 +105,8 @@ def mend(experiment: Folder) -> list[str]:
         return []
     copy = _newest_copy(experiment)
     lost = set(map(_session, torn)) - set(map(_session, copy))
-    if not copy and not set(sessions(experiment)) - lost and has_progress(experiment):
+    journalled = bool(Journal(experiment / SWEEP / JOURNAL).files())
+    if not (copy or set(sessions(experiment)) - lost or journalled) and has_progress(experiment):
         raise ValueError(
             f"{experiment.path}/{torn[0]} is torn, and there is no earlier snapshot or copy to put in its place. "
             "Nothing was changed; raytrack.load still opens the results and checkpoints."
@@ -107,7 +121,12 @@ def mend(experiment: Folder) -> list[str]:
                 experiment.write(name, copy[name])
             else:
                 experiment.delete_file(name)
-    logger.warning(f"Recovered {experiment.path} from a torn {', '.join(torn)}.")
+    if lost:
+        logger.warning(
+            f"{', '.join(torn)} in {experiment.path} is torn and has no copy. It is set aside in {aside.path}."
+        )
+    else:
+        logger.warning(f"Recovered {experiment.path} from a torn {', '.join(torn)}.")
     return torn
 
 
@@ -171,7 +190,7 @@ def _whole(name: str, data: bytes) -> bool:
     try:
         if name.startswith("experiment_state"):
             json.loads(data)
-        elif data[:1] in (b"", b"\x80"):  # A searcher may save in a format of its own, which is taken on trust.
+        elif data[:1] == b"\x80" or not data.strip(b"\0"):  # A format of a searcher's own is taken on trust.
             for _ in pickletools.genops(data):  # Walks the opcodes and runs none.
                 pass
     except ValueError:

@@ -6,51 +6,79 @@ from functools import cached_property
 import pyarrow as pa
 
 from raytrack._log import logger
+from raytrack.engine import manifests
+from raytrack.engine.events import Event, FoundDamaged
+from raytrack.engine.history import rows_of
+from raytrack.engine.manifests import Files
+from raytrack.engine.pins import protect_if_damaged
+from raytrack.engine.rows import Row, step_of
+from raytrack.engine.trial import Checkpoint, TrialState
 from raytrack.store import plain_ray, table
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Contents, Journal
-from raytrack.store.records import Event
-from raytrack.store.trial_log import JOURNAL, Row, Saved, TrialLog, step_of
+from raytrack.store.location import JOURNAL
 
 
 class StoredTrial:
-    """``log`` may lack all rows but the last; ``whole`` has them all."""
+    """Made from the ``contents`` of its journal and its ``parquet`` where the caller has them, else from storage."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, contents: Contents | None = None, parquet: bytes | None = None) -> None:
         self.folder = folder
-        self._contents = self._read(brief=True)
-        self.damaged = bool(self._contents.damage)
-        self.tracked = bool(self._contents.events)
-        self.log = TrialLog(self._contents.events or self._plain_events())
-        self.log.trial_id = self.log.trial_id or (self.log.last_row or {}).get("trial_id") or folder.name
+        self.contents = contents or self._read(brief=True)
+        self.tracked = bool(self.contents.events)
+        self._parquet = parquet
+        self._events = self.contents.events or plain_ray.events_for(
+            folder, TrialState(), plain_ray.read_results(folder), {}
+        )
+        self.state = TrialState(self._events)
+        self.state.damage += self.contents.damage
+        self.state.trial_id = self.state.trial_id or (self.state.last_row or {}).get("trial_id") or folder.name
+        protect_if_damaged(self.state)
+        self._files: dict[str, Files] = {}
 
     @property
     def is_trial(self) -> bool:
-        return self.tracked or self.log.last_row is not None or bool(self.log.saved)
+        return self.tracked or self.state.last_row is not None or bool(self.state.checkpoints)
+
+    @property
+    def has_parquet(self) -> bool:
+        """Whether the Parquet file has all of the trial's history."""
+        return self.contents.brief and not self.contents.rows_added and self.state.last_row is not None
 
     @cached_property
-    def whole(self) -> TrialLog:
-        return TrialLog(self._read(brief=False).events) if self._contents.brief else self.log
+    def rows(self) -> list[Row]:
+        return rows_of(self._all_events())
 
-    @cached_property
-    def existing(self) -> list[Saved]:
-        present = set(plain_ray.checkpoint_folders(self.folder)) if self.log.saved else set()
-        return [saved for name, saved in self.log.saved.items() if name in present and saved.resumable]
+    def files(self, checkpoint: Checkpoint) -> Files:
+        """What storage holds of it. If that is not its manifest, it is marked as damaged."""
+        if checkpoint.name not in self._files:
+            found = self._files[checkpoint.name] = (self.folder / checkpoint.name).sizes()
+            if problem := manifests.damage(checkpoint.files, found):
+                self.state.apply(FoundDamaged(checkpoint.name, problem))
+        return self._files[checkpoint.name]
+
+    def is_whole(self, checkpoint: Checkpoint) -> bool:
+        news = checkpoint.name not in self._files
+        if self.files(checkpoint) and checkpoint.damage and news:
+            logger.warning(f"{self.folder.path}/{checkpoint.name} is damaged, and is left out: {checkpoint.damage}.")
+        return checkpoint.usable
 
     def history(self, columns: Sequence[str] | None = None) -> pa.Table:
-        stale = any(event["event"] in ("start", "row", "evaluation") for event in self._contents.added)
-        if self._contents.brief and not stale and self.log.last_row is not None:
+        if self.has_parquet:
             try:
-                return table.read(self.folder, columns)
+                return table.read(self._parquet or self.folder.read(table.HISTORY), columns)
             except (OSError, pa.ArrowException) as error:
                 logger.warning(f"Reading the journal in place of {self.folder.path}/{table.HISTORY}: {error}")
-        return self._table(self.whole.rows, columns)
+        return self._table(rows_of(self._all_events()), columns)
 
     def superseded(self, columns: Sequence[str] | None = None) -> pa.Table:
-        return self._table(sorted(self.whole.superseded, key=step_of), columns)
+        return self._table(sorted(rows_of(self._all_events(), superseded=True), key=step_of), columns)
+
+    def _all_events(self) -> list[Event]:
+        return self._read(brief=False).events if self.contents.brief else self._events
 
     def _table(self, rows: list[Row], columns: Sequence[str] | None) -> pa.Table:
-        found = table.from_rows(self.log.trial_id, rows)
+        found = table.from_rows(self.state.trial_id, rows)
         return found if columns is None else found.select(table.chosen(found.column_names, columns))
 
     def _read(self, brief: bool) -> Contents:
@@ -58,7 +86,3 @@ class StoredTrial:
         for problem in contents.damage:
             logger.warning(f"{problem}. It is skipped.")
         return contents
-
-    def _plain_events(self) -> list[Event]:
-        rows = plain_ray.read_results(self.folder)
-        return plain_ray.events_for(self.folder, TrialLog(), rows, {})

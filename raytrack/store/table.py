@@ -2,19 +2,25 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raytrack.engine.rows import Row
 from raytrack.metrics.shape import flatten
 from raytrack.store.folder import Folder
-from raytrack.store.trial_log import Row
 
 HISTORY = "history.parquet"
 KEYS = ("trial_id", "training_iteration")
+IN_MEMORY = 8 * 2**20  # A larger file is put together on local disk.
+_CHUNK_VALUES = 200_000
+# Dictionaries and statistics cost more than they save on a column of a few thousand floats.
+_OPTIONS = {"use_dictionary": False, "write_statistics": False, "store_schema": False}
 
 
 def from_rows(trial_id: str, rows: Sequence[Row]) -> pa.Table:
@@ -26,15 +32,44 @@ def from_rows(trial_id: str, rows: Sequence[Row]) -> pa.Table:
     return pa.table({KEYS[0]: pa.array([trial_id] * len(rows), pa.string()), **columns})
 
 
-def write(folder: Folder, table: pa.Table) -> None:
+def write(folder: Folder, trial_id: str, rows: Iterable[Row]) -> None:
+    """A later row can add a column or widen one, so the chunks are set aside until the last is known."""
+    with SpooledTemporaryFile(IN_MEMORY) as aside, SpooledTemporaryFile(IN_MEMORY) as file:
+        chunks = _chunks(trial_id, iter(rows))
+        first = next(chunks)
+        sizes, shapes = [], [first.schema.empty_table()]
+        for chunk in chunks:
+            sizes.append(aside.write(to_parquet(chunk)))
+            shapes.append(chunk.schema.empty_table())
+        if sizes:
+            aside.seek(0)
+            shape = join(shapes)
+            with pq.ParquetWriter(file, shape.schema, **_OPTIONS) as writer:
+                writer.write_table(join([shape, first]).cast(shape.schema))
+                for size in sizes:
+                    writer.write_table(join([shape, read(aside.read(size), None)]).cast(shape.schema))
+        else:
+            file.write(to_parquet(first))
+        file.seek(0)
+        folder.write(HISTORY, file)
+
+
+def _chunks(trial_id: str, rows: Iterator[Row]) -> Iterator[pa.Table]:
+    count = 512
+    while chunk := list(islice(rows, count)):
+        table = from_rows(trial_id, chunk)
+        count = max(16, _CHUNK_VALUES // table.num_columns)
+        yield table
+
+
+def to_parquet(table: pa.Table) -> bytes:
     stream = pa.BufferOutputStream()
-    # Dictionaries and statistics cost more than they save on a column of a few thousand floats.
-    pq.write_table(table, stream, use_dictionary=False, write_statistics=False, store_schema=False)
-    folder.write(HISTORY, stream.getvalue().to_pybytes())
+    pq.write_table(table, stream, **_OPTIONS)
+    return bytes(stream.getvalue().to_pybytes())
 
 
-def read(folder: Folder, columns: Sequence[str] | None) -> pa.Table:
-    file = pq.ParquetFile(pa.BufferReader(folder.read(HISTORY)))
+def read(data: bytes, columns: Sequence[str] | None) -> pa.Table:
+    file = pq.ParquetFile(pa.BufferReader(data))
     return file.read(None if columns is None else chosen(file.schema_arrow.names, columns), use_threads=False)
 
 

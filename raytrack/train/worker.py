@@ -10,7 +10,7 @@ from ray.train import Checkpoint
 
 from raytrack import _ranks, session
 from raytrack._ray import workers
-from raytrack.store.trial_log import checkpoint_name
+from raytrack.engine.rows import checkpoint_name
 from raytrack.train.hub import WINDOW
 
 

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import ray
 from ray.tune import Callback, Tuner
 from ray.tune.experiment import Trial
 
 from raytrack._ray import workers
-from raytrack._ray.link import callbacks_of, require_link
+from raytrack._ray.run import callbacks_of, require_run
 from raytrack.metrics.checks import whole_number
+from raytrack.store.lease import Lease
 from raytrack.tune.evaluators import Evaluator, as_evaluators
-from raytrack.tune.sweep import Sweep
+from raytrack.tune.tracker import Tracker
 
 
 class TrackingCallback(Callback):
@@ -24,7 +26,7 @@ class TrackingCallback(Callback):
         evaluators: Functions, or ``Evaluator`` objects, that score each checkpoint while training goes on.
     """
 
-    _sweep: Sweep
+    _tracker: Tracker
 
     def __init__(
         self, keep_overall: int | None = None, evaluators: Iterable[Evaluator | Callable[..., Any]] = ()
@@ -33,34 +35,39 @@ class TrackingCallback(Callback):
         self._evaluators = as_evaluators(evaluators if isinstance(evaluators, Iterable) else [evaluators])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_sweep"}
+        return {name: value for name, value in vars(self).items() if name != "_tracker"}
 
     def setup(self, **info: Any) -> None:
-        link = require_link()
-        if link.sweep is not None:
+        run = require_run()
+        if run.tracker is not None:
             raise ValueError("a sweep takes one TrackingCallback, and this one has two")
-        self._sweep = Sweep(link, self._keep_overall, self._evaluators)
+        lease = Lease(run.folder, "the driver of a sweep", run.is_running).acquire()
+        try:
+            self._tracker = Tracker(run, lease, self._keep_overall, self._evaluators)
+        except BaseException:
+            lease.release()
+            raise
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        self._sweep.start(trial)
+        self._tracker.started(trial)
 
     def on_trial_result(self, iteration: int, trials: list[Trial], trial: Trial, result: Any, **info: Any) -> None:
-        self._sweep.result(trial, result)
+        self._tracker.reported(trial, result)
 
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        self._sweep.saved(trial)
+        self._tracker.saved(trial)
 
     def on_trial_complete(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        self._sweep.completed(trial)
+        self._tracker.completed(trial)
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         workers.release_placement_group(trial.trial_id)
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
-        self._sweep.step()
+        self._tracker.step()
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
-        self._sweep.finish()
+        self._tracker.finish()
 
 
 def restore(path: str, trainable: Any, *, callback: TrackingCallback | None = None, **options: Any) -> Tuner:
@@ -68,6 +75,11 @@ def restore(path: str, trainable: Any, *, callback: TrackingCallback | None = No
 
     ``callback`` replaces the one that the experiment has, if any. ``options`` go to ``Tuner.restore``.
     """
+    if ray.util.client.ray.is_connected():
+        raise RuntimeError(
+            "raytrack.restore cannot add its callback through Ray Client (ray://). Run the script on the cluster, as "
+            "with `ray job submit`. An experiment that was begun with the callback needs only Tuner.restore."
+        )
     tuner = Tuner.restore(str(path), trainable, **options)
     callbacks = callbacks_of(tuner)
     own = next((one for one in callbacks if isinstance(one, TrackingCallback)), None)

@@ -9,11 +9,14 @@ from typing import Any
 import ray
 
 from raytrack._log import Once, logger
+from raytrack.engine.events import Scored
+from raytrack.engine.rows import Row, step_of
+from raytrack.engine.sweep import Engine
+from raytrack.engine.trial import Checkpoint
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.plain import plain
 from raytrack.store.checkpoint import TrackedCheckpoint, tracked
-from raytrack.store.ledger import Ledger
-from raytrack.store.trial_log import Row, Saved, step_of
+from raytrack.store.folder import Folder
 from raytrack.tune import tasks
 
 
@@ -55,17 +58,19 @@ class _Lane:
     """One evaluator's work for one trial."""
 
     evaluator: Evaluator
-    ledger: Ledger
-    waiting: deque[Saved] = field(default_factory=deque)
-    running: tuple[Saved, Any] | None = None
+    key: str
+    waiting: deque[Checkpoint] = field(default_factory=deque)
+    running: tuple[Checkpoint, Any] | None = None
 
 
 class Evaluations:
-    """What is pending is derived from the journal: a kept checkpoint with no evaluation event."""
+    """What is pending is derived from the journal: a kept checkpoint that an evaluator has not scored."""
 
-    def __init__(self, evaluators: list[Evaluator]) -> None:
+    def __init__(self, evaluators: list[Evaluator], engine: Engine, experiment: Folder) -> None:
         self._evaluators = evaluators
-        self._lanes: dict[tuple[Ledger, str], _Lane] = {}
+        self._engine = engine
+        self._experiment = experiment
+        self._lanes: dict[tuple[str, str], _Lane] = {}
         self._once = Once()
         self._answered: set[str] = set()
         self.check_feasible()
@@ -81,47 +86,46 @@ class Evaluations:
         for evaluator in self._evaluators:
             tasks.check_feasible(f"The evaluator {evaluator.name!r}", {"CPU": 1, **evaluator.resources})
 
-    def busy_with(self, ledger: Ledger) -> bool:
-        return any((ledger, evaluator.name) in self._lanes for evaluator in self._evaluators)
+    def busy_with(self, key: str) -> bool:
+        return any((key, evaluator.name) in self._lanes for evaluator in self._evaluators)
 
-    def pins(self) -> Iterator[str]:
-        for lane in self._lanes.values():
-            for saved in (*lane.waiting, *(lane.running or ())[:1]):
-                yield (lane.ledger.folder / saved.name).path
-
-    def add(self, ledger: Ledger, saved: Saved) -> None:
+    def add(self, key: str, checkpoint: Checkpoint) -> None:
+        awaited = self._engine.pins.awaited(checkpoint)
         for evaluator in self._evaluators:
-            if evaluator.name in saved.evaluated or not saved.resumable:
+            if evaluator.name not in awaited:
                 continue
-            lane = self._lanes.setdefault((ledger, evaluator.name), _Lane(evaluator, ledger))
-            lane.waiting.append(saved)
+            lane = self._lanes.setdefault((key, evaluator.name), _Lane(evaluator, key))
+            lane.waiting.append(checkpoint)
             if len(lane.waiting) > evaluator.max_backlog + (lane.running is None):
-                _record(lane, lane.waiting.popleft(), {}, "skipped: the backlog was full")
+                skipped = Scored(lane.waiting.popleft().name, evaluator.name, {}, "skipped: the backlog was full")
+                self._engine.record(key, skipped)
                 self._once.warn(
                     evaluator.name,
                     f"The evaluator {evaluator.name!r} is more than {evaluator.max_backlog} checkpoints behind a "
                     "trial, and skips the oldest. Leave it free resources, or raise its max_backlog.",
                 )
 
-    def poll(self, timeout: float = 0) -> Iterator[tuple[Ledger, Saved, Row]]:
-        """Start what can start, and record and yield what has finished. A failure yields no metrics."""
+    def poll(self, timeout: float = 0) -> Iterator[tuple[str, Checkpoint, Scored]]:
+        """Start what can start, and record and yield what has finished. A failure has no metrics."""
         running = {}
-        for key, lane in self._lanes.items():
+        for name, lane in self._lanes.items():
             if lane.running is None:
-                saved = lane.waiting.popleft()
-                checkpoint = tracked(lane.ledger.folder, lane.ledger.log.trial_id, saved)
+                checkpoint = lane.waiting.popleft()
+                argument = tracked(self._experiment / lane.key, self._engine[lane.key].trial_id, checkpoint)
                 function = partial(_evaluate, lane.evaluator.function)
-                lane.running = saved, tasks.submit(function, lane.evaluator.resources, checkpoint)
-            running[lane.running[1]] = key
+                lane.running = checkpoint, tasks.submit(function, lane.evaluator.resources, argument)
+            running[lane.running[1]] = name
         for task in ray.wait(list(running), num_returns=len(running), timeout=timeout)[0]:
             lane = self._lanes[running[task]]
             assert lane.running is not None
-            saved, lane.running = lane.running[0], None
+            checkpoint, lane.running = lane.running[0], None
             if not lane.waiting:
                 del self._lanes[running[task]]
-            if metrics := _collect(lane, saved, task):
+            scored = self._collect(lane, checkpoint, task)
+            self._engine.record(lane.key, scored)
+            if scored.metrics:
                 self._answered.add(lane.evaluator.name)
-            yield lane.ledger, saved, metrics
+            yield lane.key, checkpoint, scored
 
     def cancel(self) -> None:
         for lane in self._lanes.values():
@@ -129,29 +133,24 @@ class Evaluations:
                 ray.cancel(lane.running[1])
         self._lanes.clear()
 
+    def _collect(self, lane: _Lane, checkpoint: Checkpoint, task: Any) -> Scored:
+        name = lane.evaluator.name
+        try:
+            began, metrics = ray.get(task)
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", error)
+            problem = f"failed: {type(cause).__name__}: {cause}"
+            logger.warning(
+                f"The evaluator {name!r} on {(self._experiment / lane.key / checkpoint.name).path} {problem}"
+            )
+            return Scored(checkpoint.name, name, {}, problem)
+        metrics["eval/queue_seconds"] = max(0.0, began - checkpoint.time)
+        metrics["eval/staleness_steps"] = max(0, step_of(self._engine[lane.key].last_row or {}) - checkpoint.step)
+        return Scored(checkpoint.name, name, metrics)
+
 
 def _evaluate(function: Callable[[TrackedCheckpoint], Any], checkpoint: TrackedCheckpoint) -> Row:
     metrics = plain(function(checkpoint))
     if taken := metrics.keys() & {"training_iteration", "trial_id", "config", "done"}:
         raise ValueError(f"{min(taken)!r} is one of Ray's own names, and cannot be an evaluator's")
     return metrics
-
-
-def _collect(lane: _Lane, saved: Saved, task: Any) -> Row:
-    try:
-        began, metrics = ray.get(task)
-    except ray.exceptions.RayError as error:
-        cause = getattr(error, "cause", error)
-        problem = f"failed: {type(cause).__name__}: {cause}"
-        logger.warning(f"The evaluator {lane.evaluator.name!r} on {lane.ledger.folder.path}/{saved.name} {problem}")
-        _record(lane, saved, {}, problem)
-        return {}
-    metrics["eval/queue_seconds"] = max(0.0, began - saved.time)
-    metrics["eval/staleness_steps"] = max(0, step_of(lane.ledger.log.last_row or {}) - saved.step)
-    _record(lane, saved, metrics, None)
-    return dict(metrics)
-
-
-def _record(lane: _Lane, saved: Saved, metrics: Row, problem: str | None) -> None:
-    event = {"name": saved.name, "evaluator": lane.evaluator.name, "metrics": metrics, "problem": problem}
-    lane.ledger.record({"event": "evaluation", **event})

@@ -4,18 +4,20 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import ray
 
+from raytrack.engine.events import Revalidated
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.lookup import sibling
 from raytrack.metrics.plain import to_numpy
 from raytrack.passk.grouping import group
 from raytrack.policy.finalists import play_off
 from raytrack.store.checkpoint import TrackedCheckpoint
-from raytrack.store.experiment import load
+from raytrack.store.experiment import open_sweep
 from raytrack.store.journal import Journal
 from raytrack.store.location import FINALISTS, SWEEP
 from raytrack.tune import tasks
@@ -52,6 +54,7 @@ def revalidate(
     rollout: Callable[[TrackedCheckpoint, int], Any],
     metric: str = "val/pass_k",
     *,
+    mode: str | None = None,
     k: int | None = None,
     finalists: int = 6,
     rollouts: int | None = None,
@@ -63,13 +66,15 @@ def revalidate(
         experiment: Anything that ``raytrack.load`` takes.
         rollout: ``rollout(checkpoint, n)`` samples ``n`` new rollouts of every validation prompt, and returns
             whether each passed, with a row for each prompt. It must not reuse a seed.
+        mode: How ``metric`` picks the finalists; by default as the sweep ranks it, else ``"max"``.
         k: Defaults to the ``k`` that was reported beside ``metric``.
         finalists: How many checkpoints take part. The better half gets a second round.
         rollouts: For each prompt in each round; ``8 * k`` by default.
         resources: For each task, by Ray's names; one CPU by default.
     """
-    experiment = load(experiment)
-    entrants = experiment._ranked(metric, "max")[: whole_number("finalists", finalists)]
+    sweep = open_sweep(experiment)
+    objective = sweep.objectives.choose(metric, mode)
+    entrants = list(islice(sweep.ranked(objective), whole_number("finalists", finalists)))
     if k is None and not (k := int(entrants[0].score(sibling(metric, "k")) or 0)):
         raise ValueError(f"no {sibling(metric, 'k')!r} was reported beside {metric!r}; give k")
     rollouts = whole_number("rollouts", 8 * k if rollouts is None else rollouts, least=whole_number("k", k))
@@ -88,13 +93,15 @@ def revalidate(
         return [passes for _, passes in results]
 
     standings = play_off(len(entrants), draw, k, rollouts)
-    journal = Journal(experiment._folder / SWEEP / FINALISTS)
+    journal = Journal(sweep.folder / SWEEP / FINALISTS)
     journal.read()
+    events = []
     for standing in standings:
         entrant = entrants[standing.entrant]
-        where = {"trial_id": entrant.trial_id, "step": entrant.step, "round": journal.last + 1, "time": time.time()}
-        journal.add({"event": "finalist", "metric": metric, **where, **asdict(standing)})
-    journal.commit()
+        where = entrant.trial_id, entrant.step, time.time()
+        name = entrant.path.rpartition("/")[2]
+        events.append(Revalidated(journal.last + 1, metric, *where, **asdict(standing), mode=objective.mode, name=name))
+    journal.append(events)
     first, *others = [Finalist(entrants[s.entrant], s.score, s.low, s.high, s.rollouts_per_prompt) for s in standings]
     tied = [one for one, standing in zip(others, standings[1:], strict=True) if standing.tied]
     return Winner(**vars(first), others=tuple(others), tied_with=tuple(tied))

@@ -1,18 +1,19 @@
 """Stop, pause and promote trials against each other."""
 
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from ray.tune.experiment import Trial
 
 from raytrack._ray import trials
+from raytrack.engine.rows import Row
+from raytrack.engine.trial import TrialState
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.lookup import score
 from raytrack.policy.ladder import Ladder, rungs_of
 from raytrack.policy.plan import ValidationPlan, halving_schedule
 from raytrack.policy.stopping import Decision
-from raytrack.store.trial_log import Row, TrialLog
 from raytrack.tune.scheduler import PassKScheduler
 
 
@@ -63,8 +64,8 @@ class PassKHalvingScheduler(PassKScheduler):
         super().on_trial_add(tune_controller, trial)
         self._unfinished.pop(trial.trial_id, None)  # A retry is added again, and goes to the back.
         self._trials[trial.trial_id] = self._unfinished[trial.trial_id] = trial
-        if self._link is not None:
-            self._link.parked = lambda: len(self._parked(tune_controller.get_live_trials()))
+        if self._run is not None:
+            self._run.parked = lambda: len(self._parked(tune_controller.get_live_trials()))
 
     def on_trial_complete(self, tune_controller: Any, trial: Trial, result: Row) -> None:
         super().on_trial_complete(tune_controller, trial, result)
@@ -86,14 +87,14 @@ class PassKHalvingScheduler(PassKScheduler):
 
         paused = [trial for trial in live if trial.status == Trial.PAUSED]
         promoted = [trial for trial in paused if self._ladder.waits_at(trial.trial_id) is None]
-        limiter = self._link and self._link.search.limiter
+        limiter = self._run and self._run.search.limiter
         busy = sum(trial.status in (Trial.RUNNING, Trial.PENDING) for trial in live)
         if promoted and not (limiter and busy >= limiter.max_concurrent):
             return min(promoted, key=lambda trial: trial.trial_id)
         return next((trial for trial in live if trial.status == Trial.PENDING), None)
 
-    def _describe(self) -> dict[str, Any]:
-        return super()._describe() | {"rungs": self._rungs, "max_t": self._max_t, "reduction_factor": self._factor}
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"rungs": self._rungs, "max_t": self._max_t, "reduction_factor": self._factor}
 
     def _plan(self) -> ValidationPlan:
         own = super()._plan()
@@ -114,7 +115,7 @@ class PassKHalvingScheduler(PassKScheduler):
         self._judge(reporting=(trial, result))
         if trial.trial_id in self._stopping or self._ladder.waits_at(trial.trial_id) is None:
             return super()._action(trial, result)
-        if self._link is not None and trials.can_pause(trial, result):
+        if self._run is not None and trials.can_pause(trial, result):
             self._decide(trial, self._ladder.pause(trial.trial_id), result)
             return str(self.PAUSE)
         if not trial.has_checkpoint():
@@ -135,24 +136,26 @@ class PassKHalvingScheduler(PassKScheduler):
         self._changed = False
         alive = {key for key in self._live() if key not in self._stopping}
         failed = {key for key in self._ladder.waiting if self._trials[key].status == Trial.ERROR}
-        unborn = self._link.unborn if self._link and not force else 0
+        to_come = self._run.yet_to_make if self._run and not force else 0
         expected = set(filter(self._ladder.has_entered, alive)) if force else alive
-        for key, decisions in self._ladder.decide(expected, unborn, failed).items():
+        for key, decisions in self._ladder.decide(expected, to_come, failed).items():
             trial = self._trials[key]
             result = reporting[1] if reporting and reporting[0] is trial else trial.run_metadata.last_result
             for decision in decisions if key in alive else ():
                 self._decide(trial, decision, result)
 
-    def _replay(self, trial: Trial, log: TrialLog) -> None:
-        super()._replay(trial, log)
-        for event in log.decisions:
-            if event["cause"] == "rung" and event["action"] != "pause":
-                self._ladder.settle(trial.trial_id, Decision(**{f.name: event[f.name] for f in fields(Decision)}))
+    def replay(self, trial: Trial, state: TrialState, rows: list[Row]) -> None:
+        super().replay(trial, state, rows)
+        for decision in state.decisions:
+            if decision.cause == "rung" and decision.action != "pause":
+                self._ladder.settle(trial.trial_id, decision)
+        if not trial.is_finished():
+            self._unfinished.setdefault(trial.trial_id, trial)
         self._changed = True
-        if self._link is None or trial.status != Trial.PENDING or self._link.reruns_finished:
+        if self._run is None or trial.status != Trial.PENDING or self._run.reruns_finished:
             return
         if self._ladder.is_cut(trial.trial_id):
             self._stopping[trial.trial_id] = "rung"
         # A promoted trial that was paused goes back in line too, which keeps the limit on concurrent trials.
-        if log.latest is not None and (log.state == "paused" or self._ladder.waits_at(trial.trial_id) is not None):
-            self._link.pause_restored(trial)
+        if state.latest is not None and (state.state == "paused" or self._ladder.waits_at(trial.trial_id) is not None):
+            self._run.pause_restored(trial)

@@ -6,48 +6,45 @@ from ray.tune.experiment import Trial
 
 from raytrack._log import logger
 from raytrack._ray import trials
-from raytrack._ray.link import Link
+from raytrack._ray.run import TuneRun
+from raytrack.engine.rows import Row, step_of
+from raytrack.engine.trial import TrialState
 from raytrack.store import plain_ray
-from raytrack.store.ledger import Ledger
-from raytrack.store.trial_log import Row, TrialLog, step_of
 
 
-def resume(link: Link, trial: Trial, ledger: Ledger, stock: Any, ran_without_us: bool) -> TrialLog:
-    """``stock`` is the manager from the snapshot. Returns the trial's whole log."""
-    in_snapshot = {path.rpartition("/")[2]: metrics for path, metrics in trials.kept_checkpoints(trial, stock)}
-    log = ledger.reconcile(in_snapshot, ran_without_us)
-    trials.set_checkpoint_index(trial, ledger.log.last_index)
-    trials.catch_up(trial, log.rows)
-    for row in log.rows or [saved.metrics for saved in log.saved.values()]:
-        link.names.observe(row)
-        link.search.remember(trial.trial_id, {}, row)
-    if link.writes_result_json and log.rows and not ledger.pending:
-        _fill_results(trial, ledger, log.rows)
+def catch_up(run: TuneRun, trial: Trial, state: TrialState, rows: list[Row], stock: Any, ran_without_us: bool) -> str:
+    """``stock`` is the manager from the snapshot. Returns the state that the journal should now have."""
+    trials.catch_up(trial, rows)
+    for row in rows or [checkpoint.metrics for checkpoint in state.checkpoints.values()]:
+        run.names.observe(row)
+        run.search.remember(trial.trial_id, {}, row)
 
-    # A last report is stored with its checkpoint, unless the save failed, which changes the state.
-    ended = log.state == "finished" or (log.done and log.state == "running")
-    if ended and not trial.is_finished() and not link.reruns_finished:
-        link.finish_restored(trial)
-    if trial.status == Trial.TERMINATED and (ended or ran_without_us):
-        ledger.set_state("finished")
-    if trial.status == Trial.TERMINATED:
+    # A last report whose save was cut short no longer counts as the last.
+    ended = state.state == "finished" or (state.done and state.state == "running")
+    if ended and not trial.is_finished() and not run.reruns_finished:
+        run.finish_restored(trial)
+    halted = trial.status == Trial.TERMINATED and state.state == "halted" and not ran_without_us
+    if trial.status == Trial.TERMINATED and not (halted and run.requeue_halted(trial)):
         trial.run_metadata.last_result["done"] = True
-        return log
-    if not ran_without_us and log.config:
-        trial.set_config(_as_journalled(trial.config, log.config))
-    _borrow_again(link, trial, ledger, stock if ran_without_us else None)
-    if not trial.is_finished():
-        _say_where(trial, ledger, stock)
-    return log
+        return "finished" if ended or ran_without_us else state.state
+    if not ran_without_us and state.config:
+        trial.set_config(_as_journalled(trial.config, state.config))
+    _clone_again(run, trial, state, stock if ran_without_us else None)
+    if trial.is_finished():
+        return state.state
+    _say_where(trial, state, stock)
+    return "queued" if state.state in ("finished", "halted", "failed", "replaced") else state.state
 
 
-def _fill_results(trial: Trial, ledger: Ledger, rows: list[Row]) -> None:
-    if ledger.damaged:  # Ray's file may have the rows that the journal has lost.
-        by_step = {step_of(row): row for row in (*plain_ray.read_results(ledger.folder), *rows)}
+def fill_results(trial: Trial, state: TrialState, rows: list[Row]) -> None:
+    """Give ``result.json`` the rows that Ray had not stored."""
+    folder = trials.folder_of(trial)
+    if state.damage:  # Ray's file may have the rows that the journal has lost.
+        by_step = {step_of(row): row for row in (*plain_ray.read_results(folder), *rows)}
         rows = [by_step[step] for step in sorted(by_step)]
-    elif trial.status == Trial.TERMINATED and len(plain_ray.read_results(ledger.folder)) == len(rows):
+    elif trial.status == Trial.TERMINATED and len(plain_ray.read_results(folder)) == len(rows):
         return
-    ledger.attempt("fill the gaps in result.json", lambda: trials.rewrite_results(trial, rows))
+    trials.rewrite_results(trial, rows)
 
 
 def _as_journalled(current: Any, journalled: Any) -> Any:
@@ -63,24 +60,24 @@ def _is_simple(value: Any) -> bool:
     return isinstance(value, int | float | str | None) and not str(value).startswith("<repr ")
 
 
-def _borrow_again(link: Link, trial: Trial, ledger: Ledger, stock: Any) -> None:
+def _clone_again(run: TuneRun, trial: Trial, state: TrialState, stock: Any) -> None:
     """A trial that PBT cloned, and that has not saved since, resumes from the other trial's checkpoint."""
-    source = ledger.log.source
+    source = state.source
     if stock is not None and (latest := stock.latest_checkpoint_result):
-        lender, name = latest.checkpoint.path.split("/")[-2:]
-        if lender != ledger.folder.name:
-            source = {"trial": lender, "name": name, "metrics": latest.metrics}
-    if source is not None and (link.folder / source["trial"]).has(source["name"]):
-        trials.manager_of(trial).borrow((link.folder / source["trial"] / source["name"]).path, source["metrics"])
+        other, name = latest.checkpoint.path.split("/")[-2:]
+        if other != trials.folder_of(trial).name:
+            source = {"trial": other, "name": name, "metrics": latest.metrics}
+    if source is not None and (run.folder / source["trial"]).has(source["name"]):
+        trials.manager_of(trial).resume_from((run.folder / source["trial"] / source["name"]).path, source["metrics"])
 
 
-def _say_where(trial: Trial, ledger: Ledger, stock: Any) -> None:
+def _say_where(trial: Trial, state: TrialState, stock: Any) -> None:
     latest, named = trials.manager_of(trial).latest_checkpoint_result, stock.latest_checkpoint_result
     if latest is None:
-        if named is not None:
+        if named is not None or state.checkpoints:
             logger.warning(f"Trial {trial.trial_id} has no whole checkpoint left, and starts again.")
         return
-    name, own = latest.checkpoint.path.rpartition("/")[2], ledger.log.latest
+    name, own = latest.checkpoint.path.rpartition("/")[2], state.latest
     message = f"Trial {trial.trial_id} resumes from step {step_of(latest.metrics)} ({name})"
     if named is not None and named.checkpoint.path != latest.checkpoint.path:
         message += f", where Ray's snapshot names step {step_of(named.metrics)}"

@@ -1,6 +1,7 @@
 """Stop a trial on its own validations."""
 
 import re
+import time
 from collections import deque
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,12 +11,15 @@ from ray.tune.schedulers import FIFOScheduler
 
 from raytrack._log import Once, logger
 from raytrack._ray import trials
-from raytrack._ray.link import Link, current_link
+from raytrack._ray.run import TuneRun, current_run
+from raytrack.engine.events import Decided, Event, Scored
+from raytrack.engine.rows import Row, step_of
+from raytrack.engine.trial import TrialState
 from raytrack.metrics.checks import sign_of
 from raytrack.metrics.lookup import MISSING, as_score, find, score, sibling
+from raytrack.policy.objective import Objective
 from raytrack.policy.plan import ValidationPlan
 from raytrack.policy.stopping import Decision, Progress, StopRule
-from raytrack.store.trial_log import Row, TrialLog, step_of
 
 _DEEPEST_ROLLBACK = 256  # In validations.
 _OWN_CAUSES = ("target", "patience", "collapse", "max_t")
@@ -71,14 +75,15 @@ class PassKScheduler(FIFOScheduler):
         self._reset()
 
     def _reset(self) -> None:
-        self._link: Link | None = None
+        self._run: TuneRun | None = None
         self._progress: dict[str, deque[tuple[int, Progress]]] = {}
+        self._with_k: dict[str, Objective] = {}
         self._stopping: dict[str, str] = {}  # With the cause.
         self._winner: str | None = None
         self._once = Once()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_link": None}
+        return self.__dict__ | {"_run": None}
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
         if metric == self._name and mode:
@@ -89,17 +94,18 @@ class PassKScheduler(FIFOScheduler):
         return True
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
-        if self._link is None and (link := current_link()):
-            self._link = link
-            link.names.expect(self._name, f"the metric of {type(self).__name__}", fatal=True)
-            link.names.expect(self._time_attr, f"the time_attr of {type(self).__name__}", fatal=True)
-        if self._link is not None:
+        if self._run is None and (run := current_run()):
+            self._run = run
+            run.subscribe(self._heard)
+            run.names.expect(self._name, f"the metric of {type(self).__name__}", fatal=True)
+            run.names.expect(self._time_attr, f"the time_attr of {type(self).__name__}", fatal=True)
+        if self._run is not None:
             trials.send_plan(trial, asdict(self._plan()))
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: Row) -> str:
-        if self._link is not None:
-            result = self._link.result
-            if self._link.controller.resumed and self._link.sweep is None:
+        if self._run is not None:
+            result = self._run.result
+            if self._run.controller.resumed and self._run.tracker is None:
                 self._once.warn("untracked", "Without TrackingCallback, the scheduler starts afresh after a restore.")
         if result.get("iterations_since_restore") == 1:
             # A retry redoes the steps since its checkpoint, and their validations must not count twice.
@@ -112,7 +118,7 @@ class PassKScheduler(FIFOScheduler):
     def on_trial_complete(self, tune_controller: Any, trial: Trial, result: Row) -> None:
         # Ray keeps from the scheduler a result that meets the sweep's own stop criteria.
         past = self._progress.get(trial.trial_id)
-        if self._link is not None and not (past and past[-1][0] >= step_of(trial.last_result)):
+        if self._run is not None and not (past and past[-1][0] >= step_of(trial.last_result)):
             self._validated(trial, trial.last_result)
         self._progress.pop(trial.trial_id, None)
 
@@ -128,7 +134,11 @@ class PassKScheduler(FIFOScheduler):
     def debug_string(self) -> str:
         return f"{type(self).__name__} on {self._name}"
 
-    def _describe(self) -> dict[str, Any]:
+    @property
+    def objective(self) -> Objective:
+        return Objective(self._name, self._rule.mode)
+
+    def describe(self) -> dict[str, Any]:
         return {"metric": self._name, "mode": self._rule.mode, "time_attr": self._time_attr}
 
     def _plan(self) -> ValidationPlan:
@@ -139,9 +149,19 @@ class PassKScheduler(FIFOScheduler):
     def _action(self, trial: Trial, result: Row) -> str:
         return str(self.STOP if trial.trial_id in self._stopping else self.CONTINUE)
 
+    def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
+        if isinstance(event, Scored) and find(self._name, event.metrics) is not MISSING:
+            self._validated(trial, metrics)
+
     def _validated(self, trial: Trial, metrics: Row) -> None:
         """Take a report or a late score, if it is a validation."""
-        if trial.trial_id not in self._stopping and (decision := self._observe(trial, metrics)):
+        if trial.trial_id in self._stopping:
+            return
+        self._with_k[trial.trial_id] = self._with_k.get(trial.trial_id, self.objective).seen_in(metrics)
+        decision = self._observe(trial, metrics)
+        if decision and trial.is_finished():
+            self._note_win(trial, decision.cause)
+        elif decision:
             self._decide(trial, decision, metrics)
 
     def _observe(self, trial: Trial, metrics: Row) -> Decision | None:
@@ -169,26 +189,27 @@ class PassKScheduler(FIFOScheduler):
 
     def _decide(self, trial: Trial, decision: Decision, metrics: Row) -> None:
         t = score(self._time_attr, metrics)
-        if self._link is not None and self._link.sweep is not None:
-            self._link.sweep.decided(trial, decision, t)
+        if self._run is not None:
+            self._run.publish(trial, Decided(**asdict(decision), t=t, time=time.time()), metrics)
         if decision.action != "stop":
             return
         where = "" if t is None else f" at {self._time_attr} {t:g}"
         logger.info(f"Stopping trial {trial.trial_id}{where}: {decision.reason}.")
-        if self._link is not None:
-            self._link.stop_reasons[trial.trial_id] = decision.reason
         self._will_stop(trial, decision.cause)
 
     def _will_stop(self, trial: Trial, cause: str) -> None:
         self._stopping[trial.trial_id] = cause
+        self._note_win(trial, cause)
+
+    def _note_win(self, trial: Trial, cause: str) -> None:
         if cause == "target" and self._stop_experiment and self._winner is None:
             self._winner = trial.trial_id
-            if self._link is not None:
-                self._link.search.set_finished()
+            if self._run is not None:
+                self._run.search.set_finished()
 
     def _stop_idle(self, tune_controller: Any) -> None:
         """Stop what will not report again. A running trial stops at its next report, unless the sweep is won."""
-        if not self._stopping:
+        if not self._stopping and self._winner is None:
             return
         for trial in list(tune_controller.get_live_trials()):
             if trial.is_finished() or trial.is_saving:
@@ -199,12 +220,13 @@ class PassKScheduler(FIFOScheduler):
             if trial.trial_id in self._stopping and (self._winner is not None or trial.status != Trial.RUNNING):
                 tune_controller.stop_trial(trial)
 
-    def _replay(self, trial: Trial, log: TrialLog) -> None:
+    def replay(self, trial: Trial, state: TrialState, rows: list[Row]) -> None:
         """Rebuild from the journal what was known of ``trial``, and decide nothing new."""
-        for row in log.rows:
-            self._observe(trial, row)
+        for row in rows:
+            if (decision := self._observe(trial, row)) and trial.status == Trial.TERMINATED:
+                self._note_win(trial, decision.cause)
         if trial.is_finished():
             self._progress.pop(trial.trial_id, None)
-        save_failed = log.done and log.state in ("failed", "queued")
-        if log.stop is not None and not (save_failed or (self._link and self._link.reruns_finished)):
-            self._will_stop(trial, log.stop["cause"])
+        save_failed = state.done and state.state in ("failed", "queued")
+        if state.stop is not None and not (save_failed or (self._run and self._run.reruns_finished)):
+            self._will_stop(trial, state.stop.cause)

@@ -1,13 +1,16 @@
 """Warn, once, when checkpoints cannot be ranked as the user meant."""
 
 from raytrack._log import Once
+from raytrack.engine.rows import Row
+from raytrack.engine.trial import Checkpoint
 from raytrack.metrics.lookup import MISSING, as_score, find
-from raytrack.store.trial_log import Row, Saved
+from raytrack.policy.objective import Objective
 
 
 class ScoreAdvice:
-    def __init__(self, metric: str | None) -> None:
-        self._metric = metric
+    def __init__(self, objective: Objective) -> None:
+        self._objective, self._metric = objective, objective.metric
+        self._with_k: dict[str, Objective] = {}
         self._validated: set[str] = set()  # Trials whose last report has a score and, so far, no checkpoint.
         self._scored_unsaved = self._saved_unscored = False
         self._once = Once()
@@ -19,12 +22,16 @@ class ScoreAdvice:
         (self._validated.discard if find(self._metric, metrics) is MISSING else self._validated.add)(trial_id)
         self._compare()
 
-    def checkpoint(self, trial_id: str, saved: Saved) -> None:
+    def checkpoint(self, trial_id: str, saved: Checkpoint) -> None:
         if self._metric is None:
             return
         self._validated.discard(trial_id)
         value = find(self._metric, saved.metrics)
         self._saved_unscored |= value is MISSING
+        try:
+            self._with_k[trial_id] = self._with_k.get(trial_id, self._objective).seen_in(saved.metrics)
+        except ValueError as error:
+            self._once.warn("k", f"In trial {trial_id}, {error}")
         if value is not MISSING and as_score(value) is None:
             self._once.warn(
                 "not a number",

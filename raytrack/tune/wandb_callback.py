@@ -12,13 +12,14 @@ from ray.tune.experiment import Trial
 
 from raytrack._log import logger
 from raytrack._ray import trials as ray_trials
-from raytrack._ray.link import require_link
-from raytrack.metrics.lookup import score
+from raytrack._ray.run import require_run
+from raytrack.engine.events import Decided, Event, Scored
+from raytrack.engine.history import rows_of
+from raytrack.engine.rows import Row, step_of
 from raytrack.metrics.shape import flatten
-from raytrack.policy.retention import rank
+from raytrack.policy.objective import rank
 from raytrack.store.journal import Journal
-from raytrack.store.trial_log import JOURNAL, Row, TrialLog, step_of
-from raytrack.tune.scheduler import PassKScheduler
+from raytrack.store.location import JOURNAL
 from raytrack.tune.wandb_runs import STEP, Runs
 
 _TO_CONFIG = ("trial_id", "experiment_tag", "node_ip", "hostname", "pid")
@@ -85,15 +86,15 @@ class WandbCallback(Callback):
         self._kwargs = kwargs
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_link", "_runs", "_open")}
+        return {name: value for name, value in vars(self).items() if name not in ("_tune", "_runs", "_open")}
 
     def setup(self, **info: Any) -> None:
-        self._link = require_link()
+        self._tune = require_run()
         options = dict(self._kwargs)
         options["project"] = self._project or os.environ.get("WANDB_PROJECT") or os.environ.get("WANDB_PROJECT_NAME")
         if not options["project"]:
             raise ValueError("WandbCallback needs a project: pass project=..., or set WANDB_PROJECT")
-        options["group"] = self._group or os.environ.get("WANDB_GROUP_NAME") or self._link.folder.name
+        options["group"] = self._group or os.environ.get("WANDB_GROUP_NAME") or self._tune.folder.name
         own = options.get("settings") or {}
         own = own if isinstance(own, dict) else {name: getattr(own, name) for name in own.model_fields_set}
         options["settings"] = {**_SETTINGS, "finish_timeout": self._timeout, "finish_timeout_raises": True, **own}
@@ -106,7 +107,8 @@ class WandbCallback(Callback):
         self._best: dict[str, tuple[float, int]] = {}
         self._ended: dict[str, str] = {}
         self._uploaded: dict[str, str] = {}
-        self._link.on_late_score.append(self._row)
+        self._stop_reasons: dict[str, str] = {}
+        self._tune.subscribe(self._heard)
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         self._begin(trial)
@@ -120,30 +122,36 @@ class WandbCallback(Callback):
             self._runs.upload(trial.trial_id, trial.checkpoint, re.sub(r"[^\w.-]", "_", f"checkpoint_{trial}"))
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
-        sweep = self._link.sweep
+        tracker = self._tune.tracker
         for trial in [trial for trial in self._open.values() if trial.is_finished()]:
             self._ended[trial.trial_id] = "failed" if trial.status == Trial.ERROR else "finished"
-            if sweep is None or not sweep.evaluating(trial):
+            if tracker is None or not tracker.evaluating(trial):
                 self._end(trial)
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
         try:
-            if self._link.sweep is not None:
-                self._link.sweep.finish()  # It may bring late scores, and may come after us in the list.
+            if self._tune.tracker is not None:
+                self._tune.tracker.finish()  # It may bring late scores, and may come after us in the list.
         finally:
             for trial in list(self._open.values()):
                 self._end(trial)
             ended = time.monotonic()
-            self._runs.join(lambda: ended + (_SECONDS_ON_INTERRUPT if self._link.interrupted else self._timeout))
+            self._runs.join(lambda: ended + (_SECONDS_ON_INTERRUPT if self._tune.interrupted else self._timeout))
+
+    def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
+        if isinstance(event, Scored) and event.metrics:
+            self._row(trial, {**event.metrics, "training_iteration": step_of(metrics)})
+        elif isinstance(event, Decided) and event.action == "stop":
+            self._stop_reasons[trial.trial_id] = event.reason
 
     def _begin(self, trial: Trial) -> None:
         if trial.trial_id in self._open:
             return
         self._open[trial.trial_id] = trial
         folder, earlier = ray_trials.folder_of(trial), []
-        if trial.has_reported_at_least_once and self._link.sweep is not None:
+        if trial.has_reported_at_least_once and self._tune.tracker is not None:
             try:
-                earlier = TrialLog(Journal(folder / JOURNAL).read().events).rows
+                earlier = rows_of(Journal(folder / JOURNAL).read().events)
             except OSError as error:
                 logger.warning(f"W&B's summary of trial {trial.trial_id} leaves out its earlier steps: {error}")
         for row in earlier:
@@ -174,28 +182,20 @@ class WandbCallback(Callback):
             if f"{prefix}{key}" not in self._left_out
         }
 
-    def _ranking(self) -> tuple[str | None, str]:
-        link = self._link
-        if link.checkpoint_config.checkpoint_score_attribute:
-            return link.checkpoint_config.checkpoint_score_attribute, link.checkpoint_config.checkpoint_score_order
-        if link.metric is None and isinstance(link.scheduler, PassKScheduler):
-            return link.scheduler._name, link.scheduler._rule.mode
-        return link.metric, link.mode or "max"
-
     def _note_best(self, trial: Trial, result: Row) -> None:
-        metric, mode = self._ranking()
-        value, best = score(metric, result), self._best.get(trial.trial_id)
-        if value is not None and (best is None or rank(value, mode) >= rank(best[0], mode)):
+        objective = self._tune.objectives.choose()
+        value, best = objective.score(result), self._best.get(trial.trial_id)
+        if value is not None and (best is None or rank(value, objective.mode) >= rank(best[0], objective.mode)):
             self._best[trial.trial_id] = value, step_of(result)
 
     def _end(self, trial: Trial) -> None:
         del self._open[trial.trial_id]
-        metric, mode = self._ranking()
-        state = self._ended.pop(trial.trial_id, "finished" if not self._link.interrupted else "interrupted")
-        summary: Row = {"stop_reason": self._link.stop_reasons.get(trial.trial_id, state)}
+        objective = self._tune.objectives.choose()
+        state = self._ended.pop(trial.trial_id, "finished" if not self._tune.interrupted else "interrupted")
+        summary: Row = {"stop_reason": self._stop_reasons.pop(trial.trial_id, state)}
         if best := self._best.pop(trial.trial_id, None):
-            summary |= {"best/metric": metric, "best/score": best[0], "best/step": best[1]}
+            summary |= {"best/metric": objective.metric, "best/score": best[0], "best/step": best[1]}
         if kept := ray_trials.kept_checkpoints(trial, ray_trials.manager_of(trial)):
-            path, metrics = max(kept, key=lambda pair: rank(score(metric, pair[1]), mode, step_of(pair[1])))
+            path, metrics = max(kept, key=lambda pair: objective.rank(pair[1], step_of(pair[1])))
             summary |= {"best/checkpoint": path, "best/checkpoint_step": step_of(metrics)}
         self._runs.close(trial.trial_id, summary, failed=state == "failed")

@@ -6,11 +6,11 @@ import pytest
 from click.testing import CliRunner
 
 from raytrack.cli import main
-from raytrack.policy.retention import Retention
+from raytrack.engine.events import Decided
 from raytrack.timing.timings import Timings, Total, summarize
-from tests.store.sweeps import Writer, describe, local, steps_on_disk
+from tests.store.sweeps import Loop, by, describe, local, steps_on_disk
 
-KEEP_TWO = Retention("val/pass_k", per_trial=2)
+KEEP_TWO = by("val/pass_k", per_trial=2)
 NASTY = "<script>x</script>[bold]$\\frac$\x1b[2J"
 
 
@@ -25,13 +25,12 @@ def root(tmp_path):
     )
     for name, scores in {"t_a": [0.5, 0.9, 0.3], "t_b": [0.85, 0.2, 0.1], "t_c": [0.1]}.items():
         config = {"lr": scores[0], "same": 1, NASTY: NASTY + name}
-        writer = Writer(local(tmp_path / name), KEEP_TWO, config=config).start()
+        loop = Loop(local(tmp_path / name), KEEP_TWO, config=config).start()
         for score in scores:
-            writer.report({**val(score), **timing})
+            loop.report({**val(score), **timing})
         if name == "t_c":
-            decision = {"action": "stop", "cause": "rung", "reason": "ranks 3 of 3", "cutoff": 0.5, "t": 1}
-            writer.ledger.record({"event": "decision", **decision, "peers": {"t_b": 0.85, "t_a": 0.5}})
-        writer.finish()
+            loop.record(Decided("stop", "rung", "ranks 3 of 3", cutoff=0.5, peers={"t_b": 0.85, "t_a": 0.5}, t=1))
+        loop.finish()
     describe(tmp_path, KEEP_TWO)
     return tmp_path
 
@@ -51,13 +50,13 @@ def test_status_ranks_marks_ties_and_shows_only_what_differs(root):
     assert all(part in text for part in ("0.900 (0.80-1.00)", "lr=0.5", "[bold]", "stopped")) and "same" not in text
     assert "3 finished (1 stopped early)." in text
     assert "t_a" in run("status", root, "--watch")
-    Writer(local(root / "t_d")).start().report(val(0.0))
+    Loop(local(root / "t_d")).start().report(val(0.0))
     assert "3 finished (1 stopped early), 1 running" in run("status", root)
 
 
 def test_time_left_counts_the_queue_and_the_scheduler(tmp_path):
-    writer = Writer(local(tmp_path / "a")).start()
-    writer.report({"time_total_s": 10, "time/remaining_estimate": 80})
+    loop = Loop(local(tmp_path / "a")).start()
+    loop.report({"time_total_s": 10, "time/remaining_estimate": 80})
     describe(tmp_path, KEEP_TWO, finished=False, trials=9)
     assert run("status", tmp_path, "--json")["seconds_left"] == 80 + 8 * 90
     halving = {"rungs": [1, 3], "max_t": 9, "reduction_factor": 3, "time_attr": "training_iteration"}
@@ -100,10 +99,10 @@ def test_prune_does_not_guess_the_mode_of_another_metric(root):
     [("x/0/acc", [[{"acc": 0.3}], [{"acc": 0.1}]]), ("x/1", [[0.1, 0.3], "n/a"]), ("x", [0.3, "0.9"])],
 )
 def test_status_reads_a_score_as_best_does(tmp_path, metric, values):
-    writer = Writer(local(tmp_path / "a")).start()
+    loop = Loop(local(tmp_path / "a")).start()
     for value in values:
-        writer.report({"x": value})
-    writer.finish()
+        loop.report({"x": value})
+    loop.finish()
     assert run("status", tmp_path, "--metric", metric, "--json")["trials"][0]["best"]["score"] == 0.3
 
 

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 
 import raytrack
+from raytrack.store.experiment import open_sweep
 
 RUNNER = """
 import runpy, sys
 from ray import tune
 import raytrack
+from raytrack.store.experiment import open_sweep
 
 class Tracked(tune.Tuner):
     def __init__(self, *args, run_config=None, **options):
@@ -50,7 +52,7 @@ def test_it_runs_and_every_trial_is_tracked_to_its_end(tmp_path, own_cluster, na
     short = [] if "checkpointing" in name else ["--smoke-test"]  # Cut short, those two would never save.
     subprocess.run([sys.executable, "-c", RUNNER, module, tmp_path, *short], check=True, cwd=tmp_path)
     experiment = raytrack.load(next(tmp_path.glob("*/raytrack")).parent)
-    assert {trial.log.state for trial in experiment._trials} == {"finished"}
+    assert {trial.state.state for trial in open_sweep(experiment).trials} == {"finished"}
     on_disk = set(Path(experiment.path).glob("*/checkpoint_*"))
     assert {Path(one.path) for one in experiment.checkpoints()} == on_disk
     assert on_disk or name not in SAVING

@@ -15,7 +15,8 @@ class Faulty(FileSystemHandler):
         self.disk = SubTreeFileSystem(str(root), LocalFileSystem())
         self.operations = []
         self.crash_at = None
-        self.full = False
+        self.full = None  # Writes to paths with this in them fail as they are opened.
+        self.refused = None  # These fail as they are closed, which is when an object store says so.
 
     @property
     def filesystem(self):
@@ -63,10 +64,10 @@ class Faulty(FileSystemHandler):
     open_input_file = open_input_stream
 
     def open_output_stream(self, path, metadata):
-        if self.full and "journal" in path:
+        if self.full and self.full in path:
             raise OSError(28, "No space left on device")
         self._note("write", path)
-        return pa.PythonFile(_Upload(self.disk, path), "w")
+        return pa.PythonFile(_Upload(self.disk, path, self.refused and self.refused in path), "w")
 
     def _refuse(self, *args, **kwargs):
         raise AssertionError("an object store cannot do this")
@@ -75,11 +76,14 @@ class Faulty(FileSystemHandler):
 
 
 class _Upload(io.BytesIO):
-    def __init__(self, disk, path):
+    def __init__(self, disk, path, refused):
         super().__init__()
-        self.disk, self.path = disk, path
+        self.disk, self.path, self.refused = disk, path, refused
 
     def close(self):
+        if self.refused and not self.closed:
+            super().close()
+            raise OSError("AWS Error ACCESS_DENIED during CompleteMultipartUpload")
         if not self.closed:
             with self.disk.open_output_stream(self.path, compression=None) as stream:
                 stream.write(self.getvalue())

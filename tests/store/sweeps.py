@@ -1,49 +1,94 @@
-"""Write experiments through the storage layer alone, in the order that the callback uses it."""
+"""Write experiments through the engine and its writer, in the order that the callback uses them, without Ray."""
 
-from dataclasses import asdict
+import time
+from concurrent.futures import Executor, Future
 
 from pyarrow.fs import LocalFileSystem
 
+from raytrack.engine.events import Named, Reported, SessionBegan, Started, StateChanged
+from raytrack.engine.sweep import Engine
+from raytrack.policy.objective import Objective
 from raytrack.policy.retention import Retention
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Journal
-from raytrack.store.keeper import Keeper
-from raytrack.store.ledger import Ledger
-from raytrack.store.trial_log import checkpoint_name
+from raytrack.store.reconcile import reconcile
+from raytrack.store.settings import retention_fields
+from raytrack.store.writer import Writer
 
 
 def local(path):
     return Folder(LocalFileSystem(), str(path))
 
 
-class Writer:
-    def __init__(self, folder, retention=None, keeper=None, config=None):
-        self.ledger = Ledger(folder, folder.name, f"train_{folder.name}")
-        self.keeper = keeper or Keeper()
-        self.config = config or {}
-        self.ledger.reconcile({})
-        self.keeper.watch(self.ledger, retention or Retention("score", per_trial=2))
-        self.keeper.prune(self.ledger)
+def by(metric=None, mode="max", per_trial=None, overall=None):
+    return Retention(Objective(metric, mode), per_trial, overall)
+
+
+class AtOnce(Executor):
+    """So that storage's operations come in one order."""
+
+    def submit(self, work, *arguments):
+        future = Future()
+        try:
+            future.set_result(work(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+class Unleased:
+    """These tests leave drivers behind as a crash does, in one process. test_lease.py has the real lease."""
+
+    def check(self):
+        pass
+
+
+class Driver:
+    def __init__(self, experiment):
+        self.engine = Engine()
+        self.writer = Writer(experiment, self.engine, Unleased(), background=AtOnce())
+
+
+class Loop:
+    """One trial, restored from what its folder holds."""
+
+    def __init__(self, folder, retention=None, driver=None, config=None, **found):
+        self.folder, self.key, self.config = folder, folder.name, config or {}
+        self.driver = driver or Driver(Folder(folder.filesystem, folder.path.rpartition("/")[0]))
+        self.engine = self.driver.engine
+        identity = Named(self.key, f"train_{self.key}")
+        reconcile(self.driver.writer, self.key, identity, retention or by("score", per_trial=2), **found)
+        self.state = self.engine[self.key]
+        self.engine.begin_evicting()
+        self.flush()
+
+    def flush(self):
+        self.driver.writer.flush(self.key)
+        self.driver.writer.step()
+
+    def record(self, event):
+        self.engine.record(self.key, event)
 
     def start(self):
-        latest = self.ledger.log.latest
-        self.step = latest.step if latest else 0
-        self.ledger.clear_orphans()
-        self.ledger.record({"event": "start", "step": self.step, "config": self.config, "source": None, "time": 0})
-        self.ledger.commit()
+        self.engine.check_resume_point(self.key)
+        self.flush()
+        self.step = self.state.latest.step if self.state.latest else 0
+        self.record(Started(self.step, self.config, time.time()))
+        self.flush()
         return self
 
-    def report(self, metrics, save=True):
+    def report(self, metrics, save=True, files=("weights", "optimizer"), manifest=None):
         self.step += 1
-        metrics = {**metrics, "training_iteration": self.step}
-        self.ledger.record({"event": "row", "metrics": metrics})
+        self.record(Reported({**metrics, "training_iteration": self.step}))
         if save:
-            folder = self.ledger.folder / checkpoint_name(self.ledger.log.last_index + 1)
+            folder = self.folder / self.state.next_name
             folder.create()
-            for name in ("weights", "optimizer"):
+            for name in files:
                 folder.write(name, b"%d" % self.step)
-            self.ledger.add_checkpoint(folder.name, metrics)
-            self.keeper.prune(self.ledger)
+            self.engine.save_began(self.key, folder.name, time.time())
+            self.engine.save_uploaded(self.key, folder.name, manifest)
+            self.flush()
+        return self
 
     def scores(self, *scores):
         for score in scores:
@@ -51,19 +96,16 @@ class Writer:
         return self
 
     def finish(self):
-        self.ledger.set_state("finished")
-        self.keeper.prune(self.ledger)
-        self.ledger.compact()
+        self.engine.set_state(self.key, "finished", time.time())
+        self.driver.writer.drain()
 
 
-def describe(root, retention, finished=True, trials=0, scheduler=None):
+def describe(root, retention, finished=True, trials=0, scheduler=None, **session):
     journal = Journal(local(root) / "raytrack" / "journal")
-    session = {"retention": asdict(retention), "scheduler": scheduler or {}, "trials": trials, "time": 0}
-    journal.add({"event": "session", **session})
-    if finished:
-        journal.add({"event": "state", "state": "finished", "time": 0})
-    journal.commit()
+    journal.read()
+    began = SessionBegan(0, retention_fields(retention), scheduler or {}, trials=trials, **session)
+    journal.append([began, StateChanged("finished", 0)] if finished else [began])
 
 
 def steps_on_disk(trial):
-    return sorted(int((folder / "weights").read_text()) for folder in trial.glob("checkpoint_*"))
+    return sorted(int(file.read_text()) for file in trial.glob("checkpoint_*/weights"))

@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 
 import raytrack
-from raytrack.policy.retention import Retention
-from tests.store.sweeps import Writer, local
+from tests.store.sweeps import Loop, by, local
 
-ALL = Retention("score")
+ALL = by("score")
 
 
 def test_best_is_over_all_trials_and_steps_also_after_a_move(tmp_path):
-    Writer(local(tmp_path / "old/a"), ALL, config={"lr": 1}).start().scores(0.9, 0.3).finish()
-    Writer(local(tmp_path / "old/b"), ALL).start().scores(0.5, math.nan, 0.6).report({"loss": 1})
+    Loop(local(tmp_path / "old/a"), ALL, config={"lr": 1}).start().scores(0.9, 0.3).finish()
+    Loop(local(tmp_path / "old/b"), ALL).start().scores(0.5, math.nan, 0.6).report({"loss": 1})
     experiment = raytrack.load(shutil.move(tmp_path / "old", tmp_path / "new"))
     best = experiment.best("score")
     assert (best.trial_id, best.step, best.metrics["score"], best.config) == ("a", 1, 0.9, {"lr": 1})
@@ -25,16 +24,16 @@ def test_best_is_over_all_trials_and_steps_also_after_a_move(tmp_path):
 
 
 def test_a_checkpoint_that_is_gone_is_not_offered(tmp_path):
-    Writer(local(tmp_path / "a"), ALL).start().scores(0.9, 0.3).finish()
+    Loop(local(tmp_path / "a"), ALL).start().scores(0.9, 0.3).finish()
     shutil.rmtree(tmp_path / "a/checkpoint_000000")
     assert [one.step for one in raytrack.load(tmp_path).checkpoints()] == [2]
 
 
 @pytest.mark.parametrize(("metric", "cause"), [("score", "NaN"), ("scroe", "'score'"), ("val", "saved no checkpoint")])
 def test_no_scored_checkpoint_says_why(tmp_path, metric, cause):
-    writer = Writer(local(tmp_path / "a")).start()
-    writer.report({"val": 1}, save=False)
-    writer.scores(math.nan)
+    loop = Loop(local(tmp_path / "a")).start()
+    loop.report({"val": 1}, save=False)
+    loop.scores(math.nan)
     with pytest.raises(ValueError, match=f"no scored checkpoint.*{cause}"):
         raytrack.load(tmp_path).best(metric)
 
@@ -46,11 +45,11 @@ def test_history_has_every_metric_however_it_comes(tmp_path, finished):
         "b": [{"n": np.int8(3), "x": 0.5, "l": [0.5], "big": 2**70, "odd": [{"a": 1}, 2]}, {"n": True, "x": {"y": 1}}],
     }
     for trial, rows in reports.items():
-        writer = Writer(local(tmp_path / trial)).start()
+        loop = Loop(local(tmp_path / trial)).start()
         for row in rows:
-            writer.report(row)
+            loop.report(row)
         if finished:
-            writer.finish()
+            loop.finish()
     history = raytrack.load(tmp_path).history().to_pydict()
     assert history["n"] == [1, 2.5, 3, 1]
     assert history["x"] == ["1", "oops", "0.5", None]
@@ -61,13 +60,13 @@ def test_history_has_every_metric_however_it_comes(tmp_path, finished):
 
 
 def test_a_rollback_leaves_each_step_once_and_the_old_rows_on_request(tmp_path):
-    writer = Writer(local(tmp_path / "a")).start()
+    loop = Loop(local(tmp_path / "a")).start()
     for step in range(1, 6):
-        writer.report({"attempt": 1}, save=step == 3)
-    writer.start()
+        loop.report({"attempt": 1}, save=step == 3)
+    loop.start()
     for _ in range(3):
-        writer.report({"attempt": 2}, save=False)
-    writer.finish()
+        loop.report({"attempt": 2}, save=False)
+    loop.finish()
     experiment = raytrack.load(tmp_path)
     assert experiment.history()["attempt"].to_pylist() == [1, 1, 1, 2, 2, 2]
     old = [row for row in experiment.history(superseded=True).to_pylist() if row["superseded"]]
@@ -78,7 +77,7 @@ def test_a_rollback_leaves_each_step_once_and_the_old_rows_on_request(tmp_path):
 
 def test_columns_and_trials_can_be_selected(tmp_path):
     for trial in "ab":
-        Writer(local(tmp_path / trial)).start().report({"val": {"x": 1, "y": 2}, "loss": 3})
+        Loop(local(tmp_path / trial)).start().report({"val": {"x": 1, "y": 2}, "loss": 3})
     experiment = raytrack.load(tmp_path)
     assert experiment.history(["val"], ["b"]).to_pylist() == [
         {"trial_id": "b", "training_iteration": 1, "val/x": 1, "val/y": 2}
@@ -91,7 +90,7 @@ def test_columns_and_trials_can_be_selected(tmp_path):
 
 @pytest.mark.parametrize("cache", ["history.parquet", "journal/*.summary.jsonl"])
 def test_a_damaged_derived_file_costs_nothing(tmp_path, cache):
-    Writer(local(tmp_path / "a")).start().scores(1, 2).finish()
+    Loop(local(tmp_path / "a")).start().scores(1, 2).finish()
     next((tmp_path / "a").glob(cache)).write_bytes(b"junk")
     assert raytrack.load(tmp_path).history()["score"].to_pylist() == [1, 2]
 

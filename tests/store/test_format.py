@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import raytrack
-from raytrack.policy.retention import Retention
-from tests.store.sweeps import Writer, local, steps_on_disk
+from raytrack.store.experiment import open_sweep
+from tests.store.sweeps import Loop, by, local, steps_on_disk
 
 EVERY_TYPE = {
     "numbers": [math.nan, -math.inf, 2**70, 1j, np.float32(0.5)],
@@ -34,7 +34,7 @@ def test_it_opens_whole(stored, said):
     assert repr(best.metrics["types"]) == repr(EVERY_TYPE)
     assert experiment.history()["val/score"].to_pylist() == [0.5, 0.2, 0.4, 0.1, 0.9, 0.3]
     assert experiment.history(superseded=True)["val/score"].to_pylist()[-1] == -1
-    assert experiment._trials[1].log.stop["cutoff"] == 0.4
+    assert open_sweep(experiment).trials[1].state.stop.cutoff == 0.4
     assert not said()
 
 
@@ -43,6 +43,6 @@ def test_its_crashed_trial_resumes_with_its_estimate(stored):
     metadata = json.loads((stored / "crashed/checkpoint_000002/.metadata.json").read_text())
     estimator.load_state_dict(metadata["raytrack_estimator"])
     assert estimator.remaining() == 80 + 8 * 5
-    writer = Writer(local(stored / "crashed"), Retention("val/score", per_trial=1)).start()
-    writer.report({"val": {"score": 0.45}})
+    loop = Loop(local(stored / "crashed"), by("val/score", per_trial=1)).start()
+    loop.report({"val": {"score": 0.45}})
     assert steps_on_disk(stored / "crashed") == [1, 4]

@@ -6,6 +6,7 @@ from ray.tune.search.optuna import OptunaSearch
 
 import raytrack
 from raytrack import PassKHalvingScheduler, PassKScheduler, TrackingCallback, session
+from raytrack.store.experiment import open_sweep
 from tests.loops import (
     Counter,
     KillDriver,
@@ -28,7 +29,7 @@ QUALITY = [0.8, 0.7, 0.6, 0.1, 0.9, 0.2, math.nan, 0.3, 0.4]
 
 
 def decisions(analysis):
-    logs = {trial.log.trial_id: trial.log for trial in raytrack.load(analysis)._trials}
+    logs = {trial.state.trial_id: trial.state for trial in open_sweep(analysis).trials}
     return [logs[trial.trial_id].decisions for trial in by_index(analysis)]
 
 
@@ -41,7 +42,7 @@ def test_it_halves_exactly_and_redoes_no_step(tmp_path, concurrency):
     assert len(notes(tmp_path / "log")) == sum(last_steps(analysis))
     assert logged_steps(by_index(analysis)[0]) == list(range(1, 10))
     cut = decisions(analysis)[1][-1]
-    assert (cut["action"], cut["rung"], cut["cutoff"], sorted(cut["peers"].values())) == ("stop", 3, 0.8, [0.8, 0.9])
+    assert (cut.action, cut.rung, cut.cutoff, sorted(cut.peers.values())) == ("stop", 3, 0.8, [0.8, 0.9])
 
 
 def test_a_restart_changes_no_verdict(tmp_path):

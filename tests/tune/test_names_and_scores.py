@@ -23,6 +23,7 @@ def test_last_result_keeps_its_shape_through_a_retry_and_a_restore(tmp_path):
             raise RuntimeError("preempted")
 
     (tmp_path / "weights").mkdir()
+    (tmp_path / "weights/model").write_text("w")
     for resume in (False, True):
         options = {"keep_checkpoints_num": 1, "checkpoint_score_attr": "val/acc", "resume": resume}
         last = sweep(train, tmp_path, max_failures=1, **options).trials[0].last_result

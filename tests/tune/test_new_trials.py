@@ -100,7 +100,7 @@ def test_the_whole_snapshot_is_stored_for_the_first_trials_and_then_by_the_clock
     monkeypatch.setattr(snapshot, "_FEW_TRIALS", few)
     monkeypatch.setattr(snapshot, "_ADDITION_SECONDS", seconds)
     sweep(lambda config: {"score": 1}, tmp_path, 4, max_concurrent_trials=1)
-    assert [path.name for path in tmp_path.glob("sweep/raytrack/*.zip")] == [f"snapshot-{whole:08d}.zip"]
+    assert [path.name for path in tmp_path.glob("sweep/raytrack/*-*.zip")] == [f"snapshot-{whole:08d}.zip"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:ray.data.context")

@@ -13,6 +13,7 @@ from ray.cluster_utils import Cluster
 import raytrack
 from raytrack import TrackingCallback
 from raytrack.cli import main
+from raytrack.store.experiment import open_sweep
 from tests.loops import (
     KillDriver,
     eventually,
@@ -57,7 +58,7 @@ def test_a_kill_and_a_restore_over_s3(tmp_path, s3):
     assert [step for _, step in notes(tmp_path / "log")] == [1, 2, 3, 4, 4, 5]
     experiment = raytrack.load(s3.format("runs/sweep"))
     assert experiment.history()["val/pass_k"].to_pylist() == [0.1, 0.9, 0.2, 0.3, 0.4]
-    assert len([name for name in experiment._trials[0].folder.folders() if "checkpoint" in name]) == 2
+    assert len([name for name in open_sweep(experiment).trials[0].folder.folders() if "checkpoint" in name]) == 2
     filesystem, path = FileSystem.from_uri(CliRunner().invoke(main, ["best", s3.format("runs/sweep")]).output.strip())
     assert filesystem.open_input_stream(f"{path}/weights").read() == b"2"
 
@@ -66,7 +67,7 @@ def test_a_users_filesystem_that_fills_up_for_a_while(tmp_path, cluster, said):
     class FillDisk(tune.Callback):
         def on_trial_save(self, iteration, trials, trial, **info):
             step = trial.last_result["training_iteration"]
-            trial.storage.storage_filesystem.handler.full = step < 4
+            trial.storage.storage_filesystem.handler.full = step < 4 and "journal"
             seen.append(len(list(tmp_path.glob("runs/sweep/*/checkpoint_*"))))
 
     disk, seen = Faulty(tmp_path), []

@@ -11,6 +11,7 @@ from ray.tune.schedulers import FIFOScheduler
 
 import raytrack
 from raytrack import PassKScheduler, TrackingCallback, WandbCallback, session
+from raytrack.store.experiment import open_sweep
 from tests.loops import (
     Counter,
     KillDriver,
@@ -111,7 +112,7 @@ def test_ctrl_c_flushes_and_closes_both_runs(tmp_path):
     driver.wait(100)
     runs = stored(tmp_path / "sweep")
     assert [(len(run.rows), run.exit_code, run.summary["stop_reason"]) for run in runs] == [(1, 0, "interrupted")] * 2
-    assert not raytrack.load(tmp_path / "sweep")._finished
+    assert not open_sweep(tmp_path / "sweep").finished
 
 
 def test_a_server_that_never_answers_does_not_hold_up_the_sweep(tmp_path):

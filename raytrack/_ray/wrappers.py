@@ -1,4 +1,4 @@
-"""Stand-ins that sit between Tune's controller and the stopper, scheduler and searcher that the user gave it.
+"""Wrappers that sit between Tune's controller and the stopper, scheduler and searcher that the user gave it.
 
 Ray ends the experiment on any report that lacks a named metric, and its schedulers and searchers fail on
 such reports. These show Ray no metric to check, and pass on only the reports that have it.
@@ -12,7 +12,9 @@ from typing import Any
 from ray.tune.result import DEFAULT_METRIC
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, SearchGenerator
+from ray.tune.stopper import CombinedStopper, ExperimentPlateauStopper, TrialPlateauStopper
 
+from raytrack._ray.channel import NOTE
 from raytrack.metrics.lookup import MISSING, as_score, find
 
 Result = dict[str, Any]
@@ -28,7 +30,17 @@ def metrics_of(owner: Any) -> list[str]:
     return [name for name in (named if isinstance(named, list) else [named]) if name and name != DEFAULT_METRIC]
 
 
-class _Tap:
+def stoppers_in(stopper: Any) -> list[Any]:
+    if isinstance(stopper, CombinedStopper):
+        return [one for part in stopper._stoppers for one in stoppers_in(part)]
+    return [stopper]
+
+
+def metrics_of_stopper(stopper: Any) -> list[str]:
+    return [stopper._metric] if isinstance(stopper, TrialPlateauStopper | ExperimentPlateauStopper) else []
+
+
+class _Wrapper:
     metric = None
 
     def __init__(self, inner: Any) -> None:
@@ -38,7 +50,7 @@ class _Tap:
         return getattr(object.__getattribute__(self, "inner"), name)
 
 
-class StopperTap(_Tap):
+class StopperWrapper(_Wrapper):
     """The stopper is the first to see each result, and the only one before the scheduler to see it nested."""
 
     def __init__(self, inner: Any, on_result: Callable[[str, Result], None], on_step: Callable[[], None]) -> None:
@@ -48,7 +60,12 @@ class StopperTap(_Tap):
 
     def __call__(self, trial_id: str, result: Result) -> bool:
         self._on_result(trial_id, result)
-        return bool(self.inner(trial_id, result))
+        for stopper in stoppers_in(self.inner):
+            names = metrics_of_stopper(stopper)
+            shown = _resolved(names, result, result) if names else result
+            if shown is not None and stopper(trial_id, shown):
+                return True
+        return False
 
     def stop_all(self) -> bool:
         self._on_step()
@@ -68,30 +85,33 @@ def _resolved(names: list[str], flat: Result, nested: Result) -> Result | None:
     return flat | {name: float("nan") if score is None else score for name, score in scores.items()}
 
 
-class SchedulerTap(_Tap):
-    def __init__(self, inner: Any, link: Any) -> None:
+class SchedulerWrapper(_Wrapper):
+    def __init__(self, inner: Any, run: Any) -> None:
         super().__init__(inner)
-        self.link = link
+        self.run = run
         self._names = metrics_of(inner)
 
     def on_trial_add(self, controller: Any, trial: Any) -> None:
         self.inner.on_trial_add(controller, trial)
-        self.link.trial_added(trial)
+        self.run.trial_added(trial)
 
     def on_trial_result(self, controller: Any, trial: Any, result: Result) -> str:
-        resolved = _resolved(self._names, result, self.link.result)
+        result.pop(NOTE, None)
+        resolved = _resolved(self._names, result, self.run.result)
         if resolved is None:
             return str(TrialScheduler.CONTINUE)
         action = self.inner.on_trial_result(controller, trial, resolved)
+        # A scheduler may leave word for its searcher in the result, as BOHB's does.
+        result.update({key: value for key, value in resolved.items() if key not in self._names})
         if action == TrialScheduler.STOP:
-            self.link.stopped_by_scheduler.add(trial.trial_id)
+            self.run.stopped_by_scheduler.add(trial.trial_id)
         return str(action) if action else action
 
 
-class SearchTap(_Tap):
-    def __init__(self, inner: Any, link: Any) -> None:
+class SearchWrapper(_Wrapper):
+    def __init__(self, inner: Any, run: Any) -> None:
         super().__init__(inner)
-        self._link = link
+        self._run = run
         self._names = metrics_of(inner)
         self._last_scored: dict[str, Result] = {}
         self.restored: set[str] = set()
@@ -106,7 +126,7 @@ class SearchTap(_Tap):
 
     def catch_up(self) -> None:
         """Ray stores its trials and its searcher in separate files, and a crash can leave one behind the other."""
-        trials = self._link.trials
+        trials = self._run.trials
         self.restored = set(trials)
         if isinstance(self.inner, SearchGenerator):
             self.inner._counter = len(trials)
@@ -130,14 +150,14 @@ class SearchTap(_Tap):
     def next_trial(self) -> Any:
         # Ray counts paused trials against the limit, so a rung larger than the limit could never fill.
         limiter = self.limiter
-        parked = self._link.parked() if limiter else 0
+        parked = self._run.parked() if limiter else 0
         if parked:
             limiter.max_concurrent += parked
         try:
             trial = self.inner.next_trial()
             # A generator that was stored before its last trials makes them again.
-            while trial is not None and trial.trial_id in self._link.trials:
-                if self._link.trials[trial.trial_id].is_finished():
+            while trial is not None and trial.trial_id in self._run.trials:
+                if self._run.trials[trial.trial_id].is_finished():
                     self.inner.on_trial_complete(trial.trial_id)
                 trial = self.inner.next_trial()
             return trial
@@ -152,14 +172,14 @@ class SearchTap(_Tap):
         return resolved
 
     def on_trial_result(self, trial_id: str, result: Result) -> None:
-        if (resolved := self.remember(trial_id, result, self._link.result)) is not None:
+        if (resolved := self.remember(trial_id, result, self._run.result)) is not None:
             with self._if_known(trial_id):
                 self.inner.on_trial_result(trial_id, resolved)
 
     def on_trial_complete(self, trial_id: str, result: Result | None = None, error: bool = False) -> None:
         """A trial counts with its last validation, wherever it ended."""
         if result is not None:
-            self.remember(trial_id, result, self._link.trials[trial_id].last_result)
+            self.remember(trial_id, result, self._run.trials[trial_id].last_result)
         scores = self._last_scored.pop(trial_id, None)
         if scores and not error:
             result = (result or {}) | scores

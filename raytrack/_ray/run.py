@@ -1,0 +1,237 @@
+"""raytrack's hold on one call of ``tune.run``."""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import ray
+from ray.train._internal.session import _FutureTrainingResult
+from ray.tune import ResumeConfig
+from ray.tune.execution.tune_controller import TuneController
+from ray.tune.experiment import Trial
+from ray.tune.logger import JsonLoggerCallback
+
+from raytrack._ray import require, wrappers
+from raytrack._ray.channel import NOTE, Note
+from raytrack._ray.wrappers import Result, SchedulerWrapper, SearchWrapper, StopperWrapper
+from raytrack.engine.events import Event
+from raytrack.metrics.watch import NameWatch
+from raytrack.policy.objective import Objective, Objectives
+from raytrack.store.folder import Folder
+
+_NEEDED = [
+    "_callbacks._callbacks",
+    "_checkpoint_manager._sync_every_n_trial_checkpoints",
+    "_fail_fast",
+    "_has_errored",
+    "_live_trials",
+    "_max_pending_trials",
+    "_metric",
+    "_resumed",
+    "_reuse_actors",
+    "_scheduler_alg",
+    "_search_alg",
+    "_session_str",
+    "_stopper",
+    "_storage.syncer",
+    "_trial_checkpoint_config",
+]
+
+
+def current_run() -> "TuneRun | None":
+    """The run that is calling us, made on first use; ``None`` if there is none.
+
+    Ray hands callbacks neither the controller nor the arguments of ``tune.run``, so both come off the stack.
+    """
+    controller, frame = None, inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == TuneController.__module__:
+            owner = frame.f_locals.get("self")
+            controller = owner if isinstance(owner, TuneController) else controller
+        elif frame.f_globals.get("__name__") == "ray.tune.tune" and frame.f_code.co_name == "run":
+            break
+        frame = frame.f_back
+    if controller is None:
+        return None
+    require(controller, _NEEDED)
+    wrapper = controller._scheduler_alg
+    return wrapper.run if isinstance(wrapper, SchedulerWrapper) else TuneRun(controller, frame)
+
+
+def require_run() -> "TuneRun":
+    if (run := current_run()) is None:
+        raise RuntimeError("raytrack's callbacks work only in the callbacks of tune.run or of a Tuner's RunConfig")
+    return run
+
+
+def callbacks_of(tuner: Any) -> list[Any]:
+    """The list itself: ``Tuner.restore`` takes no callbacks."""
+    run_config = tuner._local_tuner.get_run_config()
+    run_config.callbacks = list(run_config.callbacks or [])
+    return run_config.callbacks
+
+
+class TuneRun:
+    """Shared by raytrack's callbacks and scheduler, which tell each other of events through ``publish``."""
+
+    def __init__(self, controller: TuneController, frame: FrameType | None) -> None:
+        self.controller = controller
+        self.arguments: dict[str, Any] = dict(frame.f_locals) if frame else {}
+        self.resume_config: ResumeConfig | None = self.arguments.get("resume_config")
+        self.resources_per_trial = self.arguments.get("resources_per_trial")
+        self.trials: dict[str, Trial] = {trial.trial_id: trial for trial in controller.get_trials()}
+        self.result: Result = {}  # The one being processed, as it was reported.
+        self.note: Note | None = None  # What came with it.
+        self.stopped_by_scheduler: set[str] = set()
+        self.parked: Callable[[], int] = int
+        self.on_trial_add: Callable[[Trial], None] | None = None
+        self.tracker: Any = None  # TrackingCallback's, if there is one.
+        self._listeners: list[Callable[[Trial, Event, Result], None]] = []
+        self._frame, self._thread = frame, threading.get_ident()
+        self._unchecked: list[Trial] = []
+
+        outer = controller._scheduler_alg
+        self.scheduler = getattr(outer, "_base_scheduler", outer)  # ResourceChangingScheduler wraps the real one.
+        self.names = NameWatch()
+        self.names.expect(self.arguments.get("metric"), "the sweep's metric", fatal=True)
+        for owner in (outer, controller._search_alg):
+            for name in wrappers.metrics_of(owner):
+                self.names.expect(name, f"the metric of {type(wrappers.innermost(owner)).__name__}", fatal=True)
+        self.search = controller._search_alg = SearchWrapper(controller._search_alg, self)
+        controller._scheduler_alg = SchedulerWrapper(outer, self)
+        self.wrap_stopper()
+
+    def wrap_stopper(self) -> None:
+        """Also needed after a resume, which replaces the stopper and the metric with the snapshot's."""
+        self.controller._metric = None
+        if not isinstance(stopper := self.controller._stopper, StopperWrapper):
+            for part in wrappers.stoppers_in(stopper):
+                for name in wrappers.metrics_of_stopper(part):
+                    self.names.expect(name, f"the metric of {type(part).__name__}", fatal=True)
+            self.controller._stopper = StopperWrapper(stopper, self._saw, self._check_names)
+
+    def subscribe(self, listener: Callable[[Trial, Event, Result], None]) -> None:
+        self._listeners.append(listener)
+
+    def publish(self, trial: Trial, event: Event, metrics: Result) -> None:
+        """``metrics`` are all of those of the step that the event is about."""
+        for listener in self._listeners:
+            listener(trial, event, metrics)
+
+    def is_running(self) -> bool:
+        """Ray calls no hook when ``tune.run`` is left by a second Ctrl-C, or by an error in a callback's setup."""
+        frame = sys._current_frames().get(self._thread)
+        while frame is not None and frame is not self._frame:
+            frame = frame.f_back
+        return frame is self._frame
+
+    @property
+    def folder(self) -> Folder:
+        storage = self.controller._storage
+        return Folder(storage.storage_filesystem, storage.experiment_fs_path)
+
+    @property
+    def session(self) -> str:
+        """The name of this run in Ray's files."""
+        return str(self.controller._session_str)
+
+    @property
+    def checkpoint_config(self) -> Any:
+        return self.controller._trial_checkpoint_config
+
+    @property
+    def objectives(self) -> Objectives:
+        config, own = self.checkpoint_config, getattr(self.scheduler, "objective", None)
+        return Objectives(
+            (config.checkpoint_score_attribute, config.checkpoint_score_order),
+            (self.arguments.get("metric"), self.arguments.get("mode")),
+            (own.metric, own.mode) if isinstance(own, Objective) else (None, None),
+        )
+
+    @property
+    def interrupted(self) -> bool:
+        event = self.arguments.get("experiment_interrupted_event")
+        return event is not None and event.is_set()
+
+    @property
+    def reruns_finished(self) -> bool:
+        return self.resume_config is not None and self.resume_config.finished != ResumeConfig.ResumeType.SKIP
+
+    @property
+    def restarts(self) -> bool:
+        """Whether the resume replaces any trials with new ones."""
+        config = self.resume_config
+        return config is not None and ResumeConfig.ResumeType.RESTART in (
+            config.finished,
+            config.unfinished,
+            config.errored,
+        )
+
+    @property
+    def writes_result_json(self) -> bool:
+        return any(isinstance(callback, JsonLoggerCallback) for callback in self.controller._callbacks._callbacks)
+
+    @property
+    def yet_to_make(self) -> int:
+        """How many trials the searcher has yet to make."""
+        return 0 if self.search.is_finished() else max(0, self.search.total_samples - len(self.trials))
+
+    def trial_added(self, trial: Trial) -> None:
+        if self.trials.get(trial.trial_id) is not trial:
+            self.trials[trial.trial_id] = trial
+            if self.on_trial_add is not None:
+                self.on_trial_add(trial)
+
+    def finish_restored(self, trial: Trial) -> None:
+        """End a trial that the snapshot has as unfinished. ``stop_trial`` would call callbacks not yet set up."""
+        self.controller._scheduler_alg.on_trial_remove(self.controller, trial)
+        self.search.restored.add(trial.trial_id)
+        self.search.on_trial_complete(trial.trial_id)
+        self.controller._schedule_trial_stop(trial)
+        self.controller._live_trials.discard(trial)
+
+    def pause_restored(self, trial: Trial) -> None:
+        """A resume makes every paused trial pending."""
+        self.controller._set_trial_status(trial, Trial.PAUSED)
+
+    def requeue_halted(self, trial: Trial) -> bool:
+        """Ray calls a trial terminated when the whole sweep stops. It goes on if the sweep would not stop now."""
+        config = self.resume_config
+        if config is None or config.unfinished != ResumeConfig.ResumeType.RESUME or self.halts:
+            return False
+        self.controller._set_trial_status(trial, Trial.PENDING)
+        self.controller._live_trials.add(trial)
+        return True
+
+    @property
+    def halts(self) -> bool:
+        controller = self.controller
+        return bool((controller._fail_fast and controller._has_errored) or controller._stopper.inner.stop_all())
+
+    def offered_for_cloning(self) -> set[str]:
+        """The checkpoints that PBT has noted for other trials to clone, which it does not tell the manager."""
+        paths = set()
+        for trial, state in getattr(self.scheduler, "_trial_state", {}).items():
+            checkpoint = getattr(state, "last_checkpoint", None)
+            if isinstance(checkpoint, _FutureTrainingResult):
+                # A save that is still running is for its trial's newest checkpoint, which stays anyway.
+                saved = ray.wait([checkpoint.future], timeout=0)[0] and checkpoint.resolve()
+                checkpoint = saved.checkpoint if saved else None
+            if checkpoint is not None and not trial.is_finished():
+                paths.add(checkpoint.path)
+        return paths
+
+    def _saw(self, trial_id: str, result: Result) -> None:
+        self.result, self.note = result, result.pop(NOTE, None)
+        self.names.observe(result)
+        if self.names.missing and self.trials[trial_id] not in self._unchecked:
+            self._unchecked.append(self.trials[trial_id])
+
+    def _check_names(self) -> None:
+        ended = [trial for trial in self._unchecked if trial.status == Trial.TERMINATED]
+        if ended and not self.names.more_may_come:
+            self._unchecked = [trial for trial in self._unchecked if trial not in ended]
+            self.names.trial_ended()

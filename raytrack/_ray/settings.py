@@ -1,0 +1,194 @@
+"""Apply the arguments of a resumed ``tune.run``. Ray keeps those of the first run, and ignores the new ones.
+
+An argument that is left at its default counts as unchanged, as Ray's docs let a resume leave them all out.
+"""
+
+import copy
+import zlib
+from typing import Any
+
+from ray.tune.experiment import Trial
+from ray.tune.search import BasicVariantGenerator, SearchGenerator
+from ray.tune.search.sample import Domain
+from ray.tune.stopper import NoopStopper
+
+from raytrack._log import logger
+from raytrack._ray import trials, wrappers
+from raytrack._ray.run import TuneRun
+from raytrack.engine.events import SessionBegan
+from raytrack.engine.rows import Row
+from raytrack.metrics.shape import flatten
+
+_FIXED = ("restore", "export_formats", "log_to_file")
+
+
+class Settings:
+    def __init__(self, run: TuneRun, previous: SessionBegan | None) -> None:
+        experiments = run.arguments.get("experiments") or [None]
+        if len(experiments) > 1:
+            raise ValueError(
+                f"TrackingCallback tracks one experiment, and this call runs {len(experiments)} at once. Give each a "
+                "call of its own, or pass concurrent=False to run_experiments."
+            )
+        self._run = run
+        self._previous = previous
+        self._experiment = experiments[0]
+        self.given: Row = experiments[0].spec if experiments[0] else {}
+        own = experiments[0] and experiments[0].stopper
+        self.stopper = _described(own) if own else previous.stopper if previous and run.resume_config else None
+        self._applied = False
+
+    @property
+    def in_force(self) -> Row:
+        """The spec that the searcher makes trials from."""
+        search = self._run.search.inner
+        if isinstance(search, BasicVariantGenerator) and search._iterators:
+            return search._iterators[-1].unresolved_spec
+        return search._experiment.spec if isinstance(search, SearchGenerator) and search._experiment else self.given
+
+    @property
+    def space(self) -> Row | None:
+        """The search space, if it can be stored without pickle."""
+        return self.in_force.get("config") if _is_plain(self.in_force.get("config")) else None
+
+    def apply(self) -> None:
+        """Call it once Ray's snapshot is restored. What cannot be applied is refused before anything changes."""
+        run, controller, old, new = self._run, self._run.controller, self.in_force, self.given
+        if not new:
+            return
+        self._check_space(old, new)
+        self._set_samples(old, new["num_samples"])
+        for name in _FIXED:
+            if new[name] and new[name] != (None, None) and new[name] != old[name]:
+                raise _refusal(name, old[name], new[name])
+        for name in ("max_failures", "stop", "resources_per_trial"):
+            if new[name] and new[name] != old[name]:
+                logger.info(f"This resume changes {name} from {old[name]!r} to {new[name]!r}.")
+                old[name] = new[name]
+        config = _merged(controller._trial_checkpoint_config, new["checkpoint_config"])
+        old["checkpoint_config"] = controller._trial_checkpoint_config = config
+        self._set_stopper()
+
+        fail_fast = run.arguments["fail_fast"]
+        controller._fail_fast = fail_fast.upper() if isinstance(fail_fast, str) else fail_fast
+        controller._has_errored = any(trial.status == Trial.ERROR for trial in run.trials.values())
+        controller._reuse_actors = run.arguments["reuse_actors"]
+        if limit := run.arguments["max_concurrent_trials"]:
+            (run.search.limiter or run.search.inner).max_concurrent = limit
+            controller._max_pending_trials = max(limit, controller._max_pending_trials)
+        if isinstance(run.search.inner, BasicVariantGenerator | SearchGenerator) and not run.halts:
+            run.search.inner._finished = False  # Ray sets it to halt a sweep. A generator that is spent sets it again.
+        self._applied = True
+        for trial in run.trials.values():
+            self.apply_to(trial)
+
+    def apply_to(self, trial: Trial) -> None:
+        """Also for each new trial, as Ray's generator has a copy of the old settings for the rest of a grid."""
+        if self._applied:
+            spec = self.in_force
+            trials.manager_of(trial)._checkpoint_config = spec["checkpoint_config"]
+            trial.max_failures = spec["max_failures"]
+            if _is_plain(spec["stop"]) and not any("grid_search" in name for name in flatten(spec["stop"])):
+                trial.stopping_criterion = spec["stop"]
+            trial.invalidate_json_state()
+
+    def apply_to_new(self, trial: Trial) -> None:
+        self.apply_to(trial)
+        if self._applied and self._run.resources_per_trial:
+            trial.update_resources(self._run.resources_per_trial)
+
+    def _check_space(self, old: Row, new: Row) -> None:
+        if not new["config"] or old is new:
+            return
+        before, now = ({name: _shown(value) for name, value in flatten(spec["config"]).items()} for spec in (old, new))
+        changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+        for name in changed:
+            if any(str(side.get(name)).startswith("tune.") for side in (before, now)) or name.endswith("grid_search"):
+                raise _refusal(
+                    f"the search space of {name.removesuffix('/grid_search')!r}", before.get(name), now.get(name)
+                )
+        if changed:
+            shown = ", ".join(f"{name}={before.get(name)} (not {now.get(name)})" for name in changed[:5])
+            logger.warning(f"A resume cannot change the config. All trials keep {shown}.")
+
+    def _set_samples(self, old: Row, samples: int) -> None:
+        search, before = self._run.search.inner, old["num_samples"]
+        if samples in (1, before):
+            return
+        if samples < before or not isinstance(search, BasicVariantGenerator | SearchGenerator):
+            raise _refusal("num_samples", before, samples)
+        if isinstance(search, BasicVariantGenerator):
+            iterator = search._iterators[-1]
+            if iterator.num_points_to_evaluate or search._total_samples % before:
+                raise _refusal("num_samples", before, samples)
+            iterator.num_samples_left += samples - before
+        search._total_samples = search._total_samples // before * samples
+        old["num_samples"] = samples
+        logger.info(f"This resume changes num_samples from {before} to {samples}.")
+
+    def _set_stopper(self) -> None:
+        """The same stopper keeps what it has seen, and a time budget what it has spent."""
+        run, own = self._run, self._experiment.stopper
+        stored = run.controller._stopper.inner
+        if own is None or own is stored:
+            return
+        if self._previous and self._previous.stopper:
+            changed = self._previous.stopper != self.stopper
+        else:
+            changed = isinstance(stored, NoopStopper) or _limits(stored) != _limits(own)
+        if changed:
+            logger.info("This resume changes the stopper or time_budget_s. The new one starts afresh.")
+            run.controller._stopper = own
+            run.wrap_stopper()
+
+
+def _merged(old: Any, new: Any) -> Any:
+    """A config that sets a score but no limit lifts the limit. One that sets a limit but no score keeps the score."""
+    config = copy.copy(old)
+    if new.checkpoint_score_attribute:
+        config.checkpoint_score_attribute = new.checkpoint_score_attribute
+        config.checkpoint_score_order = new.checkpoint_score_order
+    if new.checkpoint_score_attribute or new.num_to_keep:
+        config.num_to_keep = new.num_to_keep
+    config.checkpoint_frequency = new.checkpoint_frequency or old.checkpoint_frequency
+    config.checkpoint_at_end = new.checkpoint_at_end or old.checkpoint_at_end
+    for name, value in vars(config).items():
+        if value != vars(old).get(name, value):
+            logger.info(f"This resume changes {name} from {vars(old)[name]!r} to {value!r}.")
+    return config
+
+
+def _refusal(name: str, old: object, new: object) -> ValueError:
+    return ValueError(
+        f"a resume cannot change {name} from {old!s:.200} to {new!s:.200}. Resume with the old value, or start an "
+        "experiment of another name. Nothing was changed."
+    )
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Domain):
+        return f"tune.{type(value).__name__}{value.domain_str}"
+    return f"[{', '.join(map(_shown, value))}]" if isinstance(value, list | tuple) else repr(value)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float | str | None)
+
+
+def _limits(stopper: Any) -> list[tuple[str, object]]:
+    return [(type(one).__name__, getattr(one, "_timeout_seconds", None)) for one in wrappers.stoppers_in(stopper)]
+
+
+def _described(stopper: Any) -> str:
+    """What tells a stopper that has seen nothing yet from another: its class, its plain fields and its function."""
+    parts = []
+    for one in wrappers.stoppers_in(stopper):
+        fields = {name: value for name, value in vars(one).items() if isinstance(value, int | float | str)}
+        if code := getattr(getattr(one, "_fn", None), "__code__", None):
+            held = [cell.cell_contents for cell in one._fn.__closure__ or ()]
+            constants = [value for value in (*code.co_consts, *held) if isinstance(value, int | float | str)]
+            fields["function"] = zlib.crc32(code.co_code + ascii(constants).encode())
+        parts.append(f"{type(one).__name__}{fields}")
+    return ", ".join(parts)

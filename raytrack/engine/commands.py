@@ -1,0 +1,44 @@
+"""What the engine asks of storage. ``trial`` is the name of a trial's folder."""
+
+from dataclasses import dataclass
+
+from raytrack.engine.events import Event
+
+
+@dataclass(frozen=True)
+class ListFiles:
+    """Answer with the sizes of a checkpoint's files."""
+
+    trial: str
+    name: str
+
+
+@dataclass(frozen=True)
+class ListCheckpoints:
+    """Answer with the names of the trial's checkpoint folders."""
+
+    trial: str
+
+
+@dataclass(frozen=True)
+class Store:
+    """Add the events to the trial's journal, all or none."""
+
+    trial: str
+    events: tuple[Event, ...]
+
+
+@dataclass(frozen=True)
+class Delete:
+    trial: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Compact:
+    """Write an ended trial's Parquet file and fold its records into one. The engine does not wait for it."""
+
+    trial: str
+
+
+Command = ListFiles | ListCheckpoints | Store | Delete | Compact

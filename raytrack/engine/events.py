@@ -1,0 +1,148 @@
+"""All that can happen to a trial or a sweep. ``store/format.py`` says how each is stored."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from raytrack.engine.manifests import Files
+from raytrack.engine.rows import Row
+from raytrack.policy.stopping import Decision
+
+
+@dataclass(frozen=True)
+class Named:
+    """Whose journal this is. ``tag`` is Ray's ``experiment_tag``."""
+
+    trial_id: str
+    name: str
+    tag: str = ""
+
+
+@dataclass(frozen=True)
+class Started:
+    """An attempt begins after ``step``, from the ``source`` in another trial if PBT cloned one."""
+
+    step: float
+    config: Row
+    time: float
+    source: Row | None = None
+
+
+@dataclass(frozen=True)
+class Reported:
+    metrics: Row
+
+
+@dataclass(frozen=True)
+class SaveBegan:
+    """The last report is to have this folder for its checkpoint."""
+
+    name: str
+    time: float
+
+
+@dataclass(frozen=True)
+class Committed:
+    """Storage holds the checkpoint. ``files`` is its manifest, and ``protected`` is why it must never be deleted."""
+
+    name: str
+    metrics: Row
+    time: float
+    files: Files | None = None
+    protected: str | None = None
+    resumable: bool = True
+    doubt: str | None = None
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    """The folder will never be a checkpoint. ``cut_short`` if that is because its attempt ended."""
+
+    name: str
+    reason: str
+    cut_short: bool = False
+
+
+@dataclass(frozen=True)
+class Evicted:
+    name: str
+
+
+@dataclass(frozen=True)
+class Deleted:
+    """Not stored: a listing shows it."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class FoundDamaged:
+    """Not stored: a listing shows it, and the files may be put back."""
+
+    name: str
+    problem: str
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Metrics that came after their checkpoint, or the ``problem`` that kept an evaluator from giving any."""
+
+    name: str
+    evaluator: str
+    metrics: Row
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Decided(Decision):
+    """``t`` is in the units of the scheduler's ``time_attr``."""
+
+    t: float | None = None
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
+class StateChanged:
+    state: str
+    time: float
+
+
+@dataclass(frozen=True)
+class SessionBegan:
+    """A driver has started or resumed the sweep, with these settings."""
+
+    time: float
+    retention: Row
+    scheduler: Row
+    metric: str | None = None
+    mode: str | None = None
+    trials: int = 0
+    evaluators: list[str] = field(default_factory=list)
+    stopper: str | None = None
+    samples: int | None = None
+    space: Row | None = None  # The search space, if it has only constants and grids.
+    resumed: bool = True
+    snapshot: str = ""  # The name that Ray gives this session's files.
+    replaced: list[str] = field(default_factory=list)  # The folders of trials that a resume started afresh.
+
+
+@dataclass(frozen=True)
+class Revalidated:
+    """One finalist on fresh rollouts. A round's winner comes first."""
+
+    round: int
+    metric: str
+    trial_id: str
+    step: Any
+    time: float
+    entrant: int
+    score: float
+    low: float
+    high: float
+    rollouts_per_prompt: int
+    tied: bool
+    mode: str = "max"
+    name: str | None = None
+
+
+CheckpointEvent = SaveBegan | Committed | Abandoned | Evicted | Deleted | FoundDamaged
+Event = Named | Started | Reported | CheckpointEvent | Scored | Decided | StateChanged | SessionBegan | Revalidated

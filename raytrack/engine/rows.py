@@ -1,0 +1,31 @@
+"""Ray's results and checkpoint folders, as the engine reads them."""
+
+import re
+from typing import Any
+
+from raytrack.metrics.lookup import as_score
+
+Row = dict[str, Any]
+
+# Nothing else is ever deleted as a checkpoint, and no such name can lead out of a trial's folder.
+CHECKPOINT_NAME = re.compile(r"checkpoint_([0-9]{1,12})")
+
+
+def step_of(metrics: Row) -> Any:
+    step = metrics.get("training_iteration")
+    return step if type(step) is int else as_score(step) or 0
+
+
+def without_config(metrics: Row) -> Row:
+    """Ray repeats the config in every result; the journal has it once for each attempt."""
+    metrics = dict(metrics)
+    metrics.pop("config", None)
+    return metrics
+
+
+def index_of(name: str) -> int:
+    return int(name.rpartition("_")[2])
+
+
+def checkpoint_name(index: int) -> str:
+    return f"checkpoint_{index:06d}"

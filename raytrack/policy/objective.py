@@ -1,0 +1,72 @@
+"""What "best" means in a sweep."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raytrack.metrics.checks import sign_of
+from raytrack.metrics.lookup import score, sibling
+
+
+def rank(score: float | None, mode: str, saved_at: float = 0.0) -> tuple[bool, float, float]:
+    """A sort key that puts the best last. Unscored is worst in either mode, and ties go to the newer."""
+    return (False, 0.0, saved_at) if score is None else (True, sign_of(mode) * score, saved_at)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """``k`` is that of a pass@k, once a report has shown it. With no ``metric``, the newest is the best."""
+
+    metric: str | None = None
+    mode: str = "max"
+    k: int | None = None
+
+    def __post_init__(self) -> None:
+        sign_of(self.mode)
+
+    def score(self, metrics: Mapping[str, Any]) -> float | None:
+        return score(self.metric, metrics)
+
+    def rank(self, metrics: Mapping[str, Any], saved_at: float = 0.0) -> tuple[bool, float, float]:
+        return rank(self.score(metrics), self.mode, saved_at)
+
+    def seen_in(self, metrics: Mapping[str, Any]) -> "Objective":
+        """With the k of these metrics. A ``ValueError`` if that is not the k so far, as the scores do not compare."""
+        if self.metric is None or self.metric.rpartition("/")[2] != "pass_k":
+            return self
+        k = score(sibling(self.metric, "k"), metrics)
+        if k is None or k == self.k:
+            return self
+        if self.k is not None:
+            raise ValueError(
+                f"{self.metric!r} had k={self.k} and now has k={k:g}, so its scores cannot be compared. Without k=, "
+                f"score_rollouts takes the number of rollouts for k; pass k={self.k} to it."
+            )
+        return replace(self, k=int(k))
+
+
+@dataclass(frozen=True)
+class Objectives:
+    """The metric and mode of each part of a sweep that can name them. Either may be ``None``."""
+
+    checkpoints: tuple[str | None, str | None] = (None, None)
+    sweep: tuple[str | None, str | None] = (None, None)
+    scheduler: tuple[str | None, str | None] = (None, None)
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys(metric for metric, _ in self._named() if metric))
+
+    def modes(self, metric: str) -> set[str]:
+        return {mode for named, mode in self._named() if named == metric and mode}
+
+    def choose(self, metric: str | None = None, mode: str | None = None) -> Objective:
+        """What was asked for, else the checkpoints' score, else the sweep's metric, else the scheduler's.
+
+        Where two parts disagree on a metric's mode, "min" holds: "max" is what Ray fills in when none is given.
+        """
+        metric = metric or next(iter(self.metrics), None)
+        return Objective(metric, mode or ("min" if metric and "min" in self.modes(metric) else "max"))
+
+    def _named(self) -> Iterable[tuple[str | None, str | None]]:
+        return self.checkpoints, self.sweep, self.scheduler

@@ -1,0 +1,188 @@
+"""The stored form of events. docs/format.md describes the same, and a change here is a new format version.
+
+A record is a header line with a version, a length and a checksum, and then one event on each line.
+"""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
+
+import orjson
+
+from raytrack.engine import events
+from raytrack.engine.events import Event
+from raytrack.engine.rows import CHECKPOINT_NAME
+from raytrack.metrics import codec
+from raytrack.metrics.limits import ReportError
+
+FORMAT = 2
+
+_NUMBER = (int, float)
+_NONE = type(None)
+_Fields = dict[str, type | tuple[type, ...]]
+
+
+class _Kind(NamedTuple):
+    event: type
+    required: _Fields
+    optional: _Fields
+
+
+_KINDS = {
+    "trial": _Kind(events.Named, {"trial_id": str, "name": str}, {"tag": str}),
+    "start": _Kind(events.Started, {"step": _NUMBER, "config": dict, "source": (dict, _NONE), "time": _NUMBER}, {}),
+    "row": _Kind(events.Reported, {"metrics": dict}, {}),
+    "saving": _Kind(events.SaveBegan, {"name": str, "time": _NUMBER}, {}),
+    "checkpoint": _Kind(
+        events.Committed,
+        {"name": str, "metrics": dict, "time": _NUMBER},
+        {"files": dict, "protected": str, "resumable": bool, "doubt": str},
+    ),
+    "abandon": _Kind(events.Abandoned, {"name": str, "reason": str, "cut_short": bool}, {}),
+    "evict": _Kind(events.Evicted, {"name": str}, {}),
+    "evaluation": _Kind(events.Scored, {"name": str, "evaluator": str, "metrics": dict}, {"problem": str}),
+    "decision": _Kind(
+        events.Decided,
+        {"action": str, "cause": str, "reason": str, "peers": dict},
+        dict.fromkeys(("score", "rung", "cutoff", "t", "time"), object),
+    ),
+    "state": _Kind(events.StateChanged, {"state": str, "time": _NUMBER}, {}),
+    "session": _Kind(
+        events.SessionBegan,
+        {"retention": dict, "scheduler": dict, "time": _NUMBER},
+        {
+            "metric": str,
+            "mode": str,
+            "trials": object,
+            "evaluators": list,
+            "stopper": str,
+            "samples": int,
+            "space": dict,
+            "resumed": bool,
+            "snapshot": str,
+            "replaced": list,
+        },
+    ),
+    "finalist": _Kind(
+        events.Revalidated,
+        {
+            "round": int,
+            "metric": str,
+            "trial_id": str,
+            "step": _NUMBER,
+            "time": _NUMBER,
+            "entrant": int,
+            "score": _NUMBER,
+            "low": object,
+            "high": object,
+            "rollouts_per_prompt": object,
+            "tied": bool,
+        },
+        {"mode": str, "name": str},
+    ),
+}
+_NAMES = {kind.event: name for name, kind in _KINDS.items()}
+
+
+class DamagedRecord(ValueError):
+    """A record that does not hold what was written to it."""
+
+
+class NewerFormat(ValueError):
+    """A record that only a later raytrack can read."""
+
+
+def as_dict(event: Event) -> dict[str, Any]:
+    name = _NAMES[type(event)]
+    kind = _KINDS[name]
+    return {"event": name} | {field: getattr(event, field) for field in (*kind.required, *kind.optional)}
+
+
+def encode(event: Event) -> tuple[bytes, ReportError | None]:
+    """One line, and the limit that the event was cut down to fit, if any."""
+    fields = as_dict(event)
+    try:
+        return codec.dumps(fields), None
+    except ReportError as error:
+        # A report that did not come through session.report is already on the driver, and must not end the sweep.
+        del error.path[:1]
+        smaller = {
+            key: _within_limits(fields[key]) for key in ("metrics", "config", "source", "space") if key in fields
+        }
+        return codec.dumps(fields | smaller), error
+
+
+def record(lines: Iterable[bytes]) -> bytes:
+    body = bytearray()
+    for line in lines:  # One at a time: orjson leaves each in a buffer of several kilobytes.
+        body += line + b"\n"
+    return framed(body)
+
+
+def framed(body: bytes | bytearray) -> bytes:
+    return b'{"raytrack":%d,"bytes":%d,"crc32":%d}\n' % (FORMAT, len(body), zlib.crc32(body)) + body
+
+
+def bodies(stream: IO[bytes], where: str) -> Iterator[bytes]:
+    """The checked body of each record in ``stream``, which must hold at least one."""
+    try:
+        head = stream.readline()
+        while True:
+            header = orjson.loads(head)
+            if header["raytrack"] > FORMAT:
+                raise NewerFormat(
+                    f"{where} has format version {header['raytrack']}, and this raytrack reads up to {FORMAT}. "
+                    "Upgrade raytrack to open it."
+                )
+            body = stream.read(header["bytes"] if header["raytrack"] > 1 else -1)
+            if header["crc32"] != zlib.crc32(body):
+                raise ValueError("its checksum does not match")
+            yield body
+            if not (head := stream.readline()):
+                return
+    except NewerFormat:
+        raise
+    except (ValueError, LookupError, TypeError, OSError) as error:
+        raise DamagedRecord(f"{where} is damaged ({error!s:.100})") from None
+
+
+def decode(body: bytes, where: str) -> list[Event]:
+    """Kinds of event that this version does not know are skipped."""
+    try:
+        lines = map(codec.loads, body.splitlines())
+        return [_event(fields) for fields in lines if fields["event"] in _KINDS]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedRecord(f"{where} is damaged ({error!s:.100})") from None
+
+
+def _event(fields: dict[str, Any]) -> Event:
+    name = fields["event"]
+    kind = _KINDS[name]
+    given = {field: fields[field] for field in kind.required}
+    given |= {field: fields[field] for field in kind.optional if fields.get(field) is not None}
+    for field, value in given.items():
+        if not isinstance(value, kind.required.get(field) or kind.optional[field]):
+            raise ValueError(f"the {field} of its {name} event is a {type(value).__name__}")
+    folders = [given["name"]] if "name" in given and name != "trial" else []
+    if source := given.get("source"):
+        folders.append(source["name"])
+        if not isinstance(source["metrics"], dict):
+            raise ValueError("its source has no metrics")
+    for trial in [source["trial"]] if source else given.get("replaced", ()):
+        if "/" in trial or trial in ("", ".", ".."):
+            raise ValueError(f"{trial!r} is not a trial's folder")
+    for folder in folders:
+        if not CHECKPOINT_NAME.fullmatch(folder):
+            raise ValueError(f"{folder!r} is not a checkpoint's name")
+    if not all(isinstance(size, int) for size in given.get("files", {}).values()):
+        raise ValueError("its manifest has a size that is not a whole number")
+    event: Event = kind.event(**given)
+    return event
+
+
+def _within_limits(value: object, depth: int = 0) -> object:
+    """Keep the numbers and short strings of the first few levels, which is where scores are."""
+    if isinstance(value, dict) and (depth == 0 or (depth < 3 and len(value) <= 10_000)):
+        return {key: _within_limits(item, depth + 1) for key, item in list(value.items())[:100_000]}
+    small = isinstance(value, int | float | None) or (isinstance(value, str) and len(value) <= 1000)
+    return value if small or getattr(value, "shape", None) == () else codec.unstored(value)

@@ -1,0 +1,65 @@
+"""Give the engine a trial that a restore has found in storage."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from raytrack._log import logger
+from raytrack.engine.events import Committed, Named
+from raytrack.engine.history import rows_of
+from raytrack.engine.pins import protect_if_damaged
+from raytrack.engine.rows import Row, checkpoint_name
+from raytrack.engine.trial import TrialState
+from raytrack.policy.retention import Retention
+from raytrack.store import plain_ray
+from raytrack.store.writer import Writer
+
+
+def reconcile(
+    writer: Writer,
+    key: str,
+    identity: Named,
+    retention: Retention,
+    in_snapshot: Mapping[str, Row] | None = None,
+    ran_without_us: bool = False,
+) -> list[Row]:
+    """Returns the trial's rows. ``in_snapshot`` has the metrics of the checkpoints that Ray's snapshot names.
+
+    Folders that the journal does not name are adopted whenever it may not have seen everything.
+    """
+    engine, folder, in_snapshot = writer.engine, writer.experiment / key, in_snapshot or {}
+    contents = writer.journal(key).read()
+    events, present = contents.events, plain_ray.checkpoint_folders(folder)
+    state = TrialState(events)
+    state.damage[:0] = contents.damage
+    for problem in contents.damage or state.damage[:1]:
+        logger.warning(f"{problem}. It is skipped, and the checkpoints that {folder.path} has now all stay.")
+    engine.add(key, state, retention, identity, contents.compacted)
+
+    newest_is_gone = state.latest is not None and state.latest.name not in present
+    # A crash leaves one unrecorded folder. A second, or one that Ray knows, means that writes were failing.
+    first, second = (checkpoint_name(state.last_index + ahead) for ahead in (1, 2))
+    fell_behind = first in present and (second in present or first in in_snapshot)
+    adopted = []
+    if not events or ran_without_us or state.damage or newest_is_gone or fell_behind:
+        adopted = plain_ray.events_for(folder, state, plain_ray.read_results(folder), in_snapshot, ran_without_us)
+    engine.forget_missing(key, present)
+
+    # A damaged checkpoint must not take a whole one's place. With no limit there are no places to take.
+    replaced = {event.name for event in adopted if isinstance(event, Committed)}
+    names = [name for name, one in state.checkpoints.items() if retention.limit and one.usable and name not in replaced]
+    for name, found in zip(names, folder.each(lambda name: (folder / name).sizes(), names), strict=True):
+        engine.compare(key, name, found)
+    while state.latest and state.latest.name not in {*names, *replaced}:
+        names.append(state.latest.name)
+        engine.compare(key, names[-1], (folder / names[-1]).sizes())
+
+    for event in adopted:
+        if isinstance(event, Committed):
+            files = (folder / event.name).sizes()
+            event = state.with_doubts(replace(event, files=files, resumable=event.resumable and bool(files)))
+        engine.record(key, event)
+        events.append(event)
+    protect_if_damaged(state)
+    if not (contents.compacted and state.state == "finished"):
+        engine.attempt_ended(key)
+    return rows_of(events)

@@ -1,0 +1,50 @@
+"""What a sweep's own journals say of how it was set up, and of its finalists."""
+
+from collections.abc import Mapping
+
+from raytrack.engine.events import Revalidated, SessionBegan
+from raytrack.engine.pins import Place
+from raytrack.engine.rows import Row
+from raytrack.engine.trial import TrialState
+from raytrack.policy.objective import Objective, Objectives
+from raytrack.policy.retention import Retention
+from raytrack.store.folder import Folder
+from raytrack.store.journal import Journal
+from raytrack.store.location import FINALISTS, SWEEP
+
+
+def retention_fields(retention: Retention) -> Row:
+    metric, mode = retention.objective.metric, retention.objective.mode
+    return {"metric": metric, "mode": mode, "per_trial": retention.per_trial, "overall": retention.overall}
+
+
+def retention_in(session: SessionBegan) -> Retention:
+    fields = session.retention
+    objective = Objective(fields.get("metric"), fields.get("mode") or "max")
+    return Retention(objective, fields.get("per_trial"), fields.get("overall"))
+
+
+def objectives_in(session: SessionBegan) -> Objectives:
+    checkpoints, scheduler = ((part.get("metric"), part.get("mode")) for part in (session.retention, session.scheduler))
+    return Objectives(checkpoints, (session.metric, session.mode), scheduler)
+
+
+def finalists(experiment: Folder) -> list[list[Revalidated]]:
+    """Each round of ``revalidate``, oldest first, with its winner first."""
+    rounds: dict[int, list[Revalidated]] = {}
+    for event in Journal(experiment / SWEEP / FINALISTS).read().events:
+        if isinstance(event, Revalidated):
+            rounds.setdefault(event.round, []).append(event)
+    return list(rounds.values())
+
+
+def winners(rounds: list[list[Revalidated]], trials: Mapping[str, TrialState]) -> dict[Place, Revalidated]:
+    """The winner of the newest round on each metric."""
+    return {
+        (key, name): winner
+        for winner in {(one.metric, one.mode): one for one, *_ in rounds}.values()
+        for key, trial in trials.items()
+        if trial.trial_id == winner.trial_id
+        for name, checkpoint in trial.checkpoints.items()
+        if (name == winner.name if winner.name else checkpoint.step == winner.step)
+    }

@@ -1,0 +1,155 @@
+"""A sweep as it stands in storage. ``Experiment``, the commands and ``revalidate`` all read it through this."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+import pyarrow as pa
+
+from raytrack._log import logger
+from raytrack.engine.events import Event, Revalidated, SessionBegan, StateChanged
+from raytrack.engine.pins import Pins, Place, clone_sources
+from raytrack.engine.trial import Checkpoint
+from raytrack.metrics.lookup import MISSING, find, names, suggest
+from raytrack.policy.objective import Objective
+from raytrack.store import overview, settings, snapshots, table
+from raytrack.store.checkpoint import TrackedCheckpoint, tracked
+from raytrack.store.folder import Folder
+from raytrack.store.journal import Journal
+from raytrack.store.location import JOURNAL, SWEEP
+from raytrack.store.stored_trial import StoredTrial
+
+Held = tuple[StoredTrial, Checkpoint]
+
+
+class StoredSweep:
+    """``known`` has the sweep's events and some of its trials, where the caller has them already."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        trial_folders: Iterable[str] | None = None,
+        known: tuple[list[Event], dict[str, StoredTrial]] | None = None,
+    ) -> None:
+        self.folder = folder
+        events, trials = known or (_sweep_events(folder), {})
+        sessions = [event for event in events if isinstance(event, SessionBegan)]
+        self.tracked = bool(sessions)
+        self.session = sessions[-1] if sessions else SessionBegan(0, {}, {})
+        self.finished = bool(events) and isinstance(events[-1], StateChanged) and events[-1].state == "finished"
+        self.retention = settings.retention_in(self.session)
+        self.objectives = settings.objectives_in(self.session)
+        keys = [name for name in trial_folders or folder.folders() if name != SWEEP]
+        found = folder.each(lambda key: trials.get(key) or StoredTrial(folder / key), keys)
+        self.trials = [trial for trial in found if trial.is_trial]
+        if untracked := [trial for trial in self.trials if not trial.tracked]:
+            states = snapshots.trial_states(folder)
+            for trial in untracked:
+                trial.state.state = states.get(trial.folder.name, "unknown")
+            self.finished |= not sessions and bool(states) and {*states.values()} <= {"finished", "failed"}
+        if not (self.trials or sessions or snapshots.sessions(folder)):
+            inside = [key for key in keys if snapshots.sessions(folder / key)]
+            hint = f" These are in it: {', '.join(inside[:5])}." if inside else ""
+            raise FileNotFoundError(f"{folder.path} is not an experiment's folder.{hint}")
+
+    @classmethod
+    def for_leaderboard(cls, folder: Folder, metric: str | None) -> "StoredSweep":
+        """Fit only to rank the trials by ``metric``, or by the sweep's own."""
+        folders = folder.folders()
+        return cls(folder, folders, None if folder.is_local else overview.read(folder, folders, metric))
+
+    @cached_property
+    def finalists(self) -> list[list[Revalidated]]:
+        return settings.finalists(self.folder)
+
+    @cached_property
+    def winners(self) -> dict[Place, Revalidated]:
+        return settings.winners(self.finalists, {trial.folder.name: trial.state for trial in self.trials})
+
+    @cached_property
+    def pins(self) -> Pins:
+        cloned = clone_sources([trial.state for trial in self.trials])
+        return Pins(self.session.evaluators, self.winners, lambda: cloned)
+
+    def committed(self) -> list[Held]:
+        """Every checkpoint that the journals hold, by trial and oldest first, whatever has become of its files."""
+        return [(trial, checkpoint) for trial in self.trials for checkpoint in trial.state.checkpoints.values()]
+
+    def checked(self) -> list[Held]:
+        """The same, each compared with its manifest."""
+        everything = self.committed()
+        list(self.folder.each(lambda held: held[0].files(held[1]), everything))
+        return everything
+
+    def whole(self) -> list[TrackedCheckpoint]:
+        everything = self.committed()
+        verdicts = self.folder.each(lambda held: held[0].is_whole(held[1]), everything)
+        return [_tracked(held) for held, whole in zip(everything, verdicts, strict=True) if whole]
+
+    def ranked(self, objective: Objective) -> Iterator[TrackedCheckpoint]:
+        """The whole checkpoints that have a score, best first. A ``ValueError`` says why if there is none."""
+        return map(_tracked, self._ranked(objective))
+
+    def best(self, objective: Objective) -> TrackedCheckpoint:
+        """The winner of ``revalidate`` if there is one, unless the best score was saved after that was chosen."""
+        first = next(self._ranked(objective))
+        for trial, checkpoint in self.committed():
+            won = self.winners.get((trial.folder.name, checkpoint.name))
+            same = won and (won.metric, won.mode) == (objective.metric, objective.mode)
+            if won and same and first[1].time <= won.time and trial.is_whole(checkpoint):
+                return _tracked((trial, checkpoint))
+        return _tracked(first)
+
+    def history(
+        self,
+        columns: Sequence[str] | None = None,
+        trials: Sequence[StoredTrial] | None = None,
+        superseded: bool = False,
+    ) -> pa.Table:
+        chosen = self.trials if trials is None else trials
+        # Arrow decodes Parquet without the GIL.
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1) if self.folder.is_local else 16) as pool:
+            tables = list(pool.map(lambda trial: trial.history(columns), chosen))
+        if superseded:
+            old = [trial.superseded(columns) for trial in chosen]
+            tables = [
+                part.append_column("superseded", pa.repeat(flag, len(part)))
+                for pair in zip(tables, old, strict=True)
+                for part, flag in zip(pair, (False, True), strict=True)
+            ]
+        return table.join([part for part in tables if len(part)])
+
+    def _ranked(self, objective: Objective) -> Iterator[Held]:
+        scored = [held for held in self.committed() if objective.score(held[1].metrics) is not None]
+        scored.sort(key=lambda held: objective.rank(held[1].metrics, held[1].time), reverse=True)
+        found = False
+        for trial, checkpoint in scored:
+            if trial.is_whole(checkpoint):
+                found = True
+                yield trial, checkpoint
+        if not found:
+            why = self._why_unscored(str(objective.metric))
+            raise ValueError(f"no scored checkpoint for {objective.metric!r} in {self.folder.path}. {why}")
+
+    def _why_unscored(self, metric: str) -> str:
+        everything = self.whole()
+        if not everything:
+            return "There are no checkpoints."
+        if any(find(metric, one.metrics) is not MISSING for one in everything):
+            return "Its values are all NaN or not numbers."
+        if metric in (known := self.history().column_names):
+            return "It was reported only at steps that saved no checkpoint."
+        return suggest(metric, {*known, *names(everything[-1].metrics)})
+
+
+def _tracked(held: Held) -> TrackedCheckpoint:
+    trial, checkpoint = held
+    return tracked(trial.folder, trial.state.trial_id, checkpoint)
+
+
+def _sweep_events(folder: Folder) -> list[Event]:
+    contents = Journal(folder / SWEEP / JOURNAL).read()
+    for problem in contents.damage:
+        logger.warning(f"{problem}. It is skipped.")
+    return contents.events

@@ -1,0 +1,149 @@
+"""Carry out the engine's commands on storage."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from raytrack._log import logger
+from raytrack.engine.commands import Command, Compact, Delete, ListCheckpoints, ListFiles, Store
+from raytrack.engine.sweep import Engine
+from raytrack.store import plain_ray
+from raytrack.store.compaction import compact
+from raytrack.store.folder import Folder
+from raytrack.store.journal import Journal
+from raytrack.store.lease import Lease, LeaseLost
+from raytrack.store.location import JOURNAL
+
+_DOING = {
+    ListFiles: "list a checkpoint's files",
+    ListCheckpoints: "list the checkpoints",
+    Store: "write the journal",
+    Delete: "delete",
+}
+
+
+class Retries:
+    """Storage faults, each reported once and tried again after a pause."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._failing: set[tuple[str, str]] = set()
+        self._resting: dict[str, float] = {}
+
+    def failed(self, what: str, where: str) -> bool:
+        return (what, where) in self._failing
+
+    def resting(self, where: str) -> bool:
+        return self._clock() < self._resting.get(where, -math.inf)
+
+    def attempt(self, what: str, where: str, operation: Callable[[], object]) -> bool:
+        """Whether ``operation`` went through."""
+        began = self._clock()
+        try:
+            operation()
+        except LeaseLost:
+            raise
+        except Exception as error:  # A user's own filesystem can raise anything.
+            if not self.failed(what, where):
+                logger.warning(f"Could not {what} in {where}: {error}. Nothing is deleted, and it is retried.")
+            self._failing.add((what, where))
+            # A store that fails slowly must leave the driver most of its time.
+            self._resting[where] = self._clock() + max(1.0, 4 * (self._clock() - began))
+            return False
+        if self.failed(what, where):
+            self._failing.remove((what, where))
+            logger.info(f"Storage works again in {where}.")
+        return True
+
+
+class Writer:
+    """Raises only ``LeaseLost``. After any other fault the engine gives the same command again."""
+
+    def __init__(
+        self,
+        experiment: Folder,
+        engine: Engine,
+        lease: Lease,
+        clock: Callable[[], float] = time.monotonic,
+        background: Executor | None = None,
+    ) -> None:
+        self.experiment = experiment
+        self.engine = engine
+        self.retries = Retries(clock)
+        self._lease = lease
+        self._clock = clock
+        self._background = background or ThreadPoolExecutor(2, "raytrack-compaction")
+        self._journals: dict[str, Journal] = {}
+        self._compacting: dict[str, Future[None]] = {}
+
+    def journal(self, key: str) -> Journal:
+        if key not in self._journals:
+            self._journals[key] = Journal(self.experiment / key / JOURNAL)
+        return self._journals[key]
+
+    def flush(self, key: str, now: float = math.inf) -> bool:
+        """Do all that there is to do for one trial. False if storage failed."""
+        where = (self.experiment / key).path
+        while (command := self.engine.next_command(key, now)) is not None:
+            if isinstance(command, Compact):
+                return self._begin_compaction(command)
+            if not self.retries.attempt(_DOING[type(command)], where, partial(self._carry_out, command)):
+                return False
+        return True
+
+    def step(self) -> None:
+        """Do what is due, for all trials."""
+        self._collect_compactions(wait=False)
+        done: set[str] = set()
+        # One trial's checkpoint can give another something to delete.
+        while keys := [key for key in self.engine.busy if key not in done]:
+            done.update(keys)
+            for key in keys:
+                if not self.retries.resting((self.experiment / key).path):
+                    self.flush(key, self._clock())
+
+    def drain(self) -> bool:
+        """Do everything now, and wait for it. False if storage failed."""
+        stored = self._collect_compactions(wait=True)
+        for _ in range(2):
+            for key in self.engine.busy:
+                stored &= self.flush(key)
+        return self._collect_compactions(wait=True) and stored
+
+    def close(self) -> None:
+        self._background.shutdown(cancel_futures=True)
+
+    def _carry_out(self, command: Command) -> None:
+        folder = self.experiment / command.trial
+        answer: Any = None
+        match command:
+            case ListFiles():
+                answer = (folder / command.name).sizes()
+            case ListCheckpoints():
+                answer = plain_ray.checkpoint_folders(folder)
+            case Store():
+                self._lease.check()
+                self.journal(command.trial).append(command.events)
+            case Delete():
+                self._lease.check()
+                folder.delete_folder(command.name)
+        self.engine.done(command, answer)
+
+    def _begin_compaction(self, command: Compact) -> bool:
+        if command.trial not in self._compacting:
+            folder, last = self.experiment / command.trial, self.journal(command.trial).seal()
+            self._compacting[command.trial] = self._background.submit(compact, folder, last, self._lease.check)
+            self.engine.done(command)
+        return True
+
+    def _collect_compactions(self, wait: bool) -> bool:
+        succeeded = True
+        for key in [key for key, future in self._compacting.items() if wait or future.done()]:
+            future = self._compacting.pop(key)
+            if not self.retries.attempt("compact the journal", (self.experiment / key).path, future.result):
+                self.engine.compaction_failed(key)
+                succeeded = False
+        return succeeded

@@ -1,0 +1,87 @@
+"""Begin a session of a sweep: settle which trials there are, and under which settings."""
+
+import time
+from dataclasses import dataclass
+
+from raytrack._log import logger
+from raytrack._ray.rebuild import rebuild
+from raytrack._ray.run import TuneRun
+from raytrack._ray.settings import Settings
+from raytrack._ray.snapshot import Snapshot
+from raytrack.engine.events import SessionBegan
+from raytrack.policy.objective import Objective
+from raytrack.policy.retention import Retention
+from raytrack.store import snapshots
+from raytrack.store.journal import Journal
+from raytrack.store.location import JOURNAL, SWEEP
+from raytrack.store.settings import retention_fields
+from raytrack.tune.scheduler import PassKScheduler
+
+
+@dataclass
+class Opening:
+    journal: Journal
+    snapshot: Snapshot
+    settings: Settings
+    retention: Retention
+    replaced: list[str]
+    ran_without_us: bool
+
+
+def open_session(run: TuneRun, keep_overall: int | None, evaluators: list[str]) -> Opening:
+    """The session is stored before any trial's record, so an older raytrack refuses the sweep from then on."""
+    journal = Journal(run.folder / SWEEP / JOURNAL)
+    sessions = [event for event in journal.read().events if isinstance(event, SessionBegan)]
+    previous = sessions[-1] if sessions and run.resume_config else None
+    settings, snapshot = Settings(run, previous), Snapshot(run)
+    snapshot.resume_despite_tear()
+    snapshot.take_over()
+    ran_without_us = bool(run.trials) and snapshots.ran_without_raytrack(run.folder)
+    if previous and not (run.controller.resumed and previous.snapshot <= snapshots.sessions(run.folder)[-1]):
+        rebuild(run, snapshot, settings, sessions)
+    replaced = []
+    if run.controller.resumed:
+        settings.apply()
+        current = {trial.relative_logdir for trial in run.trials.values()}
+        replaced = sorted({*snapshot.listed, *(previous.replaced if previous else ())} - current)
+
+    retention = _retention(run, keep_overall)
+    described = run.scheduler.describe() if isinstance(run.scheduler, PassKScheduler) else {}
+    metric, mode = run.objectives.sweep
+    session = SessionBegan(
+        time=time.time(),
+        retention=retention_fields(retention),
+        scheduler={"name": type(run.scheduler).__name__, **described},
+        metric=metric,
+        mode=mode,
+        trials=run.search.total_samples,
+        evaluators=evaluators,
+        stopper=settings.stopper,
+        samples=settings.in_force.get("num_samples"),
+        space=settings.space,
+        resumed=run.controller.resumed,
+        snapshot=run.session,
+        replaced=replaced,
+    )
+    journal.append([session])
+    return Opening(journal, snapshot, settings, retention, replaced, ran_without_us)
+
+
+def _retention(run: TuneRun, keep_overall: int | None) -> Retention:
+    objectives, limit = run.objectives, run.checkpoint_config.num_to_keep
+    metric = objectives.checkpoints[0]
+    if keep_overall is not None:
+        if metric is None and None in objectives.sweep:
+            raise ValueError("keep_overall needs a checkpoint_score_attribute, or the sweep's metric and mode")
+        if limit is not None:
+            logger.warning(f"keep_overall={keep_overall} replaces the limit of num_to_keep for each trial.")
+        metric, limit = objectives.choose().metric, None
+    if metric is None:
+        return Retention(Objective(), limit)
+    if len(objectives.modes(metric)) > 1:
+        logger.warning(
+            f"checkpoint_score_order and the sweep's or the scheduler's mode disagree on {metric!r}. 'min' is used, as "
+            "'max' is Ray's default. Set them alike."
+        )
+    run.names.expect(metric, "the checkpoints' score")
+    return Retention(objectives.choose(metric), limit, keep_overall)

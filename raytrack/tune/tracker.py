@@ -1,0 +1,353 @@
+"""Ray's hooks, turned into the engine's events, for one run of a sweep."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import ray
+from ray.tune.experiment import Trial
+
+from raytrack._log import logger
+from raytrack._ray import channel, trials
+from raytrack._ray.manager import TrackedManager
+from raytrack._ray.run import TuneRun
+from raytrack.engine.events import Abandoned, Decided, Event, Named, Reported, Started, StateChanged
+from raytrack.engine.pins import CLONED, OFFERED, Pins, Place
+from raytrack.engine.rows import CHECKPOINT_NAME, Row, index_of, step_of, without_config
+from raytrack.engine.sweep import Engine
+from raytrack.engine.trial import Checkpoint, TrialState
+from raytrack.store import overview, settings
+from raytrack.store.lease import Lease, LeaseLost
+from raytrack.store.reconcile import reconcile
+from raytrack.store.snapshots import RAY_STATES
+from raytrack.store.writer import Writer
+from raytrack.tune import resuming
+from raytrack.tune.evaluators import Evaluations, Evaluator
+from raytrack.tune.opening import open_session
+from raytrack.tune.scheduler import PassKScheduler
+from raytrack.tune.scores import ScoreAdvice
+
+_SWEEP_STATE = "store the sweep's state"
+
+
+class Tracker:
+    """The engine knows a trial by the name of its folder, its ``key``."""
+
+    def __init__(self, run: TuneRun, lease: Lease, keep_overall: int | None, evaluators: list[Evaluator]) -> None:
+        self._run, self._lease = run, lease
+        self._scheduler = run.scheduler if isinstance(run.scheduler, PassKScheduler) else None
+        self._trials: dict[str, Trial] = {}
+        self._attempts: set[str] = set()  # The trials that had an actor when last looked at.
+        self._changed: set[str] = set()  # Others whose status may have changed.
+        self._clones: dict[str, str] = {}
+        self._winners: set[Place] = set()
+        self._finished = False
+
+        names = [evaluator.name for evaluator in evaluators]
+        self._engine = Engine(Pins(names, self._winners, self._in_use), run.names.missing, self._committed)
+        self._evaluations = Evaluations(evaluators, self._engine, run.folder)
+        self._writer = Writer(run.folder, self._engine, lease)
+        self._opening = open_session(run, keep_overall, names)
+        self._advice = ScoreAdvice(self._opening.retention.objective)
+        run.tracker, run.on_trial_add = self, self._add
+        run.names.more_may_come = bool(evaluators)
+        run.subscribe(self._heard)
+        self._restore()
+        channel.announce(run.folder, lease.claim)
+        self._complete = bool(run.trials) and run.controller.is_finished()
+
+    def started(self, trial: Trial) -> None:
+        """The trial has an actor, which has neither restored nor written anything yet."""
+        key, manager, folder = _key(trial), trials.manager_of(trial), trials.folder_of(trial)
+        state = self._engine[key]
+        if not folder.is_bucket and len(ray.nodes()) > 1 and not trials.sees_file(trial, self._lease.claim):
+            self._lease.renew()  # Unless the file is gone because the lease is.
+            raise channel.not_shared(self._run.folder, f"The node of trial {trial.trial_id}")
+        if not self._opening.snapshot.covers(trial.trial_id):
+            self._store_sweep(whole=self._writer.retries.failed(_SWEEP_STATE, self._run.folder.path))
+        if state.latest is not None and manager.foreign is None:
+            self._engine.check_resume_point(key)
+            self._flush(key)
+        source = self._source(manager)
+        step = step_of(latest.metrics) if (latest := manager.latest_checkpoint_result) else 0
+        if state.last_row is not None:
+            self._opening.snapshot.wait_for_sync()
+            self._writer.retries.attempt(
+                "store Ray's logs", folder.path, partial(trials.roll_back_results, trial, step)
+            )
+        self._engine.record(key, Started(step, trial.config, time.time(), source))
+        self._attempts.add(key)
+        self._flush(key)
+
+    def reported(self, trial: Trial, result: Row) -> None:
+        key, engine, note = _key(trial), self._engine, self._run.note
+        engine.record(key, Reported(without_config(result)))
+        self._advice.result(trial.trial_id, result)
+        if self._scheduler is None and trial.trial_id in self._run.stopped_by_scheduler:
+            reason = f"stopped by {type(self._run.scheduler).__name__}"
+            self._run.publish(trial, Decided("stop", "scheduler", reason, t=step_of(result), time=time.time()), result)
+        # A function has uploaded its checkpoint before it reports. A class saves afterwards.
+        name = note.name if note else result.get("checkpoint_dir_name") if result.get("should_checkpoint") else None
+        if isinstance(name, str) and CHECKPOINT_NAME.fullmatch(name) and index_of(name) > engine[key].last_index:
+            engine.save_began(key, name, time.time())
+            if note and note.failure:
+                engine.save_failed(key, name, note.failure)
+            else:
+                engine.save_uploaded(key, name, note.manifest if note else None)
+            self._number_next_save(trial)
+
+    def saved(self, trial: Trial) -> None:
+        """Ray has the answer to a save. It counts every one, even PBT's second of the same folder."""
+        key = _key(trial)
+        if not trials.manager_of(trial).names_are_rays:
+            for name in list(self._engine[key].saving):
+                self._engine.record(key, Abandoned(name, "the trial saved elsewhere"))
+        self._number_next_save(trial)
+
+    def completed(self, trial: Trial) -> None:
+        """Stored at once, so that no snapshot can call the trial finished before the journal does."""
+        self._engine.set_state(_key(trial), "finished", time.time())
+        self._changed.add(_key(trial))
+        self._flush(_key(trial))
+
+    def evaluating(self, trial: Trial) -> bool:
+        return self._evaluations.busy_with(_key(trial))
+
+    def step(self) -> None:
+        self._lease.raise_if_lost()
+        self._take_scores()
+        for key in [*self._attempts, *self._changed - self._attempts]:
+            trial, state = self._trials[key], self._engine[key]
+            if trial.status != Trial.RUNNING:
+                self._left_actor(trial)
+            elif trial.is_saving and state.unsaved and not trials.is_function(trial):
+                self._engine.save_began(key, state.next_name, time.time())
+        self._writer.step()
+        retries, where = self._writer.retries, self._run.folder.path
+        if (retries.failed(_SWEEP_STATE, where) or self._opening.snapshot.due) and not retries.resting(where):
+            self._store_sweep()
+        self._complete = self._run.controller.is_finished()
+
+    def finish(self) -> None:
+        """Ray has ended every actor, and calls all trials terminated even if the sweep was interrupted."""
+        if self._finished:
+            return
+        self._finished = True
+        try:
+            while self._complete and self._evaluations and not self._run.interrupted:
+                self._evaluations.check_feasible()
+                self._take_scores(timeout=0.2)
+                self._writer.step()
+            if self._complete and not self._evaluations:
+                self._close()
+        finally:
+            self._evaluations.cancel()
+            with suppress(LeaseLost):
+                for key in self._engine.busy:
+                    self._writer.flush(key)
+            self._writer.close()
+            self._lease.release()
+            channel.withdraw(self._run.folder)
+
+    def _close(self) -> None:
+        for key, trial in self._trials.items():
+            if key in self._attempts or key in self._changed or self._engine[key].state != RAY_STATES[trial.status]:
+                self._left_actor(trial)
+        for pause in range(3):
+            time.sleep(pause)
+            stored = self._writer.drain()
+            for trial in self._trials.values():
+                trials.changed(self._run.controller, trial)
+            if (
+                stored
+                and self._store_sweep()
+                and self._attempt_for_sweep("mark the sweep as finished", self._mark_finished)
+            ):
+                write = partial(overview.write, self._run.folder, self._run.objectives.metrics)
+                self._attempt_for_sweep("write the overview", write)
+                return
+        logger.error(f"Storage still fails, so the last reports may be missing from {self._run.folder.path}.")
+
+    def _mark_finished(self) -> None:
+        self._opening.journal.append([StateChanged("finished", time.time())])
+
+    def _restore(self) -> None:
+        run, engine, opening = self._run, self._engine, self._opening
+        for trial in list(run.trials.values()):
+            self._resume(trial)
+        for key in opening.replaced:
+            identity = Named(key, key)
+            reconcile(self._writer, key, identity, opening.retention)
+            engine.set_state(key, "replaced", time.time())
+        if run.trials:
+            run.search.catch_up()
+            states = {key: engine[key] for key in (*self._trials, *opening.replaced)}
+            self._winners.update(settings.winners(settings.finalists(run.folder), states))
+        kept = sum(len(engine[key].checkpoints) for key in (*self._trials, *opening.replaced))
+        if evicted := engine.begin_evicting():
+            size = sum(sum((one.files or {}).values()) for one in evicted)
+            limit = "keep_overall" if opening.retention.overall else "num_to_keep"
+            logger.warning(
+                f"With {limit}={opening.retention.limit}, this resume deletes {len(evicted)} of the {kept} checkpoints "
+                f"({size / 1e6:,.1f} MB)."
+            )
+        for key in engine.busy:
+            self._flush(key)
+        for trial in run.trials.values():
+            trials.changed(run.controller, trial)
+        self._store_sweep()
+
+    def _resume(self, trial: Trial) -> None:
+        run, engine, key, stock = self._run, self._engine, _key(trial), trials.manager_of(trial)
+        in_snapshot = {path.rpartition("/")[2]: metrics for path, metrics in trials.kept_checkpoints(trial, stock)}
+        plain = self._opening.ran_without_us
+        rows = reconcile(self._writer, key, _identity(trial), self._opening.retention, in_snapshot, plain)
+        state = self._track(trial)
+        after = resuming.catch_up(run, trial, state, rows, stock, plain)
+        if self._scheduler is not None:
+            self._scheduler.replay(trial, state, rows)
+        engine.set_state(key, after, time.time())
+        for checkpoint in list(state.checkpoints.values()):
+            self._evaluations.add(key, checkpoint)
+        if trial.is_finished():
+            self._changed.add(key)
+        self._prepare_next_attempt(trial)
+        # Until the journal has what was adopted from result.json, that file is the only record of it.
+        if run.writes_result_json and rows and engine.is_stored(key):
+            fill = partial(resuming.fill_results, trial, state, rows)
+            self._writer.retries.attempt("fill the gaps in result.json", trial.path, fill)
+
+    def _add(self, trial: Trial) -> None:
+        if (folder := trials.folder_of(trial)).folders():
+            trials.rename_folder(trial, f"{folder.name}_{trial.trial_id}")
+            logger.warning(f"{folder.path} holds an earlier run's trial, so this one goes to {trial.path}.")
+        if _key(trial) in self._engine:
+            trials.rename_folder(trial, f"{folder.name}_{trial.trial_id}")
+        self._opening.settings.apply_to_new(trial)
+        self._engine.add(_key(trial), TrialState(), self._opening.retention, _identity(trial))
+        self._track(trial)
+
+    def _track(self, trial: Trial) -> TrialState:
+        key, config = _key(trial), trials.manager_of(trial).checkpoint_config
+        state, objective = self._engine[key], self._opening.retention.objective
+        self._trials[key] = trial
+        on_register = partial(self._registered, key)
+        trials.set_manager(
+            trial, TrackedManager(config, trials.folder_of(trial), state, objective, on_register, self._clones)
+        )
+        return state
+
+    def _registered(self, key: str, name: str, metrics: Row) -> None:
+        state = self._engine[key]
+        if index_of(name) > state.last_index:
+            self._engine.save_began(key, name, time.time())
+        if name in state.saving and not trials.is_function(self._trials[key]):
+            state.saving[name].metrics = without_config(metrics)  # With buffered results, a later step's.
+        self._engine.save_uploaded(key, name, None)
+        self._flush(key)
+
+    def _committed(self, key: str, checkpoint: Checkpoint) -> None:
+        trial = self._trials[key]
+        # PBT may have given the trial another's checkpoint on this very report, and then its attempt is over.
+        if trial.status == Trial.RUNNING and checkpoint is self._engine[key].latest:
+            trials.manager_of(trial).resume_from_own()
+        self._advice.checkpoint(trial.trial_id, checkpoint)
+        self._evaluations.add(key, checkpoint)
+        trials.changed(self._run.controller, trial)
+
+    def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
+        if isinstance(event, Decided):
+            self._engine.record(_key(trial), event)
+
+    def _left_actor(self, trial: Trial) -> None:
+        """Bring the journal of a trial that is not running up to date."""
+        key, engine = _key(trial), self._engine
+        state = engine[key]
+        # A time budget, fail_fast or a stopper's stop_all ends trials without completing them, and drops their saves.
+        halted = trial.status == Trial.TERMINATED and state.state != "finished"
+        if halted and not self._finished:
+            return  # The rest waits for the sweep's end, as the actor may still be writing.
+        if halted and key in self._attempts and not trials.is_function(trial):
+            if state.unsaved:
+                engine.save_began(key, state.next_name, time.time())
+            for name in state.saving:
+                engine.save_uploaded(key, name, None, finished=False)
+        engine.set_state(key, "halted" if halted else RAY_STATES[trial.status], time.time())
+        if state.state == "finished":
+            trials.manager_of(trial).resume_from_own()
+        if key in self._attempts:
+            engine.attempt_ended(key)
+        self._attempts.discard(key)
+        self._changed.discard(key)
+        self._prepare_next_attempt(trial)
+        trials.changed(self._run.controller, trial)
+
+    def _prepare_next_attempt(self, trial: Trial) -> None:
+        self._flush(_key(trial))
+        if not trial.is_finished():
+            self._engine.attempt_is_near(_key(trial))
+        self._number_next_save(trial)
+
+    def _number_next_save(self, trial: Trial) -> None:
+        if trials.manager_of(trial).names_are_rays:
+            trials.set_checkpoint_index(trial, self._engine[_key(trial)].last_index)
+
+    def _flush(self, key: str) -> None:
+        with suppress(LeaseLost):  # Ray would take it for a fault of the trial's. The step's end raises it.
+            self._writer.flush(key)
+
+    def _in_use(self) -> dict[Place, str]:
+        paths = dict.fromkeys(self._run.offered_for_cloning(), OFFERED) | dict.fromkeys(self._clones.values(), CLONED)
+        return {_place(path): reason for path, reason in paths.items()}
+
+    def _source(self, manager: TrackedManager) -> Row | None:
+        """The other trial's checkpoint that this attempt starts from, if any."""
+        if manager.foreign is None:
+            return None
+        path = manager.foreign.checkpoint.path
+        key, name = _place(path)
+        if key not in self._engine or name not in self._engine[key].checkpoints:
+            return None
+        metrics = self._engine[key].checkpoints[name].metrics
+        manager.resume_from(path, dict(metrics))  # PBT's own copy of them is flattened.
+        return {"trial": key, "name": name, "metrics": metrics}
+
+    def _store_sweep(self, whole: bool = True) -> bool:
+        """Store Ray's snapshot, or only its new trials."""
+        snapshot = self._opening.snapshot
+        return not self._run.trials or self._attempt_for_sweep(
+            _SWEEP_STATE, snapshot.save if whole else snapshot.add_new_trials
+        )
+
+    def _attempt_for_sweep(self, what: str, operation: Callable[[], None]) -> bool:
+        def checked() -> None:
+            self._lease.check()
+            operation()
+
+        return self._writer.retries.attempt(what, self._run.folder.path, checked)
+
+    def _take_scores(self, timeout: float = 0) -> None:
+        if not self._evaluations:
+            return
+        for key, checkpoint, scored in self._evaluations.poll(timeout):
+            trial, run = self._trials[key], self._run
+            run.names.observe(scored.metrics)
+            run.names.more_may_come = not self._evaluations.all_answered
+            trials.count_metrics(trial, scored.metrics, checkpoint.step)
+            run.search.remember(trial.trial_id, {}, scored.metrics)
+            run.publish(trial, scored, checkpoint.metrics)
+            trials.changed(run.controller, trial)
+
+
+def _key(trial: Trial) -> str:
+    return str(trial.relative_logdir or trials.folder_of(trial).name)
+
+
+def _identity(trial: Trial) -> Named:
+    return Named(trial.trial_id, str(trial), trial.experiment_tag)
+
+
+def _place(path: str) -> Place:
+    parent, _, name = path.rpartition("/")
+    return parent.rpartition("/")[2], name
