@@ -1,0 +1,105 @@
+"""DCP's file writer and reader, on a pyarrow filesystem. They are made the way DCP makes its own for fsspec."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystemBase
+
+from raytrack.store.folder import Folder
+
+METADATA = ".metadata"
+# torch makes a dozen tiny writes or reads for each tensor. Unbuffered, each would be a wait for the GIL, or a request.
+BUFFER_BYTES = 256 * 2**10
+# pyarrow's S3 stream copies what it is given into a queue of uploads that has no limit. A flush waits for that queue.
+FLUSH_BYTES = 64 * 2**20
+
+
+class Writer(FileSystemWriter):
+    def __init__(self, folder: Folder) -> None:
+        # A pyarrow stream cannot be fsynced, and DCP would sync the whole machine instead. Copying ahead uses the GPU.
+        super().__init__(folder.path, sync_files=False, per_thread_copy_ahead=0)
+        self.sizes: dict[str, int] = {}
+        self.fs, self.path = _Files(folder, self.sizes), ""
+
+
+class Reader(FileSystemReader):
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder.path)
+        self.fs, self.path = _Files(folder, {}), ""
+
+
+class _Files(FileSystemBase):
+    """The files of one folder. DCP's paths are names in it, so a checkpoint does not record where it was written."""
+
+    def __init__(self, folder: Folder, sizes: dict[str, int]) -> None:
+        self._folder, self._sizes = folder, sizes
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str, mode: str) -> Iterator[io.IOBase]:
+        filesystem, target = self._folder.filesystem, (self._folder / path).path
+        if mode == "rb":
+            with io.BufferedReader(filesystem.open_input_file(target), BUFFER_BYTES) as stream:
+                yield stream
+            return
+        with filesystem.open_output_stream(target, compression=None) as output:
+            sink = _Sink(output)
+            with io.BufferedWriter(sink, BUFFER_BYTES) as buffered:
+                yield buffered
+            if sink.error:
+                raise sink.error
+        self._sizes[path] = sink.tell()
+
+    def rename(self, path: str, new_path: str) -> None:
+        self._folder.filesystem.move((self._folder / path).path, (self._folder / new_path).path)
+        self._sizes[new_path] = self._sizes.pop(path)
+
+    def concat_path(self, path: str, suffix: str) -> str:
+        return suffix
+
+    def init_path(self, path: str) -> str:
+        return path
+
+    def mkdir(self, path: str) -> None:
+        self._folder.create()
+
+    def exists(self, path: str) -> bool:
+        return self._folder.has(path)
+
+    def rm_file(self, path: str) -> None:
+        self._folder.delete_file(path)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str) -> bool:
+        return False
+
+
+class _Sink(io.RawIOBase):
+    """Holds back the first error and drops what follows: raised inside torch.save, it would be lost behind another."""
+
+    def __init__(self, output: pa.NativeFile) -> None:
+        self.error: Exception | None = None
+        self._output = output
+        self._written = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._written
+
+    def write(self, data: Any) -> int:
+        # BufferedWriter calls again with the rest.
+        piece = memoryview(data)[: FLUSH_BYTES - self._written % FLUSH_BYTES]
+        self._written += len(piece)
+        if not self.error:
+            try:
+                self._output.write(piece)
+                if self._written % FLUSH_BYTES == 0:
+                    self._output.flush()
+            except Exception as error:
+                self.error = error
+        return len(piece)

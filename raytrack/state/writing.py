@@ -1,0 +1,161 @@
+"""Writes the ranks' staged shards as one DCP checkpoint.
+
+``dcp.save`` needs a process group, which a background thread must not share with training. So this takes DCP's planner
+and writer through the same three steps, with an exchange after each: plan, write the data, write ``.metadata``.
+
+DCP assumes that whatever is not sharded is equal on every rank, and keeps one rank's. A random generator or a position
+in the data is not. So the ranks compare digests, and what differs from rank 0's is stored under that rank's name.
+"""
+
+import hashlib
+import io
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.distributed.checkpoint import DefaultSavePlanner, Metadata, SavePlan, TensorStorageMetadata, WriteItem
+from torch.distributed.checkpoint.storage import WriteResult
+
+from raytrack.state.layout import Path, name_of, path_on_rank
+from raytrack.state.streams import METADATA, Writer
+from raytrack.store.folder import Folder
+
+T = TypeVar("T")
+Exchange = Callable[[Any], list[Any]]
+
+
+class OtherRankError(RuntimeError):
+    """A save failed on another rank, which raises the error itself."""
+
+
+class Entry(NamedTuple):
+    item: WriteItem
+    data: torch.Tensor | bytes
+    coordinated: bool  # A DTensor's shard or a share of DDP's tensors: part of one value that all ranks have in common.
+
+
+class Shard(NamedTuple):
+    entries: list[Entry]
+    paths: dict[str, Path]
+    left_to_others: set[str]
+
+
+@dataclass
+class Offer:
+    """What a rank tells the others about its shard."""
+
+    items: list[WriteItem]
+    digests: dict[str, bytes]
+    paths: dict[str, Path]
+
+
+def write(shard: Shard | None, folder: Folder, rank: int, world: int, exchange: Exchange) -> dict[str, int]:
+    """See ``Staged.write``. A shard that was released is None: that too must reach the other ranks as a failure."""
+    save = _Save(folder, rank, world)
+    offers = _together(exchange, lambda: save.offer(shard))
+    results = _together(exchange, lambda: save.write_data(offers))
+    _together(exchange, lambda: save.finish(results))
+    return save.writer.sizes
+
+
+def _together(exchange: Exchange, step: Callable[[], T]) -> list[T]:
+    """Every rank's result of a step. A rank that fails still joins the exchange, or the others would wait for ever."""
+    try:
+        result = step()
+    except BaseException as error:
+        exchange((None, f"{type(error).__name__}: {error}"))
+        raise
+    outcomes = exchange((result, None))
+    if failures := [f"rank {rank}: {failure}" for rank, (_, failure) in enumerate(outcomes) if failure]:
+        raise OtherRankError(f"the save failed on {'; '.join(failures)}")
+    return [result for result, _ in outcomes]
+
+
+class _Save:
+    shard: Shard
+    metadata: Metadata
+
+    def __init__(self, folder: Folder, rank: int, world: int) -> None:
+        self.folder, self.rank, self.world = folder, rank, world
+        self.writer = Writer(folder)
+
+    def offer(self, shard: Shard | None) -> Offer:
+        if shard is None:
+            raise RuntimeError("this staged state was released, and can no longer be written")
+        self.shard = shard
+        # An earlier try's .metadata would vouch for files that are about to be rewritten.
+        if self.rank == 0 and self.folder.has(METADATA):
+            self.folder.delete_file(METADATA)
+        compared = [entry for entry in shard.entries if self.world > 1 and not entry.coordinated]
+        digests = {entry.item.index.fqn: _digest(entry.data) for entry in compared}
+        return Offer([entry.item for entry in shard.entries], digests, shard.paths)
+
+    def write_data(self, offers: list[Offer]) -> list[WriteResult]:
+        items, paths = _name_items(offers)
+        planner = _Planner(items[self.rank], self.shard.entries)
+        # Every rank works out the same global plan, which spares an exchange.
+        plans, metadata = planner.create_global_plan([SavePlan(each) for each in items])
+        _require_whole(metadata, self.shard.left_to_others)
+        self.metadata = replace(metadata, planner_data=paths)
+
+        self.writer.set_up_storage_writer(self.rank == 0)
+        self.folder.create()
+        plan = self.writer.prepare_global_plan(plans)[self.rank]
+        # Tied tensors share a buffer. It is written once, and each of their names points at those bytes.
+        unique = {id(planner.data(item)): item for item in plan.items}
+        written = self.writer.write_data(replace(plan, items=list(unique.values())), planner).wait()
+        results = {result.index: result for result in written}
+        return [replace(results[unique[id(planner.data(item))].index], index=item.index) for item in plan.items]
+
+    def finish(self, results: list[list[WriteResult]]) -> None:
+        if self.rank == 0:
+            self.writer.finish(self.metadata, results)
+
+
+class _Planner(DefaultSavePlanner):
+    def __init__(self, items: list[WriteItem], entries: list[Entry]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._data = {item.index.fqn: entry.data for item, entry in zip(items, entries, strict=True)}
+
+    def data(self, item: WriteItem) -> torch.Tensor | bytes:
+        return self._data[item.index.fqn]
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
+        data = self.data(write_item)
+        return io.BytesIO(data) if isinstance(data, bytes) else data
+
+
+def _name_items(offers: list[Offer]) -> tuple[list[list[WriteItem]], dict[str, Path]]:
+    """Each rank's items under the names that they are stored by, and the keys that lead to each name."""
+    items: list[list[WriteItem]] = [[] for _ in offers]
+    paths = {}
+    for rank, offer in enumerate(offers):
+        for item in offer.items:
+            name = item.index.fqn
+            differs = name in offer.digests and offer.digests[name] != offers[0].digests.get(name)
+            path = path_on_rank(name, rank) if differs else offer.paths[name]
+            paths[name_of(path)] = path
+            items[rank].append(replace(item, index=replace(item.index, fqn=name_of(path))) if differs else item)
+    return items, paths
+
+
+def _require_whole(metadata: Metadata, left_to_others: set[str]) -> None:
+    stored = metadata.state_dict_metadata
+    # DCP checks that the shards cover a tensor only when there are several ranks.
+    partial = {
+        name
+        for name, each in stored.items()
+        if isinstance(each, TensorStorageMetadata) and sum(c.sizes.numel() for c in each.chunks) < each.size.numel()
+    }
+    if missing := partial | (left_to_others - stored.keys()):
+        raise ValueError(f"the ranks that save do not hold all of {min(missing)!r}; every rank must save its state")
+
+
+def _digest(data: torch.Tensor | bytes) -> bytes:
+    if isinstance(data, bytes):
+        return hashlib.sha256(data).digest()
+    digest = hashlib.sha256(f"{data.dtype}{data.shape}".encode())
+    if data.numel():
+        digest.update(data.view(-1).view(torch.uint8).numpy())
+    return digest.digest()
