@@ -47,6 +47,7 @@ class Parts:
         if RESERVED in state:
             raise ValueError(f"the key {RESERVED!r} of a state is raytrack's own; choose another")
         self.tensors: dict[str, torch.Tensor] = {}
+        self.identities: dict[str, Hashable] = {}
         self.values: dict[str, bytes] = {}
         self.paths: dict[str, Path] = {}
         self.objects: list[Any] = []
@@ -55,15 +56,15 @@ class Parts:
         self._add(pickle.dumps(layout), (RESERVED, "layout"))
 
     def _add(self, value: Any, path: Path) -> Node:
+        if is_tensor(value):
+            name = self._claim(path)
+            self.tensors[name], self.identities[name] = value, identity(value)
+            return TENSOR, name, self._first_names.setdefault(self.identities[name], name)
         if access := accessors(value):
             self.objects.append(value)
             is_optimizer = isinstance(value, torch.optim.Optimizer)
             shapes = [tuple(parameter.shape) for parameter in parameters(value)] if is_optimizer else None
             return OBJECT, self._add(access.get(), path), shapes
-        if is_tensor(value):
-            name = self._claim(path)
-            self.tensors[name] = value
-            return TENSOR, name, self._first_names.setdefault(identity(value), name)
         if not holds(value, is_tensor, is_object):
             name = self._claim(path)
             self.values[name] = _serialize(value, name)

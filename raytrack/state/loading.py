@@ -146,7 +146,8 @@ class _Loader:
             self.match(item, current[at] if at < len(current) else None, f"{where}.{at}", within)
             for at, item in enumerate(children)
         ]
-        return lambda: getattr(kind, "_make", kind)(each() for each in finishes)
+        make: Any = getattr(kind, "_make", kind)  # A named tuple takes an iterable only through _make.
+        return lambda: make(each() for each in finishes)
 
     def _object(self, node: Node, current: Any, access: Accessors, where: str) -> Finish:
         if node[0] not in (OBJECT, DICT):

@@ -74,8 +74,9 @@ def parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part of a tensor that this rank holds."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor.to_local() if type(tensor) is DTensor else tensor
 
 
 def identity(tensor: torch.Tensor) -> Hashable:

@@ -14,9 +14,9 @@ from torch.distributed.checkpoint.default_planner import create_default_local_sa
 from torch.distributed.tensor import DTensor
 
 from raytrack.state.layout import Parts
-from raytrack.state.objects import identity, local
+from raytrack.state.objects import local
 from raytrack.state.replicas import replicated
-from raytrack.state.writing import Entry, Exchange, Shard, write
+from raytrack.state.writing import Exchange, Shard, write
 from raytrack.store.folder import Folder
 
 # By shape, dtype, and whether they are pinned. Each has a storage of its own, as torch.save writes a whole storage.
@@ -59,25 +59,27 @@ class Stager:
         """Copy the state. The caller may change any of it as soon as this returns."""
         parts = Parts(state)
         mine = replicated(parts.objects)
-        identities = {name: identity(tensor) for name, tensor in parts.tensors.items()}
-        tensors = {name: tensor for name, tensor in parts.tensors.items() if mine.get(identities[name], True)}
-        # A DTensor is asked now where its shard lies, so that the save keeps no reference to the device's memory.
-        plan = create_default_local_save_plan({**parts.values, **tensors}, is_coordinator=True)
-
-        sources = {identities[name]: local(tensor) for name, tensor in tensors.items()}
+        tensors = {name: tensor for name, tensor in parts.tensors.items() if mine.get(parts.identities[name], True)}
+        sources = {parts.identities[name]: local(tensor) for name, tensor in tensors.items()}
         copies, buffers = _allocate(sources, self._free.pop() if self._free else {})
-        _copy(sources, copies)
+        for key, source in sources.items():
+            copies[key].copy_(source, non_blocking=source.is_cuda)
 
-        entries = []
-        for item in plan.items:
-            name = item.index.fqn
-            if name in tensors:
-                coordinated = isinstance(tensors[name], DTensor) or identities[name] in mine
-                entries.append(Entry(item, copies[identities[name]], coordinated))
-            else:
-                entries.append(Entry(item, parts.values[name], coordinated=False))
-        left_to_others = parts.tensors.keys() - tensors.keys()
-        return Staged(Shard(entries, parts.paths, left_to_others), lambda: self._free.append(buffers))
+        # DTensors are asked now where their shards lie, as the writer must not keep the GPU's tensors alive.
+        sharded = {name: tensor for name, tensor in tensors.items() if type(tensor) is DTensor}
+        items = {item.index.fqn: item for item in create_default_local_save_plan(sharded, is_coordinator=True).items}
+        # A rank that is outside a DTensor's mesh has no shard of it.
+        held = [name for name in tensors if name in items or name not in sharded]
+        shard = Shard(
+            data={**parts.values, **{name: copies[parts.identities[name]] for name in held}},
+            paths=parts.paths,
+            sharded=items,
+            replicated={name for name, key in parts.identities.items() if key in mine},
+        )
+
+        for device in {source.device for source in sources.values() if source.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        return Staged(shard, lambda: self._free.append(buffers))
 
 
 def _allocate(sources: dict[Hashable, torch.Tensor], old: Buffers) -> tuple[dict[Hashable, torch.Tensor], Buffers]:
@@ -93,10 +95,3 @@ def _allocate(sources: dict[Hashable, torch.Tensor], old: Buffers) -> tuple[dict
                 copies[key] = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
         buffers[kinds[key]].append(copies[key])
     return copies, buffers
-
-
-def _copy(sources: dict[Hashable, torch.Tensor], copies: dict[Hashable, torch.Tensor]) -> None:
-    for key, source in sources.items():
-        copies[key].copy_(source, non_blocking=source.is_cuda)
-    for device in {source.device for source in sources.values() if source.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()

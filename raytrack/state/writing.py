@@ -11,10 +11,12 @@ import hashlib
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed.checkpoint import DefaultSavePlanner, Metadata, SavePlan, TensorStorageMetadata, WriteItem
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from raytrack.state.layout import Path, name_of, path_on_rank
@@ -29,16 +31,25 @@ class OtherRankError(RuntimeError):
     """A save failed on another rank, which raises the error itself."""
 
 
-class Entry(NamedTuple):
-    item: WriteItem
-    data: torch.Tensor | bytes
-    coordinated: bool  # A DTensor's shard or a share of DDP's tensors: part of one value that all ranks have in common.
+@dataclass
+class Shard:
+    """What one rank has staged, by name."""
 
-
-class Shard(NamedTuple):
-    entries: list[Entry]
+    data: dict[str, torch.Tensor | bytes]
     paths: dict[str, Path]
-    left_to_others: set[str]
+    sharded: dict[str, WriteItem]  # Where this rank's part of each DTensor lies.
+    replicated: set[str]  # DDP's tensors, of which each rank has staged a share.
+
+    def item(self, name: str) -> WriteItem:
+        if name in self.sharded:
+            return self.sharded[name]
+        data = self.data[name]
+        if isinstance(data, bytes):
+            return WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)
+        # DCP's planner would ask CUDA whether the buffer is pinned, and record that in the checkpoint.
+        whole = ChunkStorageMetadata(torch.Size([0] * data.ndim), data.shape)
+        described = TensorWriteData(whole, TensorProperties(data.dtype), data.shape)
+        return WriteItem(MetadataIndex(name, whole.offsets), WriteItemType.TENSOR, tensor_data=described)
 
 
 @dataclass
@@ -87,16 +98,16 @@ class _Save:
         # An earlier try's .metadata would vouch for files that are about to be rewritten.
         if self.rank == 0 and self.folder.has(METADATA):
             self.folder.delete_file(METADATA)
-        compared = [entry for entry in shard.entries if self.world > 1 and not entry.coordinated]
-        digests = {entry.item.index.fqn: _digest(entry.data) for entry in compared}
-        return Offer([entry.item for entry in shard.entries], digests, shard.paths)
+        may_differ = shard.data.keys() - shard.sharded.keys() - shard.replicated
+        digests = {name: _digest(shard.data[name]) for name in may_differ} if self.world > 1 else {}
+        return Offer([shard.item(name) for name in shard.data], digests, shard.paths)
 
     def write_data(self, offers: list[Offer]) -> list[WriteResult]:
         items, paths = _name_items(offers)
-        planner = _Planner(items[self.rank], self.shard.entries)
+        planner = _Planner(items[self.rank], self.shard)
         # Every rank works out the same global plan, which spares an exchange.
         plans, metadata = planner.create_global_plan([SavePlan(each) for each in items])
-        _require_whole(metadata, self.shard.left_to_others)
+        _require_whole(metadata, self.shard.replicated)
         self.metadata = replace(metadata, planner_data=paths)
 
         self.writer.set_up_storage_writer(self.rank == 0)
@@ -114,9 +125,9 @@ class _Save:
 
 
 class _Planner(DefaultSavePlanner):
-    def __init__(self, items: list[WriteItem], entries: list[Entry]) -> None:
+    def __init__(self, items: list[WriteItem], shard: Shard) -> None:
         super().__init__(flatten_state_dict=False)
-        self._data = {item.index.fqn: entry.data for item, entry in zip(items, entries, strict=True)}
+        self._data = {item.index.fqn: data for item, data in zip(items, shard.data.values(), strict=True)}
 
     def data(self, item: WriteItem) -> torch.Tensor | bytes:
         return self._data[item.index.fqn]
@@ -140,7 +151,7 @@ def _name_items(offers: list[Offer]) -> tuple[list[list[WriteItem]], dict[str, P
     return items, paths
 
 
-def _require_whole(metadata: Metadata, left_to_others: set[str]) -> None:
+def _require_whole(metadata: Metadata, replicated: set[str]) -> None:
     stored = metadata.state_dict_metadata
     # DCP checks that the shards cover a tensor only when there are several ranks.
     partial = {
@@ -148,7 +159,7 @@ def _require_whole(metadata: Metadata, left_to_others: set[str]) -> None:
         for name, each in stored.items()
         if isinstance(each, TensorStorageMetadata) and sum(c.sizes.numel() for c in each.chunks) < each.size.numel()
     }
-    if missing := partial | (left_to_others - stored.keys()):
+    if missing := partial | (replicated - stored.keys()):
         raise ValueError(f"the ranks that save do not hold all of {min(missing)!r}; every rank must save its state")
 
 
