@@ -8,8 +8,9 @@ from typing import Any
 import ray
 from ray.train import Checkpoint
 
-from raytrack import _ranks, session
+from raytrack import _ranks
 from raytrack._ray import workers
+from raytrack.session import destinations
 from raytrack.store.trial_log import checkpoint_name
 from raytrack.train.hub import WINDOW
 
@@ -19,7 +20,7 @@ class _TrialEnded(BaseException):
 
 
 def run(loop: Callable[[], Any], hub: Any, trial: workers.TrialContext, timeout: float) -> None:
-    worker = session._worker = Worker(hub, trial, timeout)
+    worker = destinations.worker = Worker(hub, trial, timeout)
     if worker.leads:
         workers.note_placement_group(trial.trial_id)
     with suppress(_TrialEnded):

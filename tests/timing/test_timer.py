@@ -196,7 +196,7 @@ def test_a_blocking_report_is_a_wait_and_is_in_the_estimate(clock, monkeypatch):
         def send(self, *_):
             clock.now += 3
 
-    monkeypatch.setattr(session, "_destination", Blocking)
+    monkeypatch.setattr(session.destinations, "current", Blocking)
     timer, reports = Timer(10, clock=clock, device=False, unit="minutes"), []
     for _ in range(4):
         spend(timer, clock, "work", 1)
