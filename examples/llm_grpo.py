@@ -90,7 +90,7 @@ def train(config):
             optimizer.step()
         metrics = {"train": {"reward": reduce.mean(rewards.mean())}}
         if step % config["every"]:
-            session.report(metrics, timer=timer)
+            session.report(metrics, timer=timer, wait=False)
             continue
 
         with timer("evaluate"):

@@ -1,6 +1,7 @@
 """Exchange small objects between the ranks of a ``torch.distributed`` job."""
 
 import pickle
+import re
 import sys
 from datetime import timedelta
 from functools import lru_cache
@@ -21,6 +22,7 @@ class Ranks:
         self._timeout = timeout
         self._group: Any = None
         self.rank: int = dist.get_rank()
+        self._size: int = dist.get_world_size()
 
     def exchange(self, own: Any) -> list[Any]:
         """Every rank's object, in rank order."""
@@ -33,21 +35,36 @@ class Ranks:
             longest = max(int.from_bytes(frame[:8], "big") for frame in frames)
             payloads = [frame[8:] for frame in frames] if longest <= _USUAL else self._gather(data, longest)
         except RuntimeError as error:
-            raise RanksApart(
-                f"rank {self.rank} waited up to {self._timeout:g} s in session.report for a rank that skipped "
-                "this report, is stuck or has died. Every rank must report the same number of times."
-            ) from error
+            raise self._explained(error) from error
         return [pickle.loads(payload) for payload in payloads]
+
+    def _explained(self, error: RuntimeError) -> RuntimeError:
+        """Gloo raises the same type for a silent peer and a dead one, so only its words tell them apart."""
+        if re.search("timed out|timeout", str(error), re.IGNORECASE):
+            return RanksApart(
+                f"rank {self.rank} waited up to {self._timeout:g} s in session.report for a rank that skipped "
+                "this report, is stuck or is cut off. Every rank must report the same number of times."
+            )
+        other = f"rank {1 - self.rank}" if self._size == 2 else "another rank"
+        return RankLost(
+            f"rank {self.rank} lost its connection to {other} in session.report, because that process died or "
+            f"exited. Look for its own error, an out-of-memory kill or a lost node. Gloo said: {error}"
+        )
 
     def _gather(self, data: bytes, size: int) -> list[bytes]:
         own = self._torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=self._torch.uint8)
-        gathered = [self._torch.empty_like(own) for _ in range(self._dist.get_world_size())]
-        self._dist.all_gather(gathered, own, group=self._group)
+        gathered = [self._torch.empty_like(own) for _ in range(self._size)]
+        # The group's own method still works for the reports held back by a loop that ended in destroy_process_group.
+        self._group.allgather([gathered], [own]).wait()
         return [frame.numpy().tobytes() for frame in gathered]
 
 
 class RanksApart(RuntimeError):
     """The ranks did not all make the same report."""
+
+
+class RankLost(RanksApart):
+    """The process of another rank is gone."""
 
 
 def current(timeout: float) -> Ranks | None:

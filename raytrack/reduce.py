@@ -1,6 +1,7 @@
 """Mark a metric to be combined across ranks by ``session.report``.
 
-An unmarked value is taken from the lowest rank that reports it.
+An unmarked value is taken from the lowest rank that reports it. A CUDA tensor is copied as it is now, without
+waiting for the GPU. A masked value is left out.
 
 >>> from raytrack import reduce, session
 >>> session.report({"loss": reduce.mean(0.5, weight=120), "tokens": reduce.sum(120)})
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from raytrack.metrics.later import is_tensor, now_or_later
 from raytrack.metrics.plain import to_numpy
 from raytrack.passk.grouping import flags, numbers, per_rollout
 from raytrack.passk.scoring import score_rollouts
@@ -33,24 +35,22 @@ class _Share:
 
 def mean(value: Any, weight: Any = 1) -> Any:
     """The mean over ranks, weighted for example by each rank's tokens."""
-    if not _number(weight) >= 0:
-        raise ValueError(f"weight must not be negative, got {weight!r}")
-    return _Share("mean", (_number(value), _number(weight)))
+    return now_or_later(_mean_share, _single(value), _single(weight))
 
 
 def sum(value: Any) -> Any:
     """The sum over ranks."""
-    return _Share("sum", _number(value))
+    return now_or_later(_share, "sum", _single(value))
 
 
 def min(value: Any) -> Any:
     """The least over ranks."""
-    return _Share("min", _number(value))
+    return now_or_later(_share, "min", _single(value))
 
 
 def max(value: Any) -> Any:
     """The greatest over ranks."""
-    return _Share("max", _number(value))
+    return now_or_later(_share, "max", _single(value))
 
 
 def rollouts(
@@ -63,21 +63,60 @@ def rollouts(
     datasets: Any = None,
 ) -> Any:
     """``score_rollouts`` over the rollouts of all ranks. ``rollout_ids`` removes a sampler's padding."""
+    k = list(k) if isinstance(k, Iterable) else k
+    return now_or_later(_rollouts_share, rewards, passed, prompt_ids, rollout_ids, datasets, k)
+
+
+def _share(how: str, value: Any) -> _Share:
+    return _Share(how, _number(value))
+
+
+def _mean_share(value: Any, weight: Any) -> _Share:
+    value, weight = _number(value), _number(weight)
+    if weight is not None and not weight >= 0:
+        raise ValueError(f"weight must not be negative, got {weight!r}")
+    return _Share("mean", None if value is None or weight is None else (value, weight))
+
+
+def _rollouts_share(rewards: Any, passed: Any, prompt_ids: Any, rollout_ids: Any, datasets: Any, k: Any) -> _Share:
+    rewards, masked = _unmasked(rewards)
     values, sizes = numbers("rewards", rewards)
     columns = {"rewards": values}
     if passed is not None:
+        passed, unjudged = _unmasked(passed)
         columns["passed"] = flags(passed, values.size, sizes)
+        masked = masked | unjudged
     for name, labels in (("prompt_ids", prompt_ids), ("rollout_ids", rollout_ids), ("datasets", datasets)):
         if labels is not None:
             columns[name] = per_rollout(name, labels, values.size, sizes)
-    return _Share("rollouts", columns, (list(k) if isinstance(k, Iterable) else k, list(columns)))
+    if np.any(masked):
+        columns = {name: column[~masked] for name, column in columns.items()}
+    return _Share("rollouts", columns, (k, list(columns)))
+
+
+def _unmasked(given: Any) -> tuple[Any, Any]:
+    """``given`` with zeros under its masks, and a flat array of which were masked; False if it has no mask."""
+    if np.ma.isMaskedArray(given):
+        return given.filled(0), np.ma.getmaskarray(given).ravel()
+    if isinstance(given, list | tuple) and any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, given))):
+        return [np.ma.filled(row, 0) for row in given], np.hstack([np.ma.getmaskarray(row) for row in given])
+    return given, False
+
+
+def _single(value: Any) -> Any:
+    """A tensor's size is known at once, so a wrong one is refused where it was given."""
+    if is_tensor(value) and math.prod(value.shape) != 1:
+        raise ValueError(f"only one number can be reduced over ranks, got a tensor of shape {tuple(value.shape)}")
+    return value
 
 
 def _number(value: Any) -> Any:
+    if type(value) in (int, float):
+        return value
     array = to_numpy(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise ValueError(f"only one number can be reduced over ranks, got {value!r:.80}")
-    return array.item()
+    return None if np.ma.isMaskedArray(value) and np.ma.is_masked(value) else array.item()
 
 
 def combine(values: list[Any], name: str = "") -> Any:
@@ -106,6 +145,9 @@ def _reduced(share: _Share, parts: list[Any]) -> Any:
         filled = [part for part in parts if part["rewards"].size] or parts
         columns: dict[str, Any] = {name: _joined([part[name] for part in filled]) for name in parts[0]}
         return score_rollouts(k=share.options[0], **columns)
+    parts = [part for part in parts if part is not None]
+    if not parts:
+        return None
     if share.how == "mean":
         total = builtins.sum(weight for _, weight in parts)
         return builtins.sum(value * weight for value, weight in parts if weight) / total if total else math.nan

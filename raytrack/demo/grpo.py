@@ -45,7 +45,7 @@ def train(config: dict[str, Any]) -> None:
         metrics = {"train": {"loss": reduce.mean(loss), "reward": reduce.mean(rewards.mean())}}
         rollouts = session.validation_rollouts(step, usual=2 * K, k=K, every=VALIDATE_EVERY)
         if not rollouts:
-            session.report(metrics, timer=timer)
+            session.report(metrics, timer=timer, wait=False)
             continue
 
         with timer("evaluate"):

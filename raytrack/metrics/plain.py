@@ -5,70 +5,94 @@ from typing import Any
 
 import numpy as np
 
+from raytrack.metrics.later import Later, as_it_is, is_tensor, on_gpu, note_device
 from raytrack.metrics.limits import Allowance, ReportError
 
 _AS_THEY_ARE = frozenset({float, int, bool, type(None)})
-
-
-def is_tensor(value: Any) -> bool:
-    return hasattr(type(value), "detach") and hasattr(type(value), "numpy")
 
 
 def to_numpy(value: Any) -> np.ndarray:
     """An array from a list, an array, or a tensor on any device."""
     if not is_tensor(value):
         return np.asarray(value)
+    note_device(value)
     value = value.detach().cpu()
     # numpy has no bfloat16 or float8.
     return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
 
 
-def plain(metrics: Mapping[str, Any]) -> dict[str, Any]:
+def plain(metrics: Mapping[str, Any], pending: list[Later] | None = None) -> dict[str, Any]:
     """A copy of ``metrics`` with Python numbers in place of tensors and numpy values.
 
     An array of no dimensions becomes a number, and one of up to two a list. Larger ones are
-    images or videos, and stay arrays. Objects of other types pass through.
+    images or videos, and stay arrays. Objects of other types pass through. Masked values become ``None``,
+    or NaN in an array.
+
+    With ``pending``, nothing waits for a GPU. A value that would is left as a ``Later`` and added to that list,
+    and a second call on the result, without ``pending``, finishes the work.
     """
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a dict, got {type(metrics).__name__}")
     for key in metrics:
         if not isinstance(key, str):
             raise ReportError(f"has the key {key!r}; top-level keys must be strings")
-    return _plain(metrics, 1, Allowance())
+    return _plain(metrics, 1, Allowance(), pending)
 
 
-def _plain(value: Any, depth: int, allowance: Allowance) -> Any:
+def _plain(value: Any, depth: int, allowance: Allowance, pending: list[Later] | None) -> Any:
     if type(value) in _AS_THEY_ARE:
         return value
+    if pending is not None and on_gpu(value):
+        _charge(value, value.numel(), depth, allowance)
+        value = Later(as_it_is, value)
+    if isinstance(value, Later):
+        if pending is None:
+            return _plain(_arrived(value), depth, allowance, None)
+        pending.append(value)
+        return value
     if isinstance(value, np.generic | np.ndarray) or is_tensor(value):
-        return _plain_array(to_numpy(value), depth, allowance)
+        return _plain_array(value if np.ma.isMaskedArray(value) else to_numpy(value), depth, allowance, pending)
     if isinstance(value, str | bytes):
         allowance.spend(len(value))
     elif isinstance(value, Mapping):
         allowance.enter(len(value), depth)
-        return {_plain_key(key): _child(key, item, depth, allowance) for key, item in value.items()}
+        return {_plain_key(key): _child(key, item, depth, allowance, pending) for key, item in value.items()}
     elif isinstance(value, list | tuple):
         allowance.enter(len(value), depth)
-        items = [_child(index, item, depth, allowance) for index, item in enumerate(value)]
+        items = [_child(index, item, depth, allowance, pending) for index, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
     return value
 
 
-def _child(key: Any, value: Any, depth: int, allowance: Allowance) -> Any:
+def _child(key: Any, value: Any, depth: int, allowance: Allowance, pending: list[Later] | None) -> Any:
     try:
-        return _plain(value, depth + 1, allowance)
+        return _plain(value, depth + 1, allowance, pending)
     except ReportError as error:
         error.path.insert(0, key)
         raise
 
 
-def _plain_array(array: np.ndarray, depth: int, allowance: Allowance) -> Any:
+def _arrived(value: Later) -> Any:
+    try:
+        return value.value()
+    except ValueError as error:
+        raise ReportError(f"is not valid: {error}") from error
+
+
+def _plain_array(array: Any, depth: int, allowance: Allowance, pending: list[Later] | None) -> Any:
+    _charge(array, array.size, depth, allowance)
+    if array.ndim > 2:
+        # A copy, as the loop may change its array while the report is held back.
+        return array.astype(float).filled(np.nan) if np.ma.is_masked(array) else np.array(array)
+    values = array.tolist()
+    return _plain(values, depth + 1, allowance, pending) if array.dtype == object else values
+
+
+def _charge(array: Any, size: int, depth: int, allowance: Allowance) -> None:
     if array.ndim > 2:
         allowance.spend(array.nbytes)
-        return array
-    allowance.enter(array.size, depth)
-    values = array.tolist()
-    return _plain(values, depth + 1, allowance) if array.dtype == object else values
+    else:
+        allowance.enter(size, depth)
 
 
 def _plain_key(key: Any) -> Any:

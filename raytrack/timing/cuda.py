@@ -1,23 +1,48 @@
-"""CUDA as an event source."""
+"""CUDA as an event source. It touches no device until the process itself has."""
 
+import sys
+from functools import partial
 from typing import Any
 
-import torch
+from raytrack.metrics.streams import current_stream
 
 
 class CudaEvents:
-    def device(self) -> int | None:
-        # A process that has not used the GPU should not get a CUDA context just for being timed.
-        if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
+    def device(self) -> Any:
+        torch: Any = sys.modules.get("torch")
+        # Even asking whether there is a GPU would make CUDA fail in a child that is forked later.
+        if not _initialised(torch) or torch.cuda.is_current_stream_capturing():
             return None
-        return torch.cuda.current_device()
+        return current_stream()
 
     def event(self) -> Any:
-        return torch.cuda.Event(enable_timing=True)
+        import torch
+
+        return _Event(torch.cuda.Event(enable_timing=True), current_stream())
 
     def peak_memory(self) -> int | None:
-        return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None
+        torch: Any = sys.modules.get("torch")
+        if not _initialised(torch):
+            return None
+        # max_memory_allocated flattens and sorts every statistic to read this one.
+        return torch.cuda.memory_stats_as_nested_dict().get("allocated_bytes", {}).get("all", {}).get("peak")
 
 
-def cuda_events() -> CudaEvents | None:
-    return CudaEvents() if torch.cuda.is_available() else None
+class _Event:
+    """Bound to its stream, as an event that is given none looks it up the slow way at each record."""
+
+    __slots__ = ("query", "raw", "record", "synchronize")
+
+    def __init__(self, raw: Any, stream: Any) -> None:
+        self.raw, self.query, self.synchronize = raw, raw.query, raw.synchronize
+        self.record = partial(raw.record, stream)
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return self.raw.elapsed_time(end.raw)
+
+
+def _initialised(torch: Any) -> bool:
+    try:
+        return torch is not None and torch.cuda.is_initialized()
+    except AttributeError:  # Another thread is still importing it.
+        return False

@@ -43,6 +43,8 @@ class RuntimeEstimator:
         if unit not in UNITS:
             raise ValueError(f"unit must be one of {', '.join(UNITS)}; got {unit!r}")
         self.total_steps = whole_number("total_steps", total_steps)
+        if every is not None and not isinstance(every, Mapping):
+            raise TypeError(f'every must give each periodic span its period, as in {{"evaluate": 25}}; got {every!r}')
         self.every = {name: whole_number(f"every[{name!r}]", period) for name, period in (every or {}).items()}
         self.unit = unit
         self.step = 0

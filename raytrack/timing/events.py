@@ -8,66 +8,107 @@ from typing import Any, Protocol
 _READ_FROM = 64
 _MOST_PENDING = 8192
 
+Mark = tuple[Any, list[Any], Any]  # A stream, its free events, and the event that was recorded on it.
+
 
 class EventSource(Protocol):
     """Makes events with the ``record``, ``query``, ``synchronize`` and ``elapsed_time`` of CUDA's."""
 
     def device(self) -> Hashable | None:
-        """The current device, or ``None`` while events must not be used."""
+        """The stream that work goes to now, or ``None`` while events must not be used."""
 
-    def event(self) -> Any: ...
+    def event(self) -> Any:
+        """A new event for that stream."""
 
     def peak_memory(self) -> int | None: ...
 
 
-class EventPool:
-    """Only the thread that made the pool touches events; spans on other threads use the host's clock."""
+class Stretch:
+    """The events between two cuts. The one that closes a stretch opens the next, so no device time is left out."""
 
-    def __init__(self, source: EventSource, on_time: Callable[[str, float], None]) -> None:
-        self.source = source
-        self._on_time = on_time
-        self._thread = threading.get_ident()
-        self._free: dict[Hashable, list[Any]] = {}
-        self._pending: deque[tuple[str, Hashable, Any, Any]] = deque()
+    def __init__(self, began: float, stream: Any = None, opening: Any = None) -> None:
+        self.began = began
+        self.stream = stream
+        self.opening = opening
+        self.lead = 0.0  # Host seconds before the opening event, in the stretch where the device was first used.
+        self.closing: Any = None
+        self.runs: deque[tuple[Hashable, float, Mark, Any]] = deque()
+        self.totals: dict[Hashable, tuple[float, float]] = {}  # Host and device seconds of the runs read so far.
 
-    def start(self) -> tuple[Hashable, Any] | None:
-        """Mark the start of a span, or return ``None`` if the host has to time it."""
-        device = self._device()
-        if device is None:
-            return None
-        if len(self._pending) >= _READ_FROM:
-            self.read()
-        return (device, self._recorded(device)) if len(self._pending) < _MOST_PENDING else None
-
-    def stop(self, name: str, mark: tuple[Hashable, Any]) -> bool:
-        """Mark the end of a span. False if the device changed or a graph capture began meanwhile."""
-        device, start = mark
-        if self._device() != device:
-            return False
-        self._pending.append((name, device, start, self._recorded(device)))
+    def read(self, wait: bool) -> bool:
+        """Add up the runs that the device has finished, and say whether that is all of them."""
+        closed = self.closing is not None and self.closing.query()
+        while self.runs:
+            key, host, (stream, free, start), end = self.runs[0]
+            if not ((closed and stream is self.stream) or end.query()):
+                if not wait:
+                    return False
+                end.synchronize()
+            self.runs.popleft()
+            hosts, devices = self.totals.get(key, (0.0, 0.0))
+            self.totals[key] = hosts + host, devices + start.elapsed_time(end) / 1000
+            free += start, end
         return True
 
-    def read(self, drain: bool = False) -> None:
-        """Pass on the finished spans. Only ``drain`` waits for the device."""
-        if self._device() is None:
-            return
-        while self._pending:
-            name, device, start, end = self._pending[0]
-            if drain:
-                start.synchronize()
-                end.synchronize()
-            elif not (end.query() and start.query()):
-                return
-            self._pending.popleft()
-            self._on_time(name, start.elapsed_time(end) / 1000)
-            self._free[device] += start, end
+    def elapsed(self, wait: bool) -> float | None:
+        """How long the device took over this stretch, if that is known."""
+        if self.closing is None:
+            return None
+        if not self.closing.query():
+            if not wait:
+                return None
+            self.closing.synchronize()
+        return self.lead + self.opening.elapsed_time(self.closing) / 1000
 
-    def _device(self) -> Hashable | None:
+
+class DeviceClock:
+    """Only the thread that made it touches events; spans on other threads use the host's clock."""
+
+    def __init__(self, source: EventSource, clock: Callable[[], float]) -> None:
+        self.source = source
+        self._clock = clock
+        self._thread = threading.get_ident()
+        self._free: dict[Hashable, list[Any]] = {}
+        self._stretch = Stretch(clock())
+        self._last: tuple[Any, list[Any]] = None, []
+
+    def on_its_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def stream(self) -> Any:
+        """``None`` where events must not be touched."""
         return self.source.device() if threading.get_ident() == self._thread else None
 
-    def _recorded(self, device: Hashable) -> Any:
-        # An event belongs to the device of its first record, so each device has its own pool.
-        free = self._free.setdefault(device, [])
+    def start(self) -> Mark | None:
+        """Mark the start of a run, or return ``None`` if only the host can time it."""
+        if (stream := self.stream()) is None:
+            return None
+        stretch = self._stretch
+        if stretch.opening is None:
+            stretch.stream, stretch.opening = stream, self._recorded([])
+            stretch.lead = self._clock() - stretch.began
+        if len(stretch.runs) >= _READ_FROM and not stretch.read(wait=False) and len(stretch.runs) >= _MOST_PENDING:
+            return None
+        if stream is not self._last[0]:  # A stream is slow to hash, and seldom changes.
+            self._last = stream, self._free.setdefault(stream, [])
+        free = self._last[1]
+        return stream, free, self._recorded(free)
+
+    def stop(self, key: Hashable, mark: Mark, host_seconds: float) -> None:
+        """Mark the end of a run, unless the stream changed or a graph capture began meanwhile."""
+        stream = self.stream()
+        if stream is mark[0] or (stream is not None and stream == mark[0]):
+            self._stretch.runs.append((key, host_seconds, mark, self._recorded(mark[1])))
+
+    def cut(self) -> Stretch:
+        stream = self.stream()
+        event = None if stream is None else self._recorded([])
+        stretch, self._stretch = self._stretch, Stretch(self._clock(), stream, event)
+        if event is not None and stretch.opening is not None and stream == stretch.stream:
+            stretch.closing = event
+        return stretch
+
+    def _recorded(self, free: list[Any]) -> Any:
         event = free.pop() if free else self.source.event()
         event.record()
         return event

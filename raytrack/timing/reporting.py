@@ -1,10 +1,15 @@
 """A timer's part in a report."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
+from raytrack.metrics.checks import whole_number
+from raytrack.timing.interval import Interval
 from raytrack.timing.timer import Timer
 from raytrack.timing.timings import Timings, Total, summarize
+
+_REPORT = "report"
 
 
 class Reporter:
@@ -15,9 +20,9 @@ class Reporter:
             raise TypeError(f"timer must be a raytrack.Timer, got {type(timer).__name__}")
         self._timer = timer
         self._estimator = timer._estimator
-        self._step = step
+        self._step = None if step is None else whole_number("step", step, least=0)
         self._first = not timer._reported
-        self._began = timer._clock()
+        self._intervals: list[Interval] = []
 
     @property
     def wants_state(self) -> bool:
@@ -32,13 +37,24 @@ class Reporter:
     def state(self) -> dict[str, Any] | None:
         return self._estimator.state_dict() if self._estimator else None
 
-    def collect(self, final: bool) -> Timings:
-        estimator = self._estimator
-        last = estimator is not None and (self._step or estimator.step + 1) >= estimator.total_steps
+    def cut(self) -> None:
+        """End this report's stretch of time. Never waits for the device."""
         self._timer._reported = True
-        timings = self._timer.collect(drain=final or last)
-        self._began = self._timer._since
-        return timings + Timings(waits={"report": Total(0.0, 0)})
+        self._intervals = self._timer._cut()
+
+    def blocking(self) -> AbstractContextManager[None]:
+        """The time that this report blocks goes into the next one."""
+        return self._timer.wait(_REPORT)
+
+    def ready(self) -> bool:
+        return all(interval.ready(to_its_end=True) for interval in self._intervals)
+
+    def timings(self) -> Timings:
+        """Waits for the device unless it is ``ready``."""
+        first, *rest = (interval.timings(to_its_end=True) for interval in self._intervals)
+        timings = sum(rest, first)
+        timings.waits.setdefault(_REPORT, Total(0.0, 0))
+        return timings
 
     def summary(self, ranks: Mapping[int, Timings]) -> dict[str, Any]:
         summary = summarize(ranks)
@@ -47,9 +63,9 @@ class Reporter:
             return summary
         keys = {name: (f"timing/{name}/max", f"wait/{name}/max") for name in estimator.every}
         phases = {name: summary[key] for name, either in keys.items() for key in either if key in summary}
-        # Spans that were recorded or measured on the device can be longer than the host's own interval.
-        longest = max(value for name, value in summary.items() if name.endswith("/max"))
-        elapsed = max(longest, *(timings.elapsed for timings in ranks.values()))
+        # A recorded span can be longer than the interval. The previous report's wait is for earlier steps' kernels.
+        longest = [value for name, value in summary.items() if name.endswith("/max") and name != f"wait/{_REPORT}/max"]
+        elapsed = max(longest + [timings.elapsed for timings in ranks.values()])
         own = max(0.0, elapsed - sum(phases.values()))
         step = self._step
         if step is None:
@@ -68,7 +84,3 @@ class Reporter:
             if estimator.unit != "seconds":
                 summary["time/remaining_unit"] = estimator.unit
         return summary
-
-    def done(self) -> None:
-        """The time that this report blocked goes into the next one."""
-        self._timer.add(Timings(waits={"report": Total(self._timer._clock() - self._began, 1)}))

@@ -1,24 +1,31 @@
 """Named spans and waits."""
 
 import math
-import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from raytrack._log import Once
+from raytrack.metrics.later import Later, is_tensor, on_gpu
+from raytrack.timing.cuda import CudaEvents
 from raytrack.timing.estimator import RuntimeEstimator
-from raytrack.timing.events import EventPool, EventSource
+from raytrack.timing.events import DeviceClock, EventSource
+from raytrack.timing.interval import Interval
+from raytrack.timing.spans import Span, Tally, compiling
 from raytrack.timing.timings import EVALUATE, Timings, Total
+
+_READ_AMOUNTS_FROM = 64
 
 
 class Timer:
     """Adds up time by name, in constant memory. Safe across threads and exceptions.
 
-    A span has the name it is given, wherever it is nested. On a GPU it measures the device's time
-    without waiting for the device, so a span that has not finished there counts in the next report.
+    A span has the name it is given, wherever it is nested. On a GPU it has both its host time and its
+    device time, and never waits for the device.
 
     Args:
         total_steps: The length of the run. With it, reports include ``time/remaining_estimate``.
@@ -47,40 +54,33 @@ class Timer:
             raise ValueError("every and unit shape the remaining time, which needs total_steps too")
         self._estimator = None if total_steps is None else RuntimeEstimator(total_steps, every, unit=unit)
         self._clock = clock
-        self._lock = threading.Lock()
-        self._host_spans: dict[str, _HostSpan] = {}
-        self._open_waits: dict[object, tuple[str, float]] = {}
-        self._rest = Timings()
+        self._lock = threading.RLock()  # A signal handler may use the timer.
+        self._spans: dict[str, Tally] = {}
+        self._waits: dict[str, Tally] = {}
+        self._counts: dict[str, float] = {}
+        self._amounts: deque[tuple[str, Later]] = deque()
+        self._added: Timings | None = None
+        self._unread: deque[Interval] = deque()  # Cut by collect, and not yet finished on the device.
         self._since = clock()
         self._evaluation_ended: float | None = None
+        self._compiled: str | None = None
         self._reported = False
         self._once = Once()
-        source = _gpu() if device is True else device
-        self._events = EventPool(source, self.record) if source else None
+        source = CudaEvents() if device is True else device
+        self._device = DeviceClock(source, clock) if source else None
 
     def __call__(self, name: str) -> AbstractContextManager[None]:
         """Time a ``with`` block. The name ``evaluate`` also gives the ``eval/`` figures."""
-        try:
-            return self._host_spans[name]
-        except KeyError:
-            if not isinstance(name, str):
-                raise TypeError(f"a span's name must be a string, got {name!r}") from None
-        if self._events is not None or name == EVALUATE:
-            return self._special_span(name)
-        with self._lock:
-            return self._host_spans.setdefault(name, _HostSpan(self._clock, self._lock))
+        if compiling():
+            return self._untimed(name)
+        span = Span(self._spans.get(name) or self._tally(name, False))
+        return self._evaluation(span) if name == EVALUATE else span
 
-    @contextmanager
-    def wait(self, name: str) -> Iterator[None]:
+    def wait(self, name: str) -> AbstractContextManager[None]:
         """Time a block in which this process only waits. One that spans a report is split there."""
-        token = object()
-        with self._lock:
-            self._open_waits[token] = name, self._clock()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._rest += Timings(waits={name: Total(self._clock() - self._open_waits.pop(token)[1], 1)})
+        if compiling():
+            return self._untimed(name)
+        return Span(self._waits.get(name) or self._tally(name, True))
 
     def record(self, name: str, seconds: float) -> None:
         """Add a span that was measured elsewhere."""
@@ -88,91 +88,75 @@ class Timer:
             raise ValueError(f"seconds must be finite and not negative, got {seconds!r} for {name!r}")
         self.add(Timings({name: Total(float(seconds), 1)}))
 
-    def count(self, name: str, amount: float) -> None:
-        """Add tokens or samples, to be reported as ``throughput/<name>_per_second``."""
-        self.add(Timings(counts={name: float(amount)}))
+    def count(self, name: str, amount: Any) -> None:
+        """Add tokens or samples, to be reported as ``throughput/<name>_per_second``. Never waits for the GPU."""
+        if is_tensor(amount) and math.prod(amount.shape) != 1:
+            raise ValueError(f"the count of {name!r} must be one number, got a tensor of shape {tuple(amount.shape)}")
+        with self._lock:
+            if not on_gpu(amount):
+                self._counts[name] = self._counts.get(name, 0.0) + float(amount)
+                return
+            self._amounts.append((name, Later(float, amount)))
+            while len(self._amounts) > _READ_AMOUNTS_FROM and self._amounts[0][1].ready():
+                name, arrived = self._amounts.popleft()
+                self._counts[name] = self._counts.get(name, 0.0) + arrived.value()
 
     def add(self, timings: Timings) -> None:
         """Add what another process collected, usually as ``timings.under("policy")``."""
         with self._lock:
-            self._rest += replace(timings, elapsed=0.0) if timings.elapsed else timings
+            self._added = (self._added or Timings()) + (replace(timings, elapsed=0.0) if timings.elapsed else timings)
 
     def collect(self, drain: bool = False) -> Timings:
-        """Return the totals since the last call and clear them. ``drain`` waits for the GPU first."""
-        peak = None
-        if self._events is not None:
-            self._events.read(drain)
-            peak = self._events.source.peak_memory()
+        """Return the totals since the last call and clear them.
+
+        If the GPU has not finished those spans, all of these totals come with a later call. ``drain`` waits for it.
+        """
+        intervals, timings = deque(self._cut()), Timings()
+        while intervals and (drain or intervals[0].ready(to_its_end=False)):
+            timings += intervals.popleft().timings(to_its_end=drain)
+        self._unread += intervals
+        return timings
+
+    def _cut(self) -> list[Interval]:
+        """All that has not been handed out yet, oldest first."""
+        if self._compiled is not None:
+            message = (
+                f"The span {self._compiled!r} is inside torch.compile, so it is not timed. Put it around the call."
+            )
+            self._once.warn("compiled", message)
+        device = self._device
+        peak = device.source.peak_memory() if device else None
         with self._lock:
             now = self._clock()
             to_wall = time.time() - now
-            totals = {name: span.take(to_wall) for name, span in self._host_spans.items()}
-            spans = {name: total for name, total in totals.items() if total.runs}
-            timings = Timings(spans, elapsed=now - self._since, peak_gpu_bytes=peak) + self._rest
-            for token, (name, started) in self._open_waits.items():
-                timings += Timings(waits={name: Total(now - started, 0)})
-                self._open_waits[token] = name, now
-            self._rest, self._since = Timings(), now
-        return timings
+            spans, waits = (
+                {name: total for name, tally in tallies.items() if (total := tally.take(now, to_wall))}
+                for tallies in (self._spans, self._waits)
+            )
+            on_host = Timings(spans, waits, self._counts, now - self._since, peak_gpu_bytes=peak)
+            newest = Interval(on_host, self._added, list(self._amounts), device, device.cut() if device else None)
+            intervals = [*self._unread, newest]
+            self._counts, self._amounts, self._added, self._unread, self._since = {}, deque(), None, deque(), now
+        return intervals
+
+    def _tally(self, name: str, is_wait: bool) -> Tally:
+        if not isinstance(name, str):
+            raise TypeError(f"a {'wait' if is_wait else 'span'}'s name must be a string, got {name!r}")
+        with self._lock:
+            tallies = self._waits if is_wait else self._spans
+            return tallies.setdefault(name, Tally(name, is_wait, self._clock, self._lock, self._device))
+
+    def _untimed(self, name: str) -> AbstractContextManager[None]:
+        """A compiled graph cannot read a clock. It can set an attribute, which is how the warning gets out."""
+        self._compiled = name
+        return nullcontext()
 
     @contextmanager
-    def _special_span(self, name: str) -> Iterator[None]:
-        started = self._clock()
-        if name == EVALUATE and self._evaluation_ended is not None:
-            self.add(Timings(between_evals=started - self._evaluation_ended))
-        mark = self._events.start() if self._events else None
+    def _evaluation(self, span: Span) -> Iterator[None]:
+        if self._evaluation_ended is not None:
+            self.add(Timings(between_evals=self._clock() - self._evaluation_ended))
         try:
-            yield
+            with span:
+                yield
         finally:
-            ended = self._clock()
-            if not (self._events and mark and self._events.stop(name, mark)):
-                self.add(Timings({name: Total(ended - started, 1, time.time())}))
-            if name == EVALUATE:
-                self._evaluation_ended = ended
-
-
-class _HostSpan:
-    """All the runs of one name. Appending to a list is atomic, so the hot path takes no lock.
-
-    Runs that overlap on several threads may swap start times, which leaves their sum as it is.
-    """
-
-    __slots__ = ("_clock", "_done", "_ended", "_lock", "_runs", "_seconds", "_starts")
-
-    def __init__(self, clock: Callable[[], float], lock: AbstractContextManager[bool]) -> None:
-        self._clock, self._lock = clock, lock
-        self._starts: list[float] = []
-        self._done: list[float] = []
-        self._seconds, self._runs, self._ended = 0.0, 0, 0.0
-
-    def __enter__(self) -> None:
-        self._starts.append(self._clock())
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        started = self._starts.pop()
-        self._ended = now = self._clock()
-        self._done.append(now - started)
-        if len(self._done) > 256:
-            with self._lock:
-                self._fold()
-
-    def take(self, to_wall: float) -> Total:
-        """With the lock held."""
-        self._fold()
-        total = Total(self._seconds, self._runs, self._ended + to_wall)
-        self._seconds, self._runs = 0.0, 0
-        return total
-
-    def _fold(self) -> None:
-        done = self._done[:]
-        del self._done[: len(done)]
-        self._seconds += sum(done)
-        self._runs += len(done)
-
-
-def _gpu() -> EventSource | None:
-    if "torch" not in sys.modules:
-        return None
-    from raytrack.timing.cuda import cuda_events
-
-    return cuda_events()
+            self._evaluation_ended = self._clock()

@@ -8,11 +8,34 @@ EVALUATE = "evaluate"
 
 
 class Total(NamedTuple):
-    """``ended`` is the wall-clock time of the last exit, where the host's clock measured the span."""
+    """One name's time. ``seconds`` is the sum of its runs: on the device, for a span that was timed there."""
 
     seconds: float
     runs: int
-    ended: float | None = None
+    ended: float | None = None  # Wall-clock time of the last exit, where the host's clock measured the span.
+    covered: float | None = None  # The time with any run open, where runs overlapped.
+    host: float | None = None  # These two are set where the device timed a run.
+    device: float | None = None
+
+    @property
+    def covered_seconds(self) -> float:
+        return self.seconds if self.covered is None else self.covered
+
+    @property
+    def host_seconds(self) -> float:
+        return self.seconds if self.host is None else self.host
+
+    def plus(self, later: "Total") -> "Total":
+        overlapped = self.covered is not None or later.covered is not None
+        on_device = self.device is not None or later.device is not None
+        return Total(
+            self.seconds + later.seconds,
+            self.runs + later.runs,
+            later.ended,
+            self.covered_seconds + later.covered_seconds if overlapped else None,
+            self.host_seconds + later.host_seconds if on_device else None,
+            (self.device or 0.0) + (later.device or 0.0) if on_device else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -56,8 +79,7 @@ class Timings:
 def _added(first: dict[str, Total], second: dict[str, Total]) -> dict[str, Total]:
     result = dict(first)
     for name, total in second.items():
-        before = first.get(name, Total(0.0, 0))
-        result[name] = Total(before.seconds + total.seconds, before.runs + total.runs, total.ended)
+        result[name] = first[name].plus(total) if name in first else total
     return result
 
 
@@ -71,13 +93,7 @@ def summarize(ranks: Mapping[int, Timings]) -> dict[str, Any]:
             for name, total in getattr(timings, group).items():
                 by_name.setdefault(name, {})[rank] = total
         for name, totals in by_name.items():
-            seconds = [total.seconds for total in totals.values()]
-            mean = summary[f"{prefix}/{name}/mean"] = sum(seconds) / len(seconds)
-            summary[f"{prefix}/{name}/min"] = min(seconds)
-            summary[f"{prefix}/{name}/max"] = max(seconds)
-            summary[f"{prefix}/{name}/slowest_rank"] = _slowest(totals)
-            summary[f"{prefix}/{name}/count"] = sum(total.runs for total in totals.values())
-            summary[f"{prefix}/{name}/share"] = mean / max(elapsed, mean, 1e-12)
+            summary |= _figures(f"{prefix}/{name}", totals, elapsed, group == "waits")
     for name in dict.fromkeys(name for timings in ranks.values() for name in timings.counts):
         amount = sum(timings.counts.get(name, 0) for timings in ranks.values())
         summary[f"throughput/{name}_per_second"] = amount / max(elapsed, 1e-12)
@@ -90,13 +106,36 @@ def summarize(ranks: Mapping[int, Timings]) -> dict[str, Any]:
     return summary
 
 
+def _figures(stem: str, totals: dict[int, Total], elapsed: float, is_wait: bool) -> dict[str, Any]:
+    ranks = totals.values()
+    seconds = [total.seconds for total in ranks]
+    covered = sum([total.covered_seconds for total in ranks]) / len(ranks)
+    figures = {
+        f"{stem}/mean": sum(seconds) / len(ranks),
+        f"{stem}/min": min(seconds),
+        f"{stem}/max": max(seconds),
+        f"{stem}/slowest_rank": _slowest(totals),
+        f"{stem}/count": sum([total.runs for total in ranks]),
+        f"{stem}/share": covered / max(elapsed, covered, 1e-12),
+    }
+    if on_device := [total.device for total in ranks if total.device is not None]:
+        device = sum(on_device) / len(on_device)
+        if is_wait:
+            figures[f"{stem}/gpu_idle_seconds"] = device
+            figures[f"{stem}/gpu_idle_share"] = device / max(elapsed, device, 1e-12)
+        else:
+            figures[f"{stem}/host_seconds"] = sum([total.host_seconds for total in ranks]) / len(ranks)
+            figures[f"{stem}/device_seconds"] = device
+    return figures
+
+
 def _slowest(totals: dict[int, Total]) -> int | None:
     """The rank that took longest, or ``None`` where a collective may have hidden the real one."""
+    if len(totals) == 1:
+        return next(iter(totals))
     slowest = max(totals, key=lambda rank: totals[rank].seconds)
     slow, quick = totals[slowest], min(totals.values(), key=lambda total: total.seconds)
     lead = slow.seconds - quick.seconds
-    if len(totals) == 1:
-        return slowest
     if lead <= max(0.2 * slow.seconds, 0.001):
         return None
     # Ranks that leave a span together met in a collective, and the longest total is then the longest wait.

@@ -1,5 +1,6 @@
 """The worker's side of ``as_trainable``."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,7 @@ from ray.train import Checkpoint
 from raytrack import _ranks
 from raytrack._ray import workers
 from raytrack.session import destinations
+from raytrack.session.backlog import send_held_reports
 from raytrack.store.trial_log import checkpoint_name
 from raytrack.train.hub import WINDOW
 
@@ -25,6 +27,7 @@ def run(loop: Callable[[], Any], hub: Any, trial: workers.TrialContext, timeout:
         workers.note_placement_group(trial.trial_id)
     with suppress(_TrialEnded):
         loop()
+        send_held_reports()
         worker.finish()
 
 
@@ -36,6 +39,7 @@ class Worker:
     def __init__(self, hub: Any, trial: workers.TrialContext, timeout: float) -> None:
         self.plan = trial.plan
         self.leads = ray.train.get_context().get_world_rank() == 0
+        self.loop_thread = threading.current_thread()
         self._hub = hub
         self._trial = trial
         self._timeout = timeout

@@ -1,6 +1,6 @@
+import asyncio
 import json
 import pickle
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,55 +8,7 @@ import pytest
 
 from raytrack import Timer, Timings, session
 from raytrack.timing.timings import Total, summarize
-
-
-class Clock:
-    now = 0.0
-
-    def __call__(self):
-        return self.now
-
-
-class FakeGpu:
-    """Stands in for CUDA, by its documented rules: work queues up, and an event completes when it is reached."""
-
-    def __init__(self, clock):
-        self.clock, self.busy_until, self.current = clock, 0.0, 0
-        self.made = self.waits = 0
-
-    def launch(self, seconds):
-        self.busy_until = max(self.busy_until, self.clock.now) + seconds
-
-    def device(self):
-        return self.current
-
-    def peak_memory(self):
-        return 123
-
-    def event(self):
-        self.made += 1
-        return FakeEvent(self)
-
-
-class FakeEvent:
-    def __init__(self, gpu):
-        self.gpu, self.device, self.thread = gpu, gpu.current, threading.get_ident()
-
-    def record(self):
-        assert (self.device, self.thread) == (self.gpu.current, threading.get_ident())
-        self.at = max(self.gpu.busy_until, self.gpu.clock.now)
-
-    def query(self):
-        assert self.gpu.current is not None
-        return self.at <= self.gpu.clock.now
-
-    def synchronize(self):
-        self.gpu.waits += 1
-        self.gpu.clock.now = max(self.gpu.clock.now, self.at)
-
-    def elapsed_time(self, end):
-        assert self.query() and end.query()
-        return 1000 * (end.at - self.at)
+from tests.timing.fake_gpu import Clock
 
 
 @pytest.fixture
@@ -141,51 +93,6 @@ def test_the_slowest_rank_is_named_only_when_no_collective_can_have_hidden_it(to
     assert summary["timing/x/slowest_rank"] == slowest
 
 
-def test_a_kernel_counts_where_it_was_launched_and_nothing_waits_for_it(clock):
-    gpu = FakeGpu(clock)
-    timer = Timer(clock=clock, device=gpu)
-    with timer("train"):
-        gpu.launch(0.2)
-    spend(timer, clock, "load", 0.001)
-    assert not timer.collect().spans
-    clock.now += 1
-    summary = timer.collect().summary()
-    assert (summary["timing/train/mean"], summary["timing/load/mean"]) == (pytest.approx(0.2), 0)
-    assert (gpu.waits, summary["gpu/peak_memory_bytes"]) == (0, 123)
-
-
-def test_only_the_final_report_drains(clock):
-    gpu = FakeGpu(clock)
-    timer, seen = Timer(3, clock=clock, device=gpu), []
-    for _ in range(3):
-        assert gpu.waits == 0
-        with timer("train"):
-            gpu.launch(1)
-        seen.append(session.report({}, timer=timer).get("timing/train/mean"))
-    assert seen == [None, None, 3]
-
-
-def test_events_are_pooled_for_each_device(clock):
-    gpu = FakeGpu(clock)
-    timer = Timer(clock=clock, device=gpu)
-    for number in range(2000):
-        gpu.current = number % 2
-        spend(timer, clock, "x", 1)
-    assert gpu.made < 200
-    assert timer.collect().spans["x"][:2] == (2000, 2000)
-
-
-def test_graph_capture_and_other_threads_use_the_host_clock(clock):
-    gpu = FakeGpu(clock)
-    timer = Timer(clock=clock, device=gpu)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(spend, timer, clock, "thread", 1).result()
-    gpu.current = None
-    spend(timer, clock, "capture", 2)
-    assert {name: total.seconds for name, total in timer.collect().spans.items()} == {"thread": 1, "capture": 2}
-    assert gpu.made == 0
-
-
 def test_a_blocking_report_is_a_wait_and_is_in_the_estimate(clock, monkeypatch):
     class Blocking:
         has_ranks, plan = False, None
@@ -233,3 +140,60 @@ def test_another_timers_totals_add_no_elapsed_time(clock):
     spend(other, clock, "work", 1)
     timer.add(other.collect())
     assert timer.collect().summary()["timing/work/share"] == 1
+
+
+def test_a_span_that_ends_while_another_task_is_in_it_keeps_its_own_length(clock):
+    timer = Timer(clock=clock, device=False)
+
+    async def task(leave):
+        with timer("generate"):
+            await leave.wait()
+
+    async def both():
+        leaves = asyncio.Event(), asyncio.Event()
+        tasks = []
+        for leave, clock.now in zip(leaves, (0, 8), strict=True):
+            tasks.append(asyncio.create_task(task(leave)))
+            await asyncio.sleep(0)
+        seen = []
+        for leave, one, clock.now in zip(leaves, tasks, (10, 11), strict=True):
+            leave.set()
+            await one
+            seen.append(timer.collect().summary()["timing/generate/mean"])
+        return seen
+
+    assert asyncio.run(both()) == [10, 3]
+
+
+@pytest.mark.parametrize("kind", ["timing", "wait"])
+def test_two_threads_in_one_span_share_its_time(clock, kind):
+    timer = Timer(clock=clock, device=False)
+    own, other = ((timer if kind == "timing" else timer.wait)("x") for _ in range(2))
+    with ThreadPoolExecutor(1) as pool, own:
+        pool.submit(other.__enter__).result()
+        clock.now = 6
+        pool.submit(other.__exit__, None, None, None).result()
+    clock.now = 10
+    timings = timer.collect()
+    assert [timings.summary()[f"{kind}/x/{leaf}"] for leaf in ("mean", "share")] == [12, 0.6]
+    assert (timings + timings).summary()[f"{kind}/x/share"] == 0.6
+
+
+def test_one_span_object_can_be_nested_and_can_decorate(clock):
+    timer = Timer(clock=clock, device=False)
+    span = timer("x")
+
+    @span
+    def work():
+        clock.now += 1
+
+    with span:
+        clock.now += 2
+        work()
+    assert timer.collect().spans["x"][:2] == (4, 2)
+
+
+@pytest.mark.parametrize("every", [5, 0, "evaluate", [("evaluate", 5)]])
+def test_every_must_map_names_to_periods(every):
+    with pytest.raises(TypeError, match="every must"):
+        Timer(10, every=every)

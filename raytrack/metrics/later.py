@@ -1,0 +1,76 @@
+"""Values that are on their way from a GPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from raytrack.metrics.streams import current_stream
+
+waited_for: set[str] = set()  # Kinds of device other than CUDA that a tensor was read from, which always waits.
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(type(value), "detach") and hasattr(type(value), "numpy")
+
+
+def on_gpu(value: Any) -> bool:
+    return is_tensor(value) and getattr(value, "is_cuda", False)
+
+
+class Later:
+    """``function(*arguments)`` on the arguments as they are now, once their tensors have reached the host."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        devices: set[int] = set()
+        self._function = function
+        self._arguments = _copied(arguments, devices)
+        self._events = [current_stream(index).record_event() for index in devices]
+
+    def ready(self) -> bool:
+        while self._events and self._events[-1].query():
+            self._events.pop()
+        return not self._events
+
+    def value(self) -> Any:
+        """Waits for the GPU unless it is ``ready``."""
+        while self._events:
+            self._events.pop().synchronize()
+        return self._function(*self._arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_it_is, (self.value(),)
+
+
+def now_or_later(function: Callable[..., Any], *arguments: Any) -> Any:
+    """``function(*arguments)``, or a ``Later`` of it if that would wait for a GPU."""
+    return Later(function, *arguments) if _holds_gpu_tensor(arguments) else function(*arguments)
+
+
+def as_it_is(value: Any) -> Any:
+    return value
+
+
+def _holds_gpu_tensor(value: Any) -> bool:
+    if not isinstance(value, list | tuple):
+        return on_gpu(value)
+    return not set(map(type, value)) <= {int, float, bool, str} and any(map(_holds_gpu_tensor, value))
+
+
+def _copied(value: Any, devices: set[int]) -> Any:
+    if isinstance(value, list | tuple):
+        items = [_copied(item, devices) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if on_gpu(value):
+        devices.add(value.device.index)
+        # torch gives this copy pinned memory from its cache, and queues it ahead of any later change to the tensor.
+        return value.detach().to("cpu", non_blocking=True)
+    if is_tensor(value):
+        note_device(value)
+        return value.detach().to("cpu", copy=True)
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def note_device(tensor: Any) -> None:
+    if (kind := getattr(getattr(tensor, "device", None), "type", "cpu")) not in ("cpu", "cuda"):
+        waited_for.add(kind)

@@ -1,0 +1,20 @@
+"""The current CUDA stream, for less than ``torch.cuda.current_stream`` costs. Never starts CUDA."""
+
+import sys
+from typing import Any
+
+_streams: dict[tuple[int, int], Any] = {}
+
+
+def current_stream(index: int | None = None) -> Any:
+    """One object for each stream. Call it only once CUDA is initialised."""
+    torch = sys.modules["torch"]
+    try:
+        # The public call builds a Stream through several Python layers. These two are what compiled code uses.
+        index = torch._C._cuda_getDevice() if index is None else index
+        key = index, torch._C._cuda_getCurrentRawStream(index)
+    except AttributeError:
+        return torch.cuda.current_stream(index)
+    if (stream := _streams.get(key)) is None:
+        stream = _streams[key] = torch.cuda.current_stream(index)
+    return stream

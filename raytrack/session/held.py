@@ -1,0 +1,65 @@
+"""One report, from the loop's call until it is handed over."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from raytrack.metrics.later import Later
+from raytrack.metrics.plain import plain
+from raytrack.reduce import combine
+from raytrack.session import checkpoints
+from raytrack.session.destinations import Destination
+from raytrack.session.handoff import hand_over
+from raytrack.session.validation import note_score
+from raytrack.timing.reporting import Reporter
+from raytrack.timing.timings import Timings, summarize
+
+
+class Part(NamedTuple):
+    """What one rank brings to a report."""
+
+    metrics: dict[str, Any]
+    timings: Timings | None
+    saves: bool
+
+
+class HeldReport:
+    """Making one copies the metrics, and never waits for the GPU."""
+
+    def __init__(
+        self, metrics: Mapping[str, Any], checkpoint: Any, reporter: Reporter | None, destination: Destination | None
+    ) -> None:
+        self._pending: list[Later] = []
+        self._metrics = plain(metrics, self._pending)
+        self._checkpoint = checkpoint
+        self._reporter = reporter
+        self._destination = destination
+        self._late = False
+
+    def ready(self) -> bool:
+        ready = (self._reporter is None or self._reporter.ready()) and all(value.ready() for value in self._pending)
+        self._late |= not ready
+        return ready
+
+    def part(self) -> Part:
+        """Waits for the GPU unless it is ``ready``."""
+        timings = self._reporter.timings() if self._reporter else None
+        try:
+            metrics = plain(self._metrics) if self._pending else self._metrics
+        except ValueError as error:
+            if not self._late:
+                raise
+            raise ValueError(f"in a report that wait=False held back: {error}") from error
+        return Part(metrics, timings, self._checkpoint is not None)
+
+    def send(self, parts: list[Part], rank: int) -> dict[str, Any]:
+        """Merge every rank's part, and hand the result over."""
+        reporter = self._reporter
+        merged = combine([part.metrics for part in parts])
+        if timed := {at: part.timings for at, part in enumerate(parts) if part.timings}:
+            merged = (reporter.summary(timed) if reporter else summarize(timed)) | merged
+        savers = [at for at, part in enumerate(parts) if part.saves]
+        if self._destination and reporter and savers[:1] == [rank] and (state := reporter.state()):
+            checkpoints.store_estimator(self._checkpoint, state)
+        note_score(self._destination, merged)
+        hand_over(self._destination, merged, self._checkpoint, bool(savers))
+        return merged

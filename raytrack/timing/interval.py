@@ -1,0 +1,59 @@
+"""A timer's figures between two cuts, while the device may still be working through them."""
+
+from dataclasses import dataclass, replace
+
+from raytrack.metrics.later import Later
+from raytrack.timing.events import DeviceClock, Stretch
+from raytrack.timing.timings import Timings, Total
+
+
+@dataclass
+class Interval:
+    """``to_its_end`` also asks for the device to have reached the cut, which gives the interval's length there."""
+
+    on_host: Timings
+    added: Timings | None
+    amounts: list[tuple[str, Later]]
+    device: DeviceClock | None
+    stretch: Stretch | None
+
+    def ready(self, to_its_end: bool) -> bool:
+        """Whether ``timings`` would not wait."""
+        device, stretch = self.device, self.stretch
+        if device and stretch and (stretch.runs or stretch.closing is not None) and device.on_its_thread():
+            if device.stream() is None:  # A graph is being captured.
+                return False
+            if to_its_end and stretch.closing is not None and not stretch.closing.query():
+                return False
+            if not stretch.read(wait=False):
+                return False
+        return all(amount.ready() for _, amount in self.amounts)
+
+    def timings(self, to_its_end: bool) -> Timings:
+        """Call it once. Runs whose events cannot be read from here keep the host's time."""
+        timings, device, stretch = self.on_host, self.device, self.stretch
+        if device and stretch and stretch.opening is not None:
+            if device.stream() is not None:
+                if (elapsed := stretch.elapsed(wait=to_its_end)) is not None:
+                    timings = replace(timings, elapsed=elapsed)
+                stretch.read(wait=True)
+            for groups, is_wait, merge in ((timings.spans, False, _span), (timings.waits, True, _wait)):
+                for name, total in groups.items():
+                    if seconds := stretch.totals.get((name, is_wait)):
+                        groups[name] = merge(total, *seconds)
+        for name, amount in self.amounts:
+            timings.counts[name] = timings.counts.get(name, 0.0) + amount.value()
+        return timings + self.added if self.added else timings
+
+
+def _span(total: Total, host: float, device: float) -> Total:
+    """The device's time stands in for the host's, in the runs that it timed."""
+    seconds = max(0.0, total.seconds - host) + device
+    # Runs that overlapped on the host are taken to overlap as much on the device.
+    covered = None if total.covered is None else seconds * min(1.0, total.covered / max(total.seconds, 1e-12))
+    return Total(seconds, total.runs, None, covered, total.seconds, device)
+
+
+def _wait(total: Total, host: float, device: float) -> Total:
+    """A wait launches nothing, so the device was idle between its two events."""
+    return total._replace(host=total.seconds, device=min(device, host))

@@ -1,0 +1,3 @@
+from tests.timing.conftest import gpu, rows
+
+__all__ = ["gpu", "rows"]

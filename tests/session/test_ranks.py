@@ -1,0 +1,69 @@
+"""Real gloo ranks in processes of their own, with no Ray. Each has a stand-in GPU."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from raytrack import _ranks, reduce, session
+from raytrack.session import held
+from raytrack.session.backlog import send_held_reports
+from tests.timing.fake_gpu import FakeGpu
+
+
+def lagging(rank):
+    """Rank 0's GPU is one step behind, and rank 1's three. Only rank 0 saves."""
+    gpu, rows, counts = FakeGpu(pytest.MonkeyPatch().setattr), [], []
+    held.hand_over = lambda destination, metrics, *_: rows.append(metrics)
+    for step in range(1, 11):
+        gpu.clock.now = step
+        gpu.streams[0].busy_until = step + [1, 3][rank]
+        metrics = {f"step{rank}": gpu.tensor(step), "sum": reduce.sum(gpu.tensor(step))}
+        session.report(metrics, "." if (rank, step) == (0, 6) else None, wait=False)
+        counts.append(len(rows))
+        assert step >= 6 or not gpu.waits
+    dist.destroy_process_group()
+    send_held_reports()
+    return counts, rows
+
+
+def dying(rank):
+    session.report({})
+    if rank:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(_ranks.RankLost) as raised:
+        session.report({})
+    return str(raised.value)
+
+
+def on_two_ranks(scenario, folder):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"GLOO_SOCKET_IFNAME": loopback}}
+    command = [sys.executable, "-m", __name__, scenario.__name__, folder / "store"]
+    ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, **options) for rank in "01"]
+    try:
+        return [json.loads(rank.communicate(timeout=120)[0].rpartition(b"=>")[2] or "null") for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_ranks_whose_gpus_lag_differently_merge_the_same_steps(tmp_path):
+    expected = [{"step0": step, "step1": step, "sum": 2 * step} for step in range(1, 11)]
+    assert on_two_ranks(lagging, tmp_path) == [[[0, 0, 0, 1, 2, 6, 6, 6, 6, 7], expected]] * 2
+
+
+def test_a_dead_rank_is_not_told_as_one_that_skipped_a_report(tmp_path):
+    message, _ = on_two_ranks(dying, tmp_path)
+    assert "rank 1" in message and "died" in message and "same number of times" not in message
+
+
+if __name__ == "__main__":
+    name, store, own = sys.argv[1:]
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(own), world_size=2)
+    print("=>", json.dumps(globals()[name](int(own))))
