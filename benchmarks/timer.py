@@ -1,4 +1,4 @@
-"""The cost of a span on the host, of scoring, and, where there is a GPU, of timing a step on it. Needs no Ray."""
+"""What a span, a report and scoring cost the host, and, where there is a GPU, what they add to a step. Needs no Ray."""
 
 import timeit
 from contextlib import contextmanager, nullcontext
@@ -8,6 +8,7 @@ import torch
 
 import raytrack
 from benchmarks.common import table, timed
+from raytrack import reduce, session
 
 
 def host_span():
@@ -51,44 +52,133 @@ def scoring():
     ]
 
 
-@contextmanager
-def synchronised(name):
-    torch.cuda.synchronize()
-    yield
-    torch.cuda.synchronize()
+def host_report():
+    timer, loss, tokens = raytrack.Timer(10**6, device=False), torch.tensor(0.5), torch.tensor(512)
+
+    def step():
+        for name in ("forward", "backward", "update"):
+            with timer(name):
+                pass
+        timer.count("tokens", tokens)
+        session.report({"loss": reduce.mean(loss)}, timer=timer, wait=False)
+
+    cost = min(timeit.repeat(step, number=500, repeat=15)) * 2000
+    return [["three host spans, a count and a report of a CPU tensor, with an estimate", f"{cost:.0f} us", "", "", ""]]
 
 
-def gpu_step():
-    layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 8).cuda().bfloat16()
-    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(16, 512, 1024).cuda().bfloat16()
-    timer = raytrack.Timer()
+def device_span():
+    """Rounds are short, so that no event is read inside one. Reading is shown apart, as it happens in the report."""
+    timer, stream, runs = raytrack.Timer(), torch.cuda.current_stream(), 50
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
-    def steps(span):
-        for _ in range(50):
-            with span("forward"):
-                loss = model(batch).square().mean()
-            with span("backward"):
-                loss.backward()
-            with span("update"):
-                optimizer.step()
-                optimizer.zero_grad()
-            if span is timer:
-                raytrack.session.report({}, timer=timer)
+    def ours():
+        with timer("forward"):
+            pass
+
+    def bare():
+        start.record(stream)
+        end.record(stream)
+
+    rounds = []
+    for _ in range(200):
+        costs = [timeit.timeit(span, number=runs) for span in (ours, bare)]
+        torch.cuda.synchronize()
+        rounds.append([*costs, timed(timer.collect)])
+    own, peer, read = np.median(rounds, axis=0) / runs * 1e6
+    return [
+        [
+            f"{what}, beside two bare `Event.record` calls",
+            f"{cost:.1f} us",
+            f"{peer:.1f} us",
+            f"{cost / peer:.1f}x",
+            goal,
+        ]
+        for what, cost, goal in (("a device span", own, "10 us"), ("the same with its reading", own + read, ""))
+    ]
+
+
+def synchronise():
+    if torch.cuda.is_available():
         torch.cuda.synchronize()
 
-    rounds = [[timed(lambda span=span: steps(span)) for span in (nullcontext, timer, synchronised)] for _ in range(8)]
-    none, ours, theirs = np.median(rounds[1:], axis=0)
-    name = f"a {20 * none:.1f} ms step on {torch.cuda.get_device_name()}, beside synchronising"
-    return [[name, f"{ours / none - 1:+.2%}", f"{theirs / none - 1:+.2%}", "", "under 1%"]]
+
+@contextmanager
+def synchronised(name):
+    synchronise()
+    yield
+    synchronise()
+
+
+class Training:
+    """Steps of a transformer, each with a loss and a token count that live on the device."""
+
+    def __init__(self, device, layers, width, length):
+        layer = torch.nn.TransformerEncoderLayer(width, 16, 4 * width, batch_first=True)
+        self.model = torch.nn.TransformerEncoder(layer, layers).to(device, torch.bfloat16)
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+        self.batch = torch.randn(16, length, width).to(device, torch.bfloat16)
+        self.mask = torch.ones(16, length, dtype=torch.bool, device=device)
+
+    def step(self, span):
+        with span("forward"):
+            loss = self.model(self.batch).square().mean()
+        with span("backward"):
+            loss.backward()
+        with span("update"):
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return loss, self.mask.sum()
+
+    def bare(self, steps):
+        for _ in range(steps):
+            self.step(nullcontext)
+
+    def reporting(self, steps, wait=False):
+        timer = raytrack.Timer(steps)
+        for step in range(1, steps + 1):
+            loss, tokens = self.step(timer)
+            timer.count("tokens", tokens)
+            session.report({"loss": reduce.mean(loss)}, timer=timer, wait=wait, final=step == steps)
+
+    def waiting(self, steps):
+        self.reporting(steps, wait=True)
+
+    def synchronising(self, steps):
+        for _ in range(steps):
+            loss, tokens = self.step(synchronised)
+            loss.item(), tokens.item()
+
+
+def step_seconds(loop, steps):
+    synchronise()
+    return timed(lambda: (loop(steps), synchronise())) / steps
+
+
+def step_costs(kind, seconds, target, *, width, length, device="cuda", steps=50, rounds=15):
+    """The model is made as deep as gives a step of about ``seconds`` on this device."""
+    trial = Training(device, 4, width, length)
+    layers = max(1, round(4 * seconds / min(step_seconds(trial.bare, steps) for _ in range(2))))
+    training = Training(device, layers, width, length)
+    loops = training.bare, training.reporting, training.waiting, training.synchronising
+    times = np.array([[step_seconds(loop, steps) for loop in loops] for _ in range(1 + rounds)])[1:]
+    # Each round is compared with its own bare loop, so that a drift in clock speed cancels.
+    low, middle, high = np.percentile(times[:, 1:] / times[:, :1] - 1, [25, 50, 75], axis=0)
+    added = [f"{m:+.1%} ({a:+.1%} to {b:+.1%})" for a, m, b in zip(low, middle, high, strict=True)]
+    return [kind, f"{1000 * np.median(times[:, 0]):.1f} ms", *added, target]
 
 
 def main():
     if torch.cuda.is_available():
-        table(gpu_step())
+        print(f"On {torch.cuda.get_device_name()}, with torch {torch.__version__}. Medians, with their quartiles.\n")
+        rows = [
+            step_costs("bound by the GPU", 0.020, "under 1%", width=1024, length=512),
+            step_costs("bound by launches", 0.009, "under 3%", width=64, length=8),
+        ]
+        table(rows, ("step", "no instrumentation", "`wait=False`", "`wait=True`", "synchronising", "target"))
+        table(device_span())
     else:
-        print("There is no GPU, so the step time on one is not measured.\n")
-    table(host_span() + scoring())
+        print("There is no GPU. Skipped: the 20 ms step, the launch-bound 9 ms step, and a device span's cost.\n")
+    table(host_span() + host_report() + scoring())
 
 
 if __name__ == "__main__":

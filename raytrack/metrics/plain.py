@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrack.metrics.later import Later, as_it_is, is_tensor, on_gpu, note_device
+from raytrack.metrics.later import Later, as_it_is, is_tensor, note_device, on_gpu
 from raytrack.metrics.limits import Allowance, ReportError
 
 _AS_THEY_ARE = frozenset({float, int, bool, type(None)})

@@ -29,16 +29,17 @@ class Tally:
         self.covered = self.overlap = 0.0  # Time with any run open, and the further runs' time in it.
 
     def pass_time(self, now: float) -> None:
-        if self.open:
-            self.covered += now - self.changed
-            self.overlap += (self.open - 1) * (now - self.changed)
+        """Only while a run is open."""
+        self.covered += now - self.changed
+        self.overlap += (self.open - 1) * (now - self.changed)
         self.changed = now
 
     def take(self, now: float, to_wall: float) -> Total | None:
         """A span's run counts whole where it ends. A wait's is split at each cut."""
-        if not (self.runs or self.open):
+        if self.open:
+            self.pass_time(now)
+        elif not self.runs:
             return None
-        self.pass_time(now)
         covered = self.covered if self.overlap else None
         total = None
         if self.key[1]:
@@ -51,6 +52,8 @@ class Tally:
 
 class Span(ContextDecorator):
     """Each use gets its own, which is how an exit finds its entry among overlapping ones."""
+
+    __slots__ = ("_entries", "_tally")
 
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
@@ -65,7 +68,9 @@ class Span(ContextDecorator):
         mark = tally.device.start() if tally.device else None
         with tally.lock:
             now = tally.clock()
-            tally.pass_time(now)
+            if tally.open:
+                tally.pass_time(now)
+            tally.changed = now
             tally.open += 1
         self._entries.append((now, mark, shown))
 
@@ -74,7 +79,10 @@ class Span(ContextDecorator):
         started, mark, shown = self._entries.pop()
         with tally.lock:
             tally.ended = now = tally.clock()
-            tally.pass_time(now)
+            if tally.open == 1:
+                tally.covered += now - tally.changed
+            else:
+                tally.pass_time(now)
             tally.open -= 1
             tally.runs += 1
             tally.finished += now - started

@@ -1,7 +1,6 @@
 """The seconds that steps take, in constant memory, and where they are heading."""
 
 import math
-from itertools import pairwise
 from typing import NamedTuple
 
 _MOST_BUCKETS = 32
@@ -48,16 +47,23 @@ class Trend:
 
 
 def _fit(buckets: list[list[float]]) -> _Line:
-    steps = sum(bucket[0] for bucket in buckets)
-    centre = sum(bucket[1] for bucket in buckets) / steps
-    level = sum(bucket[2] for bucket in buckets) / steps
+    """Runs twice in every report, so it makes few passes."""
+    steps, numbers, total = map(sum, zip(*buckets, strict=True))
+    centre, level = numbers / steps, total / steps
     if len(buckets) < 8:
         return _Line(centre, level, 0.0, math.inf)
-    points = [(count, at / count - centre, seconds / count - level) for count, at, seconds in buckets]
-    spread = sum(count * x * x for count, x, _ in points)
-    slope = sum(count * x * y for count, x, y in points) / spread
-    misses = [math.sqrt(count) * (y - slope * x) for count, x, y in points]
-    squares = sum(miss**2 for miss in misses)
+    spread = rise = 0.0
+    for count, at, seconds in buckets:
+        x = at / count - centre
+        spread += count * x * x
+        rise += x * (seconds - count * level)
+    slope = rise / spread
+    squares = neighbours = previous = 0.0
+    for count, at, seconds in buckets:
+        miss = math.sqrt(count) * (seconds / count - level - slope * (at / count - centre))
+        squares += miss * miss
+        neighbours += miss * previous
+        previous = miss
     # On a shared machine slow steps come in spells, and a spell is fewer independent points than it seems.
-    alike = min(0.9, max(0.0, sum(a * b for a, b in pairwise(misses)) / squares)) if squares else 0.0
-    return _Line(centre, level, slope, math.sqrt(squares / (len(points) - 2) / spread * (1 + alike) / (1 - alike)))
+    alike = min(0.9, max(0.0, neighbours / squares)) if squares else 0.0
+    return _Line(centre, level, slope, math.sqrt(squares / (len(buckets) - 2) / spread * (1 + alike) / (1 - alike)))
