@@ -5,7 +5,7 @@ RAY_VERSIONS ?= 2.44.1 2.51.2 2.61.0
 # A command to run the tests and the demo under, such as one that gives them no network.
 WRAP ?=
 
-.PHONY: setup demo test test-fast test-slow test-versions lint bench
+.PHONY: setup demo test test-fast test-slow test-versions test-lowest lint bench
 
 setup: $(VENV)/.installed
 
@@ -34,6 +34,18 @@ test-versions: setup
 		echo "Ray $$version"; \
 		PYTHONPATH=$$folder $(WRAP) $(BIN)/pytest tests/tune tests/train $(ARGS); \
 	done
+
+# The lowest version of each requirement in setup.cfg, but for torch, whose old builds bring gigabytes of CUDA.
+LOWEST ?= $(VENV)/lowest
+LOWEST_PINS = $(shell sed -n '/^install_requires/,/^$$/{/torch/d;s/ *\(.*\)>=\(.*\)/"\1==\2"/p;}' setup.cfg)
+
+$(LOWEST)/.installed: setup.cfg
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet $(LOWEST_PINS) codetiming duckdb hypothesis pytest pytest-timeout
+	touch $@
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -m 'not ray' $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -55,9 +55,9 @@ def curves(board: Leaderboard) -> str:
             steps, [point.score for point in points], lw=1.8 if leads else 0.8, marker=marker, label=label, **style
         )
         if place < 3 and all(point.low is not None and point.high is not None for point in points):
-            axes.fill_between(
-                steps, [p.low or 0 for p in points], [p.high or 0 for p in points], color=colour(place), alpha=0.1, lw=0
-            )
+            low, high = [p.low or 0 for p in points], [p.high or 0 for p in points]
+            # matplotlib 3.6.0 on numpy 1.24.0 fails without ``where``.
+            axes.fill_between(steps, low, high, where=[True] * len(steps), color=colour(place), alpha=0.1, lw=0)
         if entry.stopped_early:
             axes.plot(steps[-1], points[-1].score, "x", ms=7 if leads else 5, mew=1.5, **style)
     axes.set(xlabel="step", ylabel=_label(board.metric))
