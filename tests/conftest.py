@@ -56,8 +56,12 @@ def local_only(tmp_path_factory):
 def cluster(local_only):
     import ray
 
+    from tests.loops import end_other_drivers
+
     if not ray.is_initialized():
         ray.init(address="local", num_cpus=2, include_dashboard=False, logging_level=logging.ERROR)
+    yield
+    end_other_drivers()
 
 
 @pytest.fixture
@@ -65,8 +69,11 @@ def own_cluster(local_only):
     """For a test that starts Ray by itself."""
     import ray
 
+    from tests.loops import end_other_drivers
+
     ray.shutdown()
     yield
+    end_other_drivers()
     ray.shutdown()
 
 

@@ -109,16 +109,35 @@ class KillDriver(tune.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+# Its standard input closes when pytest ends, however that happens.
+_DRIVER = """
+import os, ray, sys, threading
+work = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+ray.init(address=sys.argv[1])
+ray.cloudpickle.loads(work)()
+"""
+_drivers = []
+
+
 def in_another_driver(work, variables=(), **options):
-    """Start ``work`` in a process of its own, on this cluster."""
-    code = "import ray, sys; ray.init(address=sys.argv[1]); ray.cloudpickle.loads(sys.stdin.buffer.read())()"
-    command = [sys.executable, "-c", code, ray.get_runtime_context().gcs_address]
+    """Start ``work`` in a process of its own, on this cluster. It is killed when the test ends."""
+    pickled = ray.cloudpickle.dumps(work)
+    command = [sys.executable, "-c", _DRIVER, ray.get_runtime_context().gcs_address]
     # Without that variable it starts a W&B service of its own, as a separate script would.
     environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"} | dict(variables)
     process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, **options)
-    process.stdin.write(ray.cloudpickle.dumps(work))
-    process.stdin.close()
+    _drivers.append(process)
+    process.stdin.write(b"%d\n%b" % (len(pickled), pickled))
+    process.stdin.flush()
     return process
+
+
+def end_other_drivers():
+    """A driver that outlived its test would keep the shared cluster's CPUs from every later one."""
+    while _drivers:
+        with _drivers.pop() as process:
+            process.kill()
 
 
 def run_until_killed(work):
