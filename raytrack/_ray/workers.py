@@ -6,18 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.experimental import internal_kv
+from ray.exceptions import RayActorError
 from ray.train._internal.session import _TrainingResult, get_session
 from ray.train._internal.storage import _pyarrow_fs_copy_files
-from ray.tune import Checkpoint
+from ray.tune import Checkpoint, PlacementGroupFactory
 from ray.tune.trainable import FunctionTrainable
 from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from raytrack._log import Once
 from raytrack._ray.trials import PLAN
 from raytrack.store.folder import Folder
 
-HEAD_NODE = "node:__internal_head__"
+# The least that Ray can count. Train and Ray Data start actors that wait for a share of the head node too.
+_ON_HEAD_NODE = {"node:__internal_head__": 0.0001}
 
 
 @dataclasses.dataclass
@@ -79,14 +81,59 @@ def upload(checkpoint: Any, folder: Folder) -> None:
     _pyarrow_fs_copy_files(checkpoint.path, folder.path, checkpoint.filesystem, folder.filesystem)
 
 
-def torch_trainer(loop: Callable[[], None], scaling_config: Any, folder: Folder, options: dict[str, Any]) -> Any:
-    """A V2 trainer, also on the versions of Ray where V1 is the default. Call it in the trial's own process."""
-    os.environ["RAY_TRAIN_V2_ENABLED"] = "1"
+def on_this_node() -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
+def worker_count(scaling_config: Any) -> int:
+    """An elastic range gets its lower end, the one size that a trial can count on again after it loses a node."""
+    count = scaling_config.num_workers
+    return max(1, count[0]) if isinstance(count, tuple) else count
+
+
+def trial_resources(scaling_config: Any) -> PlacementGroupFactory:
+    """A bundle for the trial's actor, then one for each worker."""
+    count, strategy = worker_count(scaling_config), scaling_config.placement_strategy
+    # A strict strategy would bind the head node's bundle too. Without one, the actor joins a worker.
+    own = [] if strategy.startswith("STRICT") else [_ON_HEAD_NODE]
+    options: dict[str, Any] = {}
+    if labels := getattr(scaling_config, "label_selector", None):
+        each = labels[:count] if isinstance(labels, list) else [labels] * count
+        options["bundle_label_selector"] = [{}] * len(own) + each
+    bundles = [scaling_config._resources_per_worker_not_none] * count
+    return PlacementGroupFactory([*(own or [{}]), *bundles], strategy, **options)
+
+
+def torch_trainer(
+    loop: Callable[[], None],
+    scaling_config: Any,
+    folder: Folder,
+    options: dict[str, Any],
+    on_workers: Callable[[list[Any]], None],
+) -> Any:
+    """A V2 trainer whose workers run in the trial's placement group. Call it in the trial's own process.
+
+    Args:
+        on_workers: Called in Train's controller with the workers' actors, as soon as they are asked for.
+    """
+    count, resources = worker_count(scaling_config), scaling_config._resources_per_worker_not_none
+    group = ray.util.get_current_placement_group()
+    bundles = group.bundle_specs[-count:] if group else []
+    if len(bundles) < count or any(b.get(name, 0) < resources[name] for b in bundles for name in resources):
+        raise ValueError(
+            f"This trial's resources lack {count} bundles of {resources} for its workers. as_trainable takes its "
+            "resources from scaling_config; don't set them with tune.with_resources or a scheduler."
+        )
+
+    os.environ["RAY_TRAIN_V2_ENABLED"] = "1"  # V1 is the default on older versions of Ray.
     # The controller notices that its workers have ended only when it polls, every 2 s by default.
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    from ray.train.v2._internal.constants import get_env_vars_to_propagate
     from ray.train.v2.api.callback import UserCallback
-    from ray.train.v2.api.config import RunConfig, ScalingConfig
+    from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
     from ray.train.v2.torch.torch_trainer import TorchTrainer
+
+    controller_class, reserve_nothing = _controller_in(group, dict(resources), on_workers)
 
     class WarnOfStrayReports(UserCallback):
         once = Once()
@@ -94,25 +141,78 @@ def torch_trainer(loop: Callable[[], None], scaling_config: Any, folder: Folder,
         def after_report(self, *args: Any, **kwargs: Any) -> None:
             self.once.warn("stray", "ray.train.report does not reach Tune. Call raytrack.session.report in its place.")
 
-    if not isinstance(scaling_config, ScalingConfig):
-        scaling_config = ScalingConfig(**vars(scaling_config))
+    class Trainer(TorchTrainer):
+        def _initialize_and_run_controller(self, callbacks: list[Any], **arguments: Any) -> Any:
+            # The cleaner is a detached actor. Without the dashboard it outlives a killed controller for good.
+            callbacks = [one for one in callbacks if type(one).__name__ != "PlacementGroupCleanerCallback"]
+            variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0", **get_env_vars_to_propagate()}
+            remote = ray.remote(num_cpus=0, scheduling_strategy=on_this_node(), runtime_env={"env_vars": variables})
+            controller = remote(controller_class).remote(callbacks=[*callbacks, reserve_nothing], **arguments)
+            ray.get(controller.run.remote())
+            return ray.get(controller.get_result.remote())
+
+    # Workers that Train restarted would begin again from the checkpoint that the attempt began with. Tune retries.
+    limits = {"max_failures", "max_preemption_failures", "controller_failure_limit"}
+    no_retries = FailureConfig(**{field.name: 0 for field in dataclasses.fields(FailureConfig) if field.name in limits})
     run_config = RunConfig(
-        name="train", storage_path=folder.path, storage_filesystem=folder.filesystem, callbacks=[WarnOfStrayReports()]
+        name="train",
+        storage_path=folder.path,
+        storage_filesystem=folder.filesystem,
+        failure_config=no_retries,
+        callbacks=[WarnOfStrayReports()],
     )
-    return TorchTrainer(loop, scaling_config=scaling_config, run_config=run_config, **options)
+    # A fixed size, so that Train never resizes. The trial's group has already settled where the workers go.
+    fixed = ScalingConfig(num_workers=count, use_gpu=scaling_config.use_gpu, resources_per_worker=resources)
+    return Trainer(loop, scaling_config=fixed, run_config=run_config, **options)
 
 
-def _key(trial_id: str) -> str:
-    return f"raytrack/{ray.get_runtime_context().get_job_id()}/{trial_id}"
+def _controller_in(
+    group: PlacementGroup, resources: dict[str, float], on_workers: Callable[[list[Any]], None]
+) -> tuple[type, Any]:
+    """Train's controller class, with its workers in the last bundles of ``group``, and a callback that it needs.
+
+    Train cannot be given a placement group. It makes its own, which Tune cannot count, and which Ray keeps until
+    the job ends if the controller is killed. So Train's group is shrunk to a token, and removed once it is ready.
+    """
+    from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+    from ray.train.v2._internal.execution.controller.controller import TrainController
+    from ray.train.v2._internal.execution.worker_group import Worker, WorkerGroup
+    from ray.train.v2._internal.util import bundle_to_remote_args
+
+    class ReserveNothing(WorkerGroupCallback):
+        def before_worker_group_start(self, context: Any) -> None:
+            context.resources_per_worker.clear()
+            context.resources_per_worker.update(_ON_HEAD_NODE)
+
+    class Workers(WorkerGroup):
+        def _create_workers(self, count: int, token: PlacementGroup, shrunk: dict[str, float], **_: Any) -> Any:
+            ray.util.remove_placement_group(token)
+            shrunk.clear()
+            shrunk.update(resources)  # The choice between NCCL and gloo reads it.
+            actor_class = ray.remote(**bundle_to_remote_args(resources))(self._worker_cls)
+            actors = [
+                actor_class.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)).remote()
+                for bundle in range(group.bundle_count)[-count:]
+            ]
+            on_workers(actors)
+            places = ray.get([actor.get_metadata.remote() for actor in actors])
+            return self._assign_worker_ranks([Worker(*pair, resources) for pair in zip(actors, places, strict=True)])
+
+    class Controller(TrainController):
+        worker_group_cls = Workers
+
+    Controller.__name__ = TrainController.__name__  # For logs and the dashboard.
+    return Controller, ReserveNothing()
 
 
-def note_placement_group(trial_id: str) -> None:
-    """Called in a worker. Without the dashboard, Ray frees the group of a dead trial only when the job ends."""
-    internal_kv._internal_kv_put(_key(trial_id), ray.util.get_current_placement_group().id.binary())
+def for_tune(error: BaseException) -> BaseException:
+    """Tune leaves a preemption out of ``max_failures`` only if it comes as the error of a preempted actor."""
+    causes = [*getattr(error, "worker_failures", {}).values(), getattr(error, "controller_failure", None)]
+    causes = [getattr(cause, "health_check_failure", cause) for cause in causes]
+    if hasattr(error, "preemption_info") or any(isinstance(one, RayActorError) and one.preempted for one in causes):
+        return RayActorError(error_msg=f"A worker's node was preempted. {error}", preempted=True)
+    return error
 
 
 def release_placement_group(trial_id: str) -> None:
-    """Free the group of this trial's workers, if it has had any. That also ends them."""
-    if group := internal_kv._internal_kv_get(_key(trial_id)):
-        ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group)))
-        internal_kv._internal_kv_del(_key(trial_id))
+    """Does nothing: the workers run in the trial's placement group, which Tune frees."""

@@ -12,13 +12,13 @@ import ray
 from ray.tune import PlacementGroupFactory
 
 from raytrack import _ranks
-from raytrack._log import Once
+from raytrack._log import logger
 from raytrack._ray import workers
 from raytrack.train import worker
-from raytrack.train.hub import Hub
+from raytrack.train.report_queue import ReportQueue
 
 _GRACE_SECONDS = 3.0
-_once = Once()
+_SHUTDOWN_SECONDS = 30.0
 
 
 def as_trainable(
@@ -31,7 +31,8 @@ def as_trainable(
     """Run ``train_loop(config)`` on Ray Train workers for each trial. It reports with ``session.report``.
 
     Args:
-        scaling_config: Ray's ``ScalingConfig``. The backend is NCCL with ``use_gpu=True``, else gloo.
+        scaling_config: Ray's ``ScalingConfig``. The backend is NCCL with ``use_gpu=True``, else gloo. Each trial
+            reserves these workers' resources, so Tune starts as many trials as fit and asks for nodes for the rest.
         report_timeout: Seconds that a rank waits in a report for the others before the trial fails.
         trainer_options: For ``TorchTrainer``, such as ``datasets`` and ``torch_config``.
     """
@@ -39,46 +40,44 @@ def as_trainable(
         raise TypeError(f"train_loop must be a function, got {train_loop!r}")
     if not hasattr(scaling_config, "num_workers"):
         raise TypeError(f"scaling_config must be a ray.train.ScalingConfig, got {scaling_config!r}")
+    if getattr(scaling_config, "use_tpu", False):
+        raise ValueError("as_trainable runs on CPUs and GPUs; scaling_config has use_tpu=True")
     if not report_timeout > 0:
         raise ValueError(f"report_timeout must be a positive number of seconds, got {report_timeout!r}")
     if taken := trainer_options.keys() & {"run_config", "train_loop_config", "train_loop_per_worker"}:
         raise ValueError(f"{min(taken)} comes from Tune; set storage, failures and the config there")
+    if isinstance(scaling_config.num_workers, tuple):
+        logger.warning(
+            f"A resize would restart the loop without Tune knowing, so num_workers={scaling_config.num_workers} "
+            f"runs each trial at a fixed size of {workers.worker_count(scaling_config)}."
+        )
 
     class Trainable(_TorchTrial):
-        def trainer(self, config: dict[str, Any], hub: Any, trial: workers.TrialContext) -> Any:
+        def trainer(self, config: dict[str, Any], queue: Any, trial: workers.TrialContext) -> Any:
             arguments = [config] if inspect.signature(train_loop).parameters else []
             loop = partial(train_loop, *arguments, **self.parameters)
             return workers.torch_trainer(
-                lambda: worker.run(loop, hub, trial, report_timeout), scaling_config, trial.folder, trainer_options
+                lambda: worker.run(loop, queue, trial, report_timeout),
+                scaling_config,
+                trial.folder,
+                trainer_options,
+                on_workers=lambda actors: ray.get(queue.add_workers.remote(actors)),
             )
 
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> PlacementGroupFactory:
-            return _share_of_head(scaling_config)
+            return workers.trial_resources(scaling_config)
 
     Trainable.__name__ = Trainable._name = getattr(train_loop, "__name__", "train_loop")
     return Trainable
 
 
-def _share_of_head(scaling_config: Any) -> PlacementGroupFactory:
-    """Train reserves the workers' resources itself, so the trial must take none of them.
-
-    It takes a share of the head node instead, sized so that no more trials start than have room for workers.
-    """
-    cluster = ray.cluster_resources()
-    needed = {name: amount for name, amount in scaling_config.total_resources.items() if amount}
-    room = min((int(cluster.get(name, 0) / amount + 1e-9) for name, amount in needed.items()), default=1)
-    if not room:
-        _once.warn("room", f"A trial's workers need {needed}, which the cluster lacks. They wait for it to grow.")
-    return PlacementGroupFactory([{workers.HEAD_NODE: (10_000 // (max(1, room) + 1) + 1) / 10_000}])
-
-
 class _TorchTrial(workers.WorkersTrainable):
     """Runs the trainer on a thread, and hands its workers' reports to Tune one by one."""
 
-    _attempt: tuple[Any, threading.Thread, str] | None = None
+    _attempt: tuple[Any, threading.Thread] | None = None
 
-    def trainer(self, config: dict[str, Any], hub: Any, trial: workers.TrialContext) -> Any:
+    def trainer(self, config: dict[str, Any], queue: Any, trial: workers.TrialContext) -> Any:
         raise NotImplementedError
 
     def setup(self, config: dict[str, Any], **parameters: Any) -> None:
@@ -86,9 +85,9 @@ class _TorchTrial(workers.WorkersTrainable):
         super().setup(config)
 
     def run(self, config: dict[str, Any], trial: workers.TrialContext) -> None:
-        workers.release_placement_group(trial.trial_id)
-        hub = ray.remote(num_cpus=0)(Hub).remote()
-        trainer = self.trainer(config, hub, trial)
+        # On a worker's node, a preemption would take the reports that Tune has not yet seen.
+        queue = ray.remote(num_cpus=0, scheduling_strategy=workers.on_this_node())(ReportQueue).remote()
+        trainer = self.trainer(config, queue, trial)
         errors: list[BaseException] = []
 
         def fit() -> None:
@@ -96,31 +95,28 @@ class _TorchTrial(workers.WorkersTrainable):
                 trainer.fit()
             except BaseException as error:
                 errors.append(error)
-            hub.close.remote()
+            queue.close.remote()
 
         thread = threading.Thread(target=fit, daemon=True)
         thread.start()
-        attempt = self._attempt = hub, thread, trial.trial_id
+        attempt = self._attempt = queue, thread
         for number in count():
-            report = ray.get(hub.take.remote(number))
+            report = ray.get(queue.take.remote(number))
             if self._attempt is not attempt:
                 sys.exit(0)  # As Ray ends the thread of a stopped trial.
             if report is None:
                 break
             workers.report_stored(*report)
         if errors:
-            raise errors[0]
+            raise workers.for_tune(errors[0])
 
     def end_workers(self) -> None:
         """Ask the workers to end at their next report, and after a moment end them by force."""
         if self._attempt is None:
             return
-        (hub, thread, trial_id), self._attempt = self._attempt, None
-        hub.close.remote()
+        (queue, thread), self._attempt = self._attempt, None
+        queue.close.remote()
         thread.join(_GRACE_SECONDS)
-        # Workers that are still starting have no group to release yet.
-        for _ in range(60):
-            workers.release_placement_group(trial_id)
-            thread.join(0.5)
-            if not thread.is_alive():
-                return
+        # Not the controller: it has to live to withdraw its request from the autoscaler.
+        queue.kill_workers.remote()
+        thread.join(_SHUTDOWN_SECONDS)

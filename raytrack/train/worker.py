@@ -11,17 +11,15 @@ from ray.train import Checkpoint
 from raytrack import _ranks, session
 from raytrack._ray import workers
 from raytrack.store.trial_log import checkpoint_name
-from raytrack.train.hub import WINDOW
+from raytrack.train.report_queue import WINDOW
 
 
 class _TrialEnded(BaseException):
     """Unwinds the user's loop, past its ``except Exception``, when Tune stops or pauses the trial."""
 
 
-def run(loop: Callable[[], Any], hub: Any, trial: workers.TrialContext, timeout: float) -> None:
-    worker = session._worker = Worker(hub, trial, timeout)
-    if worker.leads:
-        workers.note_placement_group(trial.trial_id)
+def run(loop: Callable[[], Any], queue: Any, trial: workers.TrialContext, timeout: float) -> None:
+    worker = session._worker = Worker(queue, trial, timeout)
     with suppress(_TrialEnded):
         loop()
         worker.finish()
@@ -32,10 +30,10 @@ class Worker:
 
     has_ranks = True
 
-    def __init__(self, hub: Any, trial: workers.TrialContext, timeout: float) -> None:
+    def __init__(self, queue: Any, trial: workers.TrialContext, timeout: float) -> None:
         self.plan = trial.plan
         self.leads = ray.train.get_context().get_world_rank() == 0
-        self._hub = hub
+        self._queue = queue
         self._trial = trial
         self._timeout = timeout
         self._sent = 0
@@ -89,7 +87,7 @@ class Worker:
 
     def _put(self, metrics: dict[str, Any], saved: bool) -> None:
         if self.leads:
-            self._answers.append(self._hub.put.remote(self._sent, (metrics, saved)).future())
+            self._answers.append(self._queue.put.remote(self._sent, (metrics, saved)).future())
         self._sent += 1
 
     def _wait_for_tune(self) -> None:

@@ -6,9 +6,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import ray
+from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.train import ScalingConfig
 
 import raytrack
@@ -138,4 +140,37 @@ def test_the_death_of_the_trials_own_process_frees_its_workers(tmp_path):
 
     trainable = as_trainable(train, ScalingConfig())
     sweep(trainable, tmp_path, 1, [TrackingCallback(), KillTrial()], raise_on_failed_trial=False)
+    nothing_is_left_running(tmp_path / "log")
+
+
+@pytest.mark.parametrize("stuck_in", ["step", pytest.param("upload", marks=pytest.mark.slow)])
+def test_the_end_of_the_time_budget_frees_workers_that_are_stuck(tmp_path, stuck_in):
+    class Budget(ray.tune.Stopper):
+        """Ends the sweep as ``time_budget_s`` does, but on an event."""
+
+        def __call__(self, trial_id, result):
+            return False
+
+        def stop_all(self):
+            return (tmp_path / "stuck").exists()
+
+    def stick():
+        (tmp_path / "stuck").touch()
+        time.sleep(300)
+
+    class Endless(FSSpecHandler):
+        def open_input_stream(self, path):
+            stick()
+
+    def train(config):
+        note(tmp_path / "log", os.getpid())
+        report(1, {})
+        if stuck_in == "step":
+            stick()
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "weights").write_text("2")
+            session.report({}, ray.train.Checkpoint(folder, PyFileSystem(Endless(fsspec.filesystem("file")))))
+
+    analysis = sweep(as_trainable(train, ScalingConfig()), tmp_path, stop=Budget())
+    assert (tmp_path / "stuck").exists() and last_steps(analysis) == [1]
     nothing_is_left_running(tmp_path / "log")

@@ -1,12 +1,14 @@
-"""The line from rank 0 to its trial. It bypasses Train's controller, which takes one report every two seconds."""
+"""Carries reports from rank 0 to its trial. Train's controller would take only one every two seconds."""
 
 import asyncio
 from typing import Any
 
+import ray
+
 WINDOW = 512  # Reports that the workers may be ahead of Tune.
 
 
-class Hub:
+class ReportQueue:
     """An async actor. Calls to it can overtake each other, so reports carry numbers."""
 
     def __init__(self) -> None:
@@ -14,6 +16,8 @@ class Hub:
         self._answers: dict[int, asyncio.Future[bool]] = {}
         self._arrival = asyncio.Event()
         self._closed = False
+        self._workers: list[Any] = []
+        self._killing = False
 
     async def put(self, number: int, report: Any) -> bool:
         """Return once Tune has dealt with the report: True if the trial goes on."""
@@ -38,3 +42,15 @@ class Hub:
         self._arrival.set()
         while self._answers:
             self._answers.popitem()[1].set_result(False)
+
+    async def add_workers(self, actors: list[Any]) -> None:
+        """Only Train's controller has the workers' handles, and it takes no calls while it starts them."""
+        self._workers += actors
+        if self._killing:
+            await self.kill_workers()
+
+    async def kill_workers(self) -> None:
+        """Kill the workers, and any that are added later."""
+        self._killing = True
+        while self._workers:
+            ray.kill(self._workers.pop())
