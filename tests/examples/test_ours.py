@@ -33,7 +33,10 @@ def test_the_demo_runs_outside_the_checkout(tmp_path, own_cluster, options):
     experiment = raytrack.load(tmp_path / "out/n")
     assert output.split("Best checkpoint: ")[1].strip() in [one.path for one in experiment.checkpoints()]
     assert experiment.best("val/pass_k").score("val/pass_k") > 0.6
-    assert "stopped" in output or options
+    ends = experiment.history().group_by("trial_id").aggregate([("training_iteration", "max")])
+    early = sum(end < 90 for end in ends["training_iteration_max"].to_pylist())
+    # Halving must stop some. With workers, the patience is longer than the run.
+    assert (early > 0, "stopped" in output, f"({early} stopped early)" in output) == (not options,) * 3
     assert (tmp_path / "out/n/report.html").exists()
 
 

@@ -15,8 +15,10 @@ def test_a_plain_torch_trainer_reports_the_same_names_as_no_ray(tmp_path, cluste
 
         timer, rank = raytrack.Timer(), dist.get_rank() if dist.is_initialized() else 0
         timer.record("rollout", [1, 1, 4][rank])
+        if dist.is_initialized():
+            dist.barrier()
+        time.sleep(2 * (rank == 1))  # The others then spend the longest in the span, only because they wait for it.
         with timer("backward"):
-            time.sleep(0.1 * (rank == 1))
             if dist.is_initialized():
                 dist.all_reduce(torch.ones(1))
         sent = report(7, {"loss": torch.tensor(0.5)}, save=rank == 0, timer=timer)
@@ -36,4 +38,4 @@ def test_a_plain_torch_trainer_reports_the_same_names_as_no_ray(tmp_path, cluste
     (alone, _), (ranks, step) = notes(tmp_path / "sent")
     assert (alone.keys(), step) == (ranks.keys(), 7)
     assert [ranks[f"timing/rollout/{leaf}"] for leaf in ("mean", "max", "slowest_rank")] == [2, 4, 2]
-    assert ranks["timing/backward/slowest_rank"] in (1, None)
+    assert ranks["timing/backward/slowest_rank"] is None

@@ -91,14 +91,19 @@ def test_schedulers_decide_on_late_scores(tmp_path, scheduler):
     def train(config):
         for step in range(resumed_step() + 1, 41):
             report(step, {}, save=step % 5 == 1)
-            time.sleep(0.3 if config["i"] == 2 else 0)
+            if (config["i"], step) == (2, 1):
+                eventually(every_trial_is_scored)
+
+    def every_trial_is_scored():
+        rows = raytrack.load(tmp_path / "sweep").history().to_pylist()
+        return len({row["trial_id"] for row in rows if row.get("late") is not None}) == 3
 
     def late(checkpoint):
         return {"late": checkpoint.config["i"] / 3 if type(scheduler) is PassKScheduler else -checkpoint.config["i"]}
 
     callbacks = [TrackingCallback(evaluators=[Evaluator(late, resources={"CPU": 0})])]
     analysis = sweep(train, tmp_path, 3, callbacks, scheduler=scheduler, max_concurrent_trials=1)
-    assert last_steps(analysis)[:2] == [40, 40] and last_steps(analysis)[2] < 40
+    assert last_steps(analysis) == [40, 40, 2]
 
 
 def test_resources_that_can_never_be_met_are_an_error(tmp_path):

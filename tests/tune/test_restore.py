@@ -140,7 +140,8 @@ def test_pbt_with_one_checkpoint_never_loses_the_one_to_clone(tmp_path, kind):
     )
     assert scheduler._num_perturbations > 0
     for trial in analysis.trials:
-        assert on_disk(trial) == [trial.last_result["val"]["pass_k"]] or len(on_disk(trial)) == 2
+        scores = [row["val"]["pass_k"] for row in notes(Path(trial.path, "result.json"))]
+        assert set(on_disk(trial)) == {max(scores), scores[-1]} and len(on_disk(trial)) <= 2
         assert logged_steps(trial) == sorted(set(logged_steps(trial)))
         assert "val/pass_k" not in trial.last_result
 
