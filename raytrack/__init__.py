@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from raytrack.timing.timer import Timer
     from raytrack.timing.timings import Timings
     from raytrack.train.trainable import as_trainable
-    from raytrack.tune.callback import TrackingCallback, restore
+    from raytrack.tune.callback import TrackingCallback, fit_or_resume, restore
     from raytrack.tune.evaluators import Evaluator
     from raytrack.tune.finalists import revalidate
     from raytrack.tune.halving import PassKHalvingScheduler
@@ -39,6 +39,7 @@ _HOMES = {
     "WandbCallback": "tune.wandb_callback",
     "as_trainable": "train.trainable",
     "evaluation_period": "timing.estimator",
+    "fit_or_resume": "tune.callback",
     "load": "store.experiment",
     "pass_all_k": "passk.estimators",
     "pass_at_k": "passk.estimators",
@@ -62,6 +63,7 @@ __all__ = [
     "WandbCallback",
     "as_trainable",
     "evaluation_period",
+    "fit_or_resume",
     "load",
     "pass_all_k",
     "pass_at_k",

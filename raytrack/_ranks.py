@@ -22,7 +22,13 @@ class Ranks:
         self._timeout = timeout
         self._group: Any = None
         self.rank: int = dist.get_rank()
-        self._size: int = dist.get_world_size()
+        self.size: int = dist.get_world_size()
+
+    def another(self) -> "Ranks":
+        """The same ranks on a group of their own, for another thread. Every rank calls this together."""
+        other = Ranks(self._timeout)
+        other.exchange(None)
+        return other
 
     def exchange(self, own: Any) -> list[Any]:
         """Every rank's object, in rank order."""
@@ -45,7 +51,7 @@ class Ranks:
                 f"rank {self.rank} waited up to {self._timeout:g} s in session.report for a rank that skipped "
                 "this report, is stuck or is cut off. Every rank must report the same number of times."
             )
-        other = f"rank {1 - self.rank}" if self._size == 2 else "another rank"
+        other = f"rank {1 - self.rank}" if self.size == 2 else "another rank"
         return RankLost(
             f"rank {self.rank} lost its connection to {other} in session.report, because that process died or "
             f"exited. Look for its own error, an out-of-memory kill or a lost node. Gloo said: {error}"
@@ -53,7 +59,7 @@ class Ranks:
 
     def _gather(self, data: bytes, size: int) -> list[bytes]:
         own = self._torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=self._torch.uint8)
-        gathered = [self._torch.empty_like(own) for _ in range(self._size)]
+        gathered = [self._torch.empty_like(own) for _ in range(self.size)]
         # The group's own method still works for the reports held back by a loop that ended in destroy_process_group.
         self._group.allgather([gathered], [own]).wait()
         return [frame.numpy().tobytes() for frame in gathered]
@@ -65,6 +71,10 @@ class RanksApart(RuntimeError):
 
 class RankLost(RanksApart):
     """The process of another rank is gone."""
+
+
+def gather(ranks: Ranks | None, own: Any) -> list[Any]:
+    return ranks.exchange(own) if ranks else [own]
 
 
 def current(timeout: float) -> Ranks | None:

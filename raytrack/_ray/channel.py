@@ -1,6 +1,11 @@
-"""How a trial's workers and the driver tell each other what Ray's results and arguments have no place for."""
+"""How a trial's workers and the driver tell each other what Ray's results and arguments have no place for.
 
+A note rides in a result. Briefs and receipts go through Ray's key-value store, as they cannot wait for a report.
+"""
+
+import pickle
 from dataclasses import dataclass
+from typing import Any
 
 import ray
 from ray.experimental import internal_kv
@@ -8,39 +13,60 @@ from ray.experimental import internal_kv
 from raytrack.engine.manifests import Files
 from raytrack.store.folder import Folder
 
-NOTE = "raytrack_note"  # In a result. The driver takes it out before anything else sees the result.
+NOTE = "raytrack_note"  # The driver takes it out of a result before anything else sees that.
 
 
 @dataclass(frozen=True)
 class Note:
-    """Not a dict, which Ray would flatten into the result. The report's checkpoint has a manifest or a failure."""
+    """Not a dict, which Ray would flatten into the result.
 
-    name: str
+    The save of this ``name`` has a ``manifest`` or a ``failure``. With neither, a receipt will bring one of them.
+    """
+
+    name: str | None = None
     manifest: Files | None = None
     failure: str | None = None
+    saving: float = 0.0  # Seconds that the loop stood still since the last report.
+    validating: float = 0.0
+
+    @property
+    def in_flight(self) -> bool:
+        return self.name is not None and self.manifest is None and self.failure is None
 
 
-def _key(folder: Folder, topic: str) -> bytes:
-    return f"raytrack/{ray.get_runtime_context().get_job_id()}/{folder.path}/{topic}".encode(errors="surrogatepass")
+@dataclass(frozen=True)
+class Brief:
+    """What the driver tells one attempt. There is none without ``TrackingCallback``."""
+
+    claim: str  # A file that the workers see if they share the driver's storage.
+    step: float
+    foreground: bool  # The scheduler needs each checkpoint to be whole when it is reported.
+    seconds_held: float  # By the whole sweep, as are the interruptions.
+    interruptions: int
+    save_requests: int = 0
+    notice: bool = False
 
 
-def announce(experiment: Folder, claim: str) -> None:
-    """Tell workers that this driver reads notes, and the path of a file that they see if they share its storage."""
-    internal_kv._internal_kv_put(_key(experiment, "driver"), claim.encode(errors="surrogatepass"))
+def post(folder: Folder, message: Brief | Note) -> None:
+    """A trial's folder has its brief, and a checkpoint's its receipt."""
+    internal_kv._internal_kv_put(_key(folder), pickle.dumps(message))
 
 
-def withdraw(experiment: Folder) -> None:
-    if ray.is_initialized():
-        internal_kv._internal_kv_del(_key(experiment, "driver"))
+def read(folder: Folder) -> Any:
+    message = internal_kv._internal_kv_get(_key(folder))
+    return pickle.loads(message) if message else None
 
 
-def announced(experiment: Folder) -> str | None:
-    claim = internal_kv._internal_kv_get(_key(experiment, "driver"))
-    return claim.decode(errors="surrogatepass") if claim else None
+def withdraw(folder: Folder) -> None:
+    internal_kv._internal_kv_del(_key(folder))
 
 
-def not_shared(experiment: Folder, who: str) -> RuntimeError:
+def _key(folder: Folder) -> bytes:
+    return f"raytrack/{ray.get_runtime_context().get_job_id()}/{folder.path}".encode(errors="surrogatepass")
+
+
+def not_shared(folder: Folder, who: str) -> RuntimeError:
     return RuntimeError(
-        f"{who} does not see the files that the driver writes to {experiment.path}, so its checkpoints would be lost. "
+        f"{who} does not see the files that the driver writes to {folder.path}, so its checkpoints would be lost. "
         "Give a storage_path that all nodes share, such as s3://bucket/runs or a folder on NFS."
     )

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -13,16 +14,21 @@ from ray.tune import ResumeConfig
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 from ray.tune.logger import JsonLoggerCallback
+from ray.tune.schedulers import PopulationBasedTraining, PopulationBasedTrainingReplay, TrialScheduler
 
-from raytrack._ray import require, wrappers
+from raytrack._ray import require, trials, wrappers
 from raytrack._ray.channel import NOTE, Note
 from raytrack._ray.wrappers import Result, SchedulerWrapper, SearchWrapper, StopperWrapper
-from raytrack.engine.events import Event
+from raytrack.engine.events import Decided, Event
+from raytrack.engine.rows import step_of
 from raytrack.metrics.watch import NameWatch
 from raytrack.policy.objective import Objective, Objectives
 from raytrack.store.folder import Folder
 
 _NEEDED = [
+    "_actor_manager._live_actors_to_ray_actors_resources",
+    "_actor_to_trial",
+    "_cached_trial_decisions",
     "_callbacks._callbacks",
     "_checkpoint_manager._sync_every_n_trial_checkpoints",
     "_fail_fast",
@@ -67,9 +73,18 @@ def require_run() -> "TuneRun":
     return run
 
 
+def resume_when_fitted(tuner: Any) -> None:
+    """Unlike ``Tuner.restore``, this resumes with the Tuner's own settings, and needs no ``tuner.pkl``."""
+    tuner._local_tuner._tuner_kwargs["resume_config"] = ResumeConfig(errored=ResumeConfig.ResumeType.RESUME)
+
+
+def run_config_of(tuner: Any) -> Any:
+    return tuner._local_tuner.get_run_config()
+
+
 def callbacks_of(tuner: Any) -> list[Any]:
     """The list itself: ``Tuner.restore`` takes no callbacks."""
-    run_config = tuner._local_tuner.get_run_config()
+    run_config = run_config_of(tuner)
     run_config.callbacks = list(run_config.callbacks or [])
     return run_config.callbacks
 
@@ -85,6 +100,12 @@ class TuneRun:
         self.trials: dict[str, Trial] = {trial.trial_id: trial for trial in controller.get_trials()}
         self.result: Result = {}  # The one being processed, as it was reported.
         self.note: Note | None = None  # What came with it.
+        self.action: str | None = None  # What Tune is to do after it, unless a stopper has spoken.
+        self.noticed: dict[str, str] = {}  # The trials that pause at their next save, and why.
+        self.paused_on_notice: set[str] = set()
+        self.winding_down = False
+        self.halting = False  # A stopper has ended the sweep, which waits for saves in flight.
+        self.saves_in_flight: Callable[[Trial | None], bool] = lambda trial: False
         self.stopped_by_scheduler: set[str] = set()
         self.parked: Callable[[], int] = int
         self.on_trial_add: Callable[[Trial], None] | None = None
@@ -111,7 +132,7 @@ class TuneRun:
             for part in wrappers.stoppers_in(stopper):
                 for name in wrappers.metrics_of_stopper(part):
                     self.names.expect(name, f"the metric of {type(part).__name__}", fatal=True)
-            self.controller._stopper = StopperWrapper(stopper, self._saw, self._check_names)
+            self.controller._stopper = StopperWrapper(stopper, self._saw, self._after_step)
 
     def subscribe(self, listener: Callable[[Trial, Event, Result], None]) -> None:
         self._listeners.append(listener)
@@ -120,6 +141,30 @@ class TuneRun:
         """``metrics`` are all of those of the step that the event is about."""
         for listener in self._listeners:
             listener(trial, event, metrics)
+
+    def can_pause(self, trial: Trial) -> bool:
+        """Whether a pause after the result being processed would lose nothing."""
+        return trials.can_pause(
+            trial, bool(self.result.get("should_checkpoint") or (self.note and self.note.in_flight))
+        )
+
+    def settle(self, trial: Trial, action: str) -> str:
+        """The scheduler's ``action``, unless a notice makes it a pause."""
+        why = self.noticed.get(trial.trial_id)
+        self.paused_on_notice.discard(trial.trial_id)
+        if why and action == TrialScheduler.CONTINUE and self.can_pause(trial):
+            action = TrialScheduler.PAUSE
+            self.paused_on_notice.add(trial.trial_id)
+            self.publish(trial, Decided("pause", "notice", why, t=step_of(self.result), time=time.time()), self.result)
+        self.action = action
+        return action
+
+    def interrupt(self) -> None:
+        self.arguments["experiment_interrupted_event"].set()
+
+    @property
+    def clones(self) -> bool:
+        return isinstance(self.scheduler, PopulationBasedTraining | PopulationBasedTrainingReplay)
 
     def is_running(self) -> bool:
         """Ray calls no hook when ``tune.run`` is left by a second Ctrl-C, or by an error in a callback's setup."""
@@ -225,10 +270,15 @@ class TuneRun:
         return paths
 
     def _saw(self, trial_id: str, result: Result) -> None:
-        self.result, self.note = result, result.pop(NOTE, None)
+        self.result, self.note, self.action = result, result.pop(NOTE, None), None
         self.names.observe(result)
         if self.names.missing and self.trials[trial_id] not in self._unchecked:
             self._unchecked.append(self.trials[trial_id])
+
+    def _after_step(self, stop_all: bool) -> bool:
+        self._check_names()
+        self.halting |= stop_all
+        return self.halting and not self.saves_in_flight(None)
 
     def _check_names(self) -> None:
         ended = [trial for trial in self._unchecked if trial.status == Trial.TERMINATED]

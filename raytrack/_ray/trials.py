@@ -27,6 +27,11 @@ def folder_of(trial: Trial) -> Folder:
     return Folder(trial.storage.storage_filesystem, trial.path)
 
 
+def key_of(trial: Trial) -> str:
+    """The engine knows a trial by the name of its folder."""
+    return str(trial.relative_logdir or folder_of(trial).name)
+
+
 def rename_folder(trial: Trial, name: str) -> None:
     trial.relative_logdir = name
     trial.storage.trial_dir_name = name
@@ -82,10 +87,10 @@ def sees_file(trial: Trial, path: str) -> bool:
         return True
 
 
-def can_pause(trial: Trial, result: Row) -> bool:
+def can_pause(trial: Trial, reported_checkpoint: bool) -> bool:
     """Whether a pause now would lose nothing. Ray cannot make a function save: it takes what was reported."""
     if is_function(trial):
-        return bool(result.get("should_checkpoint"))
+        return reported_checkpoint
     return trial.get_trainable_cls().save_checkpoint is not Trainable.save_checkpoint
 
 

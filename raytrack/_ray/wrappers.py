@@ -53,7 +53,7 @@ class _Wrapper:
 class StopperWrapper(_Wrapper):
     """The stopper is the first to see each result, and the only one before the scheduler to see it nested."""
 
-    def __init__(self, inner: Any, on_result: Callable[[str, Result], None], on_step: Callable[[], None]) -> None:
+    def __init__(self, inner: Any, on_result: Callable[[str, Result], None], on_step: Callable[[bool], bool]) -> None:
         super().__init__(inner)
         self._on_result = on_result
         self._on_step = on_step
@@ -68,8 +68,7 @@ class StopperWrapper(_Wrapper):
         return False
 
     def stop_all(self) -> bool:
-        self._on_step()
-        return bool(self.inner.stop_all())
+        return self._on_step(bool(self.inner.stop_all()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The stopper is in Ray's snapshot, which must open without raytrack.
@@ -95,17 +94,24 @@ class SchedulerWrapper(_Wrapper):
         self.inner.on_trial_add(controller, trial)
         self.run.trial_added(trial)
 
+    def choose_trial_to_run(self, controller: Any) -> Any:
+        return None if self.run.winding_down else self.inner.choose_trial_to_run(controller)
+
     def on_trial_result(self, controller: Any, trial: Any, result: Result) -> str:
         result.pop(NOTE, None)
+        action: str = self.run.settle(trial, self._ask(controller, trial, result))
+        return action
+
+    def _ask(self, controller: Any, trial: Any, result: Result) -> str:
         resolved = _resolved(self._names, result, self.run.result)
         if resolved is None:
             return str(TrialScheduler.CONTINUE)
-        action = self.inner.on_trial_result(controller, trial, resolved)
+        action: str = self.inner.on_trial_result(controller, trial, resolved)
         # A scheduler may leave word for its searcher in the result, as BOHB's does.
         result.update({key: value for key, value in resolved.items() if key not in self._names})
         if action == TrialScheduler.STOP:
             self.run.stopped_by_scheduler.add(trial.trial_id)
-        return str(action) if action else action
+        return action
 
 
 class SearchWrapper(_Wrapper):

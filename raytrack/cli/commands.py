@@ -1,5 +1,6 @@
 """Arguments in, tables out."""
 
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from rich.live import Live
 
 from raytrack._log import printable
 from raytrack.cli import terminal
+from raytrack.cli.cost import bill, shown
 from raytrack.cli.leaderboard import leaderboard, ranking
 from raytrack.cli.phases import phases
 from raytrack.cli.terminal import show, show_json
@@ -163,6 +165,21 @@ def timing(path: str, trial: str | None, as_json: bool) -> None:
             for p in found
         ]
         show(terminal.table(["trial", "phase", "seconds", "share", "least of a rank", "most", "slow rank"], rows))
+
+
+@main.command()
+@experiment_argument
+@click.option("--price", type=click.FloatRange(min=0), help="Of one GPU hour.")
+@json_option
+def cost(path: str, price: float | None, as_json: bool) -> None:
+    """Show the GPU hours that each trial held, and what they went to."""
+    if price is not None and not math.isfinite(price):
+        raise click.BadParameter(f"{price} is not a price", param_hint="--price")
+    found = bill(open_sweep(path), price)
+    if as_json:
+        show_json(found)
+    else:
+        show(*shown(found))
 
 
 @main.command()

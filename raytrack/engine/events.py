@@ -25,11 +25,18 @@ class Started:
     config: Row
     time: float
     source: Row | None = None
+    gpus: float | None = None
+    held_since: float | None = None  # When its resources were granted.
 
 
 @dataclass(frozen=True)
 class Reported:
+    """``saving`` and ``validating`` are seconds since the last report, where the loop's side knows them."""
+
     metrics: Row
+    time: float | None = None
+    saving: float | None = None
+    validating: float | None = None
 
 
 @dataclass(frozen=True)

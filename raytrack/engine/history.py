@@ -44,14 +44,17 @@ class History:
             case Scored() if (position := self._saved_at.get(event.name)) is not None:
                 self._late[position] = merged(self._late.get(position, {}), event.metrics)
 
+    def stands(self, position: int) -> bool:
+        at = bisect_left(self._standing, position)
+        return at < len(self._standing) and self._standing[at] == position
+
     def rows(self, events: Iterable[Event], superseded: bool = False) -> Iterator[Row]:
         """From the same ``events`` again: the rows that stand, or those that a restore rolled back."""
         config: Row = {}
         position = 0
         for event in events:
             if isinstance(event, Reported):
-                at = bisect_left(self._standing, position)
-                if (at < len(self._standing) and self._standing[at] == position) != superseded:
+                if self.stands(position) != superseded:
                     row = {**event.metrics, "config": config}
                     yield merged(row, self._late[position]) if position in self._late else row
                 position += 1

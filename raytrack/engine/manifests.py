@@ -5,7 +5,7 @@ from collections import Counter
 
 Files = dict[str, int]  # Sizes in bytes, by path within the checkpoint.
 
-_METADATA = ".metadata.json"  # Ray's Checkpoint.update_metadata rewrites it at any time.
+METADATA = ".metadata.json"  # Ray's Checkpoint.update_metadata rewrites it at any time.
 _COUNTER = re.compile(r"[0-9a-f]{6,}|[0-9]+")
 
 
@@ -14,7 +14,7 @@ def damage(manifest: Files | None, found: Files) -> str | None:
     problems = [
         f"{name} has {found[name]:,} bytes, not {size:,}" if name in found else f"{name} is missing"
         for name, size in (manifest or {}).items()
-        if name not in found or (found[name] != size and name != _METADATA)
+        if name not in found or (found[name] != size and name != METADATA)
     ]
     if not found:
         return "it has no files"
@@ -23,7 +23,7 @@ def damage(manifest: Files | None, found: Files) -> str | None:
 
 def shape(files: Files) -> Counter[str]:
     """The files that have content, with the step numbers and hashes taken out of their names."""
-    return Counter(_COUNTER.sub("#", name) for name, size in files.items() if size and name != _METADATA)
+    return Counter(_COUNTER.sub("#", name) for name, size in files.items() if size and name != METADATA)
 
 
 def lacking(found: Files, earlier: Files) -> str | None:

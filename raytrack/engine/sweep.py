@@ -121,9 +121,12 @@ class Engine:
         if state != self[key].state:
             self.record(key, StateChanged(state, time))
 
-    def save_began(self, key: str, name: str, time: float) -> None:
+    def save_began(self, key: str, name: str, time: float, in_background: bool = False) -> None:
+        """A save in the background is stored at once, so that a crash leaves at most one folder unaccounted for."""
         # Ties go to the newer checkpoint, so a clock that steps back must not reorder a trial's own.
         self.record(key, SaveBegan(name, max(time, self[key].last_saved_at + 1e-6)))
+        if in_background:
+            self._trials[key].store_at = -math.inf
 
     def save_uploaded(self, key: str, name: str, manifest: Files | None, finished: bool = True) -> None:
         """The writer is done. The save is committed if storage holds what it should."""

@@ -62,6 +62,9 @@ class TrialState:
         self.state = "queued"
         self.config: Row = {}
         self.started_at = 0.0
+        self.seconds_held = 0.0  # Up to each attempt's last report.
+        self.interruptions = 0  # Attempts that ended in a crash or a failure.
+        self.last_seen = 0.0  # When the newest attempt is last known to have been running.
         self.source: Row | None = None  # Another trial's checkpoint that this one would resume from.
         self.last_row: Row | None = None
         self.done = False  # Whether the present attempt has made its last report.
@@ -144,6 +147,9 @@ class TrialState:
             case Reported():
                 self.last_row = {**event.metrics, "config": self.config}
                 self.done, self.unsaved = event.metrics.get("done") is True, True
+                if event.time is not None:
+                    self.seconds_held += max(0.0, event.time - self.last_seen)
+                    self.last_seen = event.time
             case SaveBegan() | Committed() | Abandoned() | Evicted() | Deleted() | FoundDamaged():
                 self._move(event)
             case Scored() if checkpoint := self.checkpoints.get(event.name):
@@ -155,6 +161,7 @@ class TrialState:
                 self.decisions.append(event)
                 self.stop = event if event.action == "stop" else self.stop
             case StateChanged():
+                self.interruptions += self.state == "running" and event.state in ("queued", "failed")
                 self.state = event.state
             case Named():
                 self.trial_id, self.name, self.tag = event.trial_id, event.name, event.tag
@@ -165,6 +172,8 @@ class TrialState:
     def _start(self, event: Started) -> None:
         for checkpoint in (*self.checkpoints.values(), *self.saving.values()):
             checkpoint.left_behind |= checkpoint.step > event.step
+        self.interruptions += self.state == "running"
+        self.last_seen = event.time
         self._latest, self._index_at_start = None, self.last_index
         if self.last_row is not None and step_of(self.last_row) > event.step:
             back = _newest(one for one in self.checkpoints.values() if one.step == event.step)

@@ -11,6 +11,7 @@ class ValidationPlan:
     """Made by a scheduler and sent to its trials, as a dict of these fields."""
 
     metric: str | None = None
+    time_attr: str = "training_iteration"
     every: int | None = None
     at: tuple[int, ...] = ()
     early_factor: float = 1.0

@@ -9,9 +9,10 @@ import threading
 from collections import deque
 from typing import Any, NamedTuple
 
-from raytrack._ranks import Ranks
+from raytrack._ranks import Ranks, RanksApart, gather
 from raytrack.session import destinations
 from raytrack.session.held import HeldReport, Part
+from raytrack.session.prompts import Answer
 
 
 class _Message(NamedTuple):
@@ -20,6 +21,7 @@ class _Message(NamedTuple):
     urgent: bool  # It needs all reports to go now.
     stopping: bool
     ending: bool
+    save_due: bool  # Rank 0 has news for ``should_save``.
 
 
 class Backlog(threading.local):
@@ -53,7 +55,7 @@ class Backlog(threading.local):
                 self._exchange(True, ending)
             while messages and all(self._parts.values()):
                 parts = [parts.popleft() for parts in self._parts.values()]
-                sent = self._exchanged.popleft().send(parts, self._ranks.rank if self._ranks else 0)
+                sent = self._exchanged.popleft().send(parts, self._ranks)
         except BaseException:
             # What is left could name a checkpoint folder that the loop is about to remove.
             self._unready, self._exchanged, self._parts = deque(), deque(), {}
@@ -68,8 +70,16 @@ class Backlog(threading.local):
             parts.append(self._unready[0].part())
             self._exchanged.append(self._unready.popleft())
         worker = destinations.worker
-        own = _Message(parts, bool(self._unready), urgent, bool(worker and worker.told_to_stop()), ending)
-        messages = self._ranks.exchange(own) if self._ranks else [own]
+        prompts = (self._unready or self._exchanged)[-1].attempt.prompts
+        due = self._ranks is not None and prompts.due()
+        messages = gather(
+            self._ranks,
+            _Message(parts, bool(self._unready), urgent, bool(worker and worker.told_to_stop()), ending, due),
+        )
+        if any(isinstance(message, Answer) for message in messages):
+            raise RanksApart("every rank must call session.should_save, and at the same points in its loop")
+        if messages[0] is not None and messages[0].save_due:
+            prompts.agree_next_time()
         if worker:
             if ending and not all(message.ending for message in messages):
                 return []  # A rank reports on after this one's loop has ended, and raises the error itself.

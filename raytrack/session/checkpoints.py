@@ -1,19 +1,74 @@
 """The checkpoints that a loop resumes from and reports."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from raytrack._log import Once
+from raytrack.engine.rows import CHECKPOINT_NAME
 from raytrack.session import destinations
+from raytrack.session.attempt import Save
 
 _ESTIMATOR = "raytrack_estimator"
 _once = Once()
+_stager: Any = None  # One for the process, so that a reused actor keeps its buffers.
 
 
 def get_checkpoint() -> Any:
     """Ray's ``Checkpoint`` to resume from; ``None`` on a fresh start and outside Ray."""
     destination = destinations.current()
     return None if destination is None else destination.checkpoint()
+
+
+def load_state(state: dict[str, Any]) -> bool:
+    """Fill ``state`` and its objects, in place, from the checkpoint to resume from. Returns whether there was one.
+
+    That checkpoint must have been saved by ``report(state=...)``, on any number of workers.
+    """
+    _check_state(state)
+    if (checkpoint := get_checkpoint()) is None:
+        return False
+    from raytrack.state import load
+
+    load(state, checkpoint.filesystem, checkpoint.path, None if destinations.current().has_ranks else 0)
+    return True
+
+
+def stage(state: dict[str, Any]) -> Any:
+    global _stager
+    from raytrack.state import Stager
+
+    _stager = _stager or Stager()
+    return _stager.stage(state)
+
+
+def check_arguments(checkpoint: Any, state: Any, move: Any) -> None:
+    if state is not None:
+        _check_state(state)
+    if checkpoint is not None and state is not None:
+        raise ValueError("give checkpoint or state, not both")
+    if not isinstance(move, bool):
+        raise TypeError(f"move must be True or False, got {move!r}")
+    if move and state is not None:
+        raise ValueError("move is for a checkpoint's folder; a state is always copied")
+
+
+def _check_state(state: Any) -> None:
+    if not isinstance(state, dict):
+        raise TypeError(f"state must be a dict, as in {{'model': model, 'step': 3}}; got a {type(state).__name__}")
+
+
+def check_movable(checkpoint: Any, destination: Any) -> None:
+    if checkpoint.filesystem.type_name != "local":
+        raise ValueError(f"move=True takes over a folder on local disk, and {checkpoint.path} is not on one")
+    source, trial = Path(checkpoint.path).resolve(), getattr(destination, "folder", None)
+    needed = [Path.cwd(), Path.home(), *([Path(trial.path).resolve()] if trial and trial.is_local else [])]
+    if inside := [path for path in needed if path.is_relative_to(source)]:
+        raise ValueError(f"move=True would remove {source}, which holds {inside[0]}. Save into a folder of its own.")
+    if any(
+        CHECKPOINT_NAME.fullmatch(one.name) and (one.parent / "journal").is_dir() for one in (source, *source.parents)
+    ):
+        raise ValueError(f"{source} is in a checkpoint that a sweep keeps, so move=True must not take it")
 
 
 def as_checkpoint(checkpoint: Any) -> Any:
@@ -28,10 +83,12 @@ def as_checkpoint(checkpoint: Any) -> Any:
     return local_checkpoint(os.path.abspath(checkpoint))
 
 
-def store_estimator(checkpoint: Any, state: dict[str, Any]) -> None:
+def store_estimator(save: Save, state: dict[str, Any]) -> None:
     """The estimator's state travels in the checkpoint's metadata, so every kind of restore finds it."""
+    save.metadata = {_ESTIMATOR: state}
     try:
-        checkpoint.update_metadata({_ESTIMATOR: state})
+        if hasattr(save.checkpoint, "update_metadata"):
+            save.checkpoint.update_metadata(save.metadata)
     except OSError as error:
         _once.warn("stow", f"The remaining-time estimate will start afresh after a restore: {error}")
 

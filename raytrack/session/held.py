@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from raytrack._ranks import Ranks
 from raytrack.metrics.later import Later
 from raytrack.metrics.plain import plain
 from raytrack.reduce import combine
 from raytrack.session import checkpoints
-from raytrack.session.destinations import Destination
-from raytrack.session.handoff import hand_over
+from raytrack.session.attempt import Save, attempt_of
 from raytrack.session.validation import note_score
 from raytrack.timing.reporting import Reporter
 from raytrack.timing.timings import Timings, summarize
@@ -19,18 +19,21 @@ class Part(NamedTuple):
 
     metrics: dict[str, Any]
     timings: Timings | None
-    saves: bool
+    saves: str | None  # "state" or "folder".
 
 
 class HeldReport:
     """Making one copies the metrics, and never waits for the GPU."""
 
     def __init__(
-        self, metrics: Mapping[str, Any], checkpoint: Any, reporter: Reporter | None, destination: Destination | None
+        self, metrics: Mapping[str, Any], save: Save | None, reporter: Reporter | None, destination: Any
     ) -> None:
         self._pending: list[Later] = []
         self._metrics = plain(metrics, self._pending)
-        self._checkpoint = checkpoint
+        self.save = save
+        self.attempt = attempt_of(destination)
+        self.attempt.prompts.count_report()
+        self._validating = self.attempt.take_validating()
         self._reporter = reporter
         self._destination = destination
         self._late = False
@@ -49,17 +52,21 @@ class HeldReport:
             if not self._late:
                 raise
             raise ValueError(f"in a report that wait=False held back: {error}") from error
-        return Part(metrics, timings, self._checkpoint is not None)
+        return Part(metrics, timings, None if self.save is None else "state" if self.save.is_state else "folder")
 
-    def send(self, parts: list[Part], rank: int) -> dict[str, Any]:
+    def send(self, parts: list[Part], ranks: Ranks | None) -> dict[str, Any]:
         """Merge every rank's part, and hand the result over."""
         reporter = self._reporter
         merged = combine([part.metrics for part in parts])
         if timed := {at: part.timings for at, part in enumerate(parts) if part.timings}:
             merged = (reporter.summary(timed) if reporter else summarize(timed)) | merged
         savers = [at for at, part in enumerate(parts) if part.saves]
-        if self._destination and reporter and savers[:1] == [rank] and (state := reporter.state()):
-            checkpoints.store_estimator(self._checkpoint, state)
+        if len({part.saves == "state" for part in parts}) > 1:
+            raise ValueError("every rank must pass state= in the same reports, as each stores a part of it")
+        first = savers[:1] == [ranks.rank if ranks else 0]
+        if self.save and first and self._destination and reporter and (state := reporter.state()):
+            checkpoints.store_estimator(self.save, state)
         note_score(self._destination, merged)
-        hand_over(self._destination, merged, self._checkpoint, bool(savers))
+        save = self.save or (Save() if savers else None)
+        self.attempt.hand_over(self._destination, merged, save, ranks, self._validating)
         return merged

@@ -1,16 +1,16 @@
 """``session.report``."""
 
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from raytrack import _ranks
 from raytrack._log import Once
 from raytrack.metrics.later import waited_for
 from raytrack.session import checkpoints, destinations
-from raytrack.session.backlog import backlog, send_held_reports
-from raytrack.session.function_end import call_before_each_result
+from raytrack.session.attempt import Save, attempt_of
+from raytrack.session.backlog import backlog
 from raytrack.session.held import HeldReport
 from raytrack.timing.reporting import Reporter
 from raytrack.timing.timer import Timer
@@ -23,6 +23,8 @@ def report(
     checkpoint: Any = None,
     timer: Timer | None = None,
     *,
+    state: dict[str, Any] | None = None,
+    move: bool = False,
     step: int | None = None,
     wait: bool = True,
     final: bool = False,
@@ -35,6 +37,9 @@ def report(
             those to combine across ranks.
         checkpoint: Ray's ``Checkpoint`` or a local folder. The files of all ranks form one checkpoint.
         timer: Its spans since the last report are summarised across ranks and added.
+        state: A dict of tensors, objects with ``state_dict`` and plain values, given on every rank. It is copied to
+            host memory now, and written in the background as this report's checkpoint. ``load_state`` restores it.
+        move: Take the ``checkpoint``'s folder over, by a rename or else by an upload in the background.
         step: The training step, for a timer with ``total_steps`` in a loop that does not report each one.
         wait: False returns ``None`` without waiting for the GPU. The report goes, in order, once its tensors and
             spans are ready. One with a checkpoint on any rank still goes before the call returns.
@@ -46,39 +51,56 @@ def report(
     if not isinstance(wait, bool):
         raise TypeError(f"wait must be True or False, got {wait!r}")
     destination = destinations.current()
+    checkpoints.check_arguments(checkpoint, state, move)
     checkpoint = checkpoints.as_checkpoint(checkpoint)
     reporter = None if timer is None else Reporter(timer, step)
-    held = HeldReport(metrics, checkpoint, reporter, destination)
-    urgent = wait or final or checkpoint is not None or not _can_hold_back(destination)
+    save = None if checkpoint is None and state is None else Save(checkpoint, move, state is not None)
+    held = HeldReport(metrics, save, reporter, destination)
+    if save and destination and (move or state is not None):
+        with timer.wait("save") if timer else nullcontext():
+            _prepare(save, state, destination)
+    urgent = wait or final or save is not None or not _can_hold_back(destination)
     if waited_for and not wait:
         _once.warn(
             "device", f"Reading a tensor on {min(waited_for)} waits for it; wait=False avoids that only on CUDA."
         )
     if reporter:
-        if reporter.wants_state and (state := checkpoints.resumed_estimator()):
-            reporter.restore(state)
+        if reporter.wants_state and (resumed := checkpoints.resumed_estimator()):
+            reporter.restore(resumed)
         reporter.cut()
     with reporter.blocking() if reporter else nullcontext():
-        sent = backlog.add(held, _connect(destination, timeout), urgent)
+        sent = backlog.add(held, destinations.connect(destination, timeout), urgent)
     return sent if wait else None
 
 
-def _connect(destination: destinations.Destination | None, timeout: float | None) -> _ranks.Ranks | None:
-    if destinations.worker:
-        return destinations.worker.connect(timeout)
-    if destination is None or destination.has_ranks:
-        return _ranks.current(timeout or _ranks.DEFAULT_TIMEOUT)
-    return None
+def should_save(every: float | str | None = None) -> bool:
+    """Whether this step's report should have a checkpoint. Every rank calls it, and gets the same answer.
+
+    It is true after a preemption notice, and the attempt then ends at that save. It is also true when the scheduler
+    needs a checkpoint to pause on.
+
+    Args:
+        every: It is true this many seconds after the last save, too. ``"auto"`` chooses the period from the measured
+            cost of a save and the sweep's interruptions so far.
+    """
+    destination = destinations.current()
+    return attempt_of(destination).prompts.ask(every, destinations.connect(destination))
 
 
-def _can_hold_back(destination: destinations.Destination | None) -> bool:
+def _prepare(save: Save, state: dict[str, Any] | None, destination: Any) -> None:
+    began = time.monotonic()
+    if save.move:
+        checkpoints.check_movable(save.checkpoint, destination)
+    if saves := attempt_of(destination).saves:
+        saves.wait_for_room()
+    if state is not None:
+        save.staged = checkpoints.stage(state)
+    save.seconds = time.monotonic() - began
+
+
+def _can_hold_back(destination: Any) -> bool:
     """A report may be held back only where it is sure to go when the loop ends, or has nowhere to go."""
-    if destination is None:
-        return True
-    if destinations.worker:
-        can = destinations.worker.loop_thread is threading.current_thread()
-    else:
-        can = call_before_each_result(destination, send_held_reports)
+    can = destination is None or getattr(destination, "loop_thread", None) is threading.current_thread()
     if not can:
         _once.warn(
             "hold back",

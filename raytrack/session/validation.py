@@ -1,21 +1,13 @@
 """The loop's side of the scheduler's validation plan."""
 
-import threading
+import time
 from typing import Any
 
 from raytrack.metrics.checks import whole_number
-from raytrack.metrics.lookup import score
+from raytrack.metrics.lookup import score, sibling
 from raytrack.policy.plan import ValidationPlan
 from raytrack.session import destinations
-
-
-class _Run(threading.local):
-    """Ray runs each attempt at a trial on a new thread, even in a reused actor."""
-
-    close_to_target = False
-
-
-_run = _Run()
+from raytrack.session.attempt import attempt_of
 
 
 def validation_rollouts(step: int, usual: int, *, k: int = 1, every: int | None = None) -> int:
@@ -34,13 +26,25 @@ def validation_rollouts(step: int, usual: int, *, k: int = 1, every: int | None 
         whole_number("every", every)
     destination = destinations.current()
     plan = ValidationPlan(**(destination and destination.plan) or {})
-    return plan.rollouts(step, usual, k, every, _run.close_to_target)
+    attempt = attempt_of(destination)
+    rollouts = plan.rollouts(step, usual, k, every, attempt.close_to_target)
+    if rollouts:
+        attempt.validating_since = time.monotonic()
+        attempt.extra_rollouts = rollouts if rollouts > usual else None
+    return rollouts
 
 
-def note_score(destination: destinations.Destination | None, metrics: dict[str, Any]) -> None:
+def note_score(destination: Any, metrics: dict[str, Any]) -> None:
     """A score near the target makes the plan ask for more rollouts next time."""
-    if not (destination and destination.plan and destination.plan["confirm"]):
+    if not (destination and destination.plan):
         return
-    plan = ValidationPlan(**destination.plan)
-    if (value := score(plan.metric, metrics)) is not None:
-        _run.close_to_target = plan.is_close(value, score(f"{plan.metric}_se", metrics))
+    if (value := score(destination.plan["metric"], metrics)) is None:
+        return
+    plan, attempt = ValidationPlan(**destination.plan), attempt_of(destination)
+    attempt.close_to_target = plan.is_close(value, score(f"{plan.metric}_se", metrics))
+    metric, extra = str(plan.metric), attempt.extra_rollouts
+    if extra and metric.rpartition("/")[2] == "pass_k" and score(sibling(metric, "k"), metrics) == extra:
+        raise ValueError(
+            f"{metric!r} has k={extra}, the raised number of rollouts that the validation plan asked for, so it is "
+            "higher than at the usual k. Without k=, score_rollouts takes the number of rollouts for k; pass k= to it."
+        )

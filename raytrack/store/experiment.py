@@ -9,6 +9,7 @@ import pyarrow as pa
 from pyarrow.fs import FileSystem
 
 from raytrack.metrics.lookup import suggest
+from raytrack.store import bill
 from raytrack.store.checkpoint import TrackedCheckpoint
 from raytrack.store.location import locate
 from raytrack.store.stored_sweep import StoredSweep
@@ -90,6 +91,13 @@ class Experiment:
             ):
                 problems.append(Problem(trial.state.trial_id, one.step, (trial.folder / one.name).path, problem))
         return problems
+
+    def costs(self) -> pa.Table:
+        """A row for each trial: its ``gpus``, the ``held_seconds`` of all its attempts, and the parts that sum to those.
+
+        ``estimated_seconds_saved`` is how much longer a trial that was stopped early would have run.
+        """
+        return bill.costs(self._sweep)
 
     def history(
         self, columns: Sequence[str] | None = None, trials: Sequence[str] | None = None, superseded: bool = False

@@ -30,8 +30,12 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "trial": _Kind(events.Named, {"trial_id": str, "name": str}, {"tag": str}),
-    "start": _Kind(events.Started, {"step": _NUMBER, "config": dict, "source": (dict, _NONE), "time": _NUMBER}, {}),
-    "row": _Kind(events.Reported, {"metrics": dict}, {}),
+    "start": _Kind(
+        events.Started,
+        {"step": _NUMBER, "config": dict, "source": (dict, _NONE), "time": _NUMBER},
+        {"gpus": _NUMBER, "held_since": _NUMBER},
+    ),
+    "row": _Kind(events.Reported, {"metrics": dict}, {"time": _NUMBER, "saving": _NUMBER, "validating": _NUMBER}),
     "saving": _Kind(events.SaveBegan, {"name": str, "time": _NUMBER}, {}),
     "checkpoint": _Kind(
         events.Committed,
@@ -100,7 +104,7 @@ def as_dict(event: Event) -> dict[str, Any]:
 
 def encode(event: Event) -> tuple[bytes, ReportError | None]:
     """One line, and the limit that the event was cut down to fit, if any."""
-    fields = as_dict(event)
+    fields = {key: value for key, value in as_dict(event).items() if value is not None or key == "source"}
     try:
         return codec.dumps(fields), None
     except ReportError as error:

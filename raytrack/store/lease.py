@@ -96,6 +96,7 @@ class Lease:
         self._writes = 0
         self._renewed_at = self._host.now()
         self._lost = False
+        self._crashed: list[dict[str, Any]] = []
         self._released = threading.Event()
         self._lock = threading.Lock()
 
@@ -127,6 +128,10 @@ class Lease:
             raise
         self._host.keep_renewing(self)
         return self
+
+    def crashed_after(self, moment: float) -> float:
+        """When the holder of that ``moment`` last renewed its lease, if it never released it; else the ``moment``."""
+        return max([moment, *(one["at"] for one in self._crashed if one.get("since", moment) < moment)])
 
     def check(self) -> None:
         """Call before a write. Raises ``LeaseLost``, or storage's error if a lapsed lease cannot be renewed."""
@@ -180,7 +185,8 @@ class Lease:
         for token, (claim, _) in self._rivals().items() if rivals else ():
             if token in rivals and claim != rivals[token][0]:
                 raise self._refusal(claim)
-        for token in rivals:
+        for token, (claim, _) in rivals.items():
+            self._crashed.append(_parsed(claim))
             with suppress(FileNotFoundError):
                 self._folder.delete_file(token + _CLAIM)
         return None
@@ -212,7 +218,9 @@ class Lease:
 
     def _write_claim(self) -> None:
         self._writes += 1
-        self._folder.write(self._token + _CLAIM, json.dumps({**self._claim, "writes": self._writes}).encode())
+        self._folder.write(
+            self._token + _CLAIM, json.dumps({**self._claim, "at": time.time(), "writes": self._writes}).encode()
+        )
 
     def _holder(self) -> str | None:
         try:

@@ -47,7 +47,7 @@ class StoredTrial:
 
     @cached_property
     def rows(self) -> list[Row]:
-        return rows_of(self._all_events())
+        return rows_of(self.all_events())
 
     def files(self, checkpoint: Checkpoint) -> Files:
         """What storage holds of it. If that is not its manifest, it is marked as damaged."""
@@ -69,12 +69,12 @@ class StoredTrial:
                 return table.read(self._parquet or self.folder.read(table.HISTORY), columns)
             except (OSError, pa.ArrowException) as error:
                 logger.warning(f"Reading the journal in place of {self.folder.path}/{table.HISTORY}: {error}")
-        return self._table(rows_of(self._all_events()), columns)
+        return self._table(rows_of(self.all_events()), columns)
 
     def superseded(self, columns: Sequence[str] | None = None) -> pa.Table:
-        return self._table(sorted(rows_of(self._all_events(), superseded=True), key=step_of), columns)
+        return self._table(sorted(rows_of(self.all_events(), superseded=True), key=step_of), columns)
 
-    def _all_events(self) -> list[Event]:
+    def all_events(self) -> list[Event]:
         return self._read(brief=False).events if self.contents.brief else self._events
 
     def _table(self, rows: list[Row], columns: Sequence[str] | None) -> pa.Table:

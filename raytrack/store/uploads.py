@@ -24,7 +24,8 @@ class Patience:
     def __init__(self) -> None:
         self._exhausted = False
 
-    def keep_trying(self, what: str, attempt: Callable[[], _T]) -> _T:
+    def keep_trying(self, what: str, attempt: Callable[[], _T], agree: Callable[[bool], bool] = bool) -> _T:
+        """``agree`` makes the ranks give up together."""
         deadline = time.monotonic() + (0 if self._exhausted else PATIENCE_SECONDS)
         pause, tries = 0.25, 0
         while True:
@@ -32,7 +33,7 @@ class Patience:
                 result = attempt()
             except Exception as error:  # A user's own filesystem can raise anything.
                 tries += 1
-                if tries > 1 and time.monotonic() >= deadline:
+                if agree(tries > 1 and time.monotonic() >= deadline):
                     self._exhausted = True
                     raise
                 if tries == 1:
@@ -45,16 +46,14 @@ class Patience:
 
 
 class Upload:
-    """Call it until it returns the manifest. A file that has arrived is not sent again."""
+    """Call it until it returns. A file that has arrived is not sent again."""
 
-    def __init__(self, source: Folder, target: Folder) -> None:
-        self._source, self._target = source, target
-        entries = source.entries(recursive=True)
-        self.manifest = {source.relative(entry): entry.size for entry in entries if entry.is_file}
-        self._folders = [source.relative(entry) for entry in entries if not entry.is_file]
+    def __init__(self, source: Folder, target: Folder, manifest: Files) -> None:
+        self._source, self._target, self.manifest = source, target, manifest
+        self._folders = [source.relative(entry) for entry in source.entries(recursive=True) if not entry.is_file]
         self._sent: set[str] = set()
 
-    def __call__(self) -> Files:
+    def __call__(self) -> None:
         target = self._target
         target.create()
         for name in self._folders:
@@ -67,7 +66,6 @@ class Upload:
         self._sent = {name for name in self._sent if found.get(name) == self.manifest[name]}
         if self.manifest and (problem := manifests.damage(self.manifest, found)):
             raise OSError(problem)
-        return self.manifest
 
     def _copy(self, name: str) -> None:
         source, target = self._source / name, self._target / name

@@ -1,5 +1,6 @@
 """The worker's side of ``as_trainable``."""
 
+import socket
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -10,24 +11,34 @@ import ray
 from ray.train import Checkpoint
 
 from raytrack import _ranks
-from raytrack._ray import workers
+from raytrack._ray import channel, workers
+from raytrack._ray.channel import Note
 from raytrack.engine.rows import checkpoint_name
 from raytrack.session import destinations
 from raytrack.session.backlog import send_held_reports
-from raytrack.train.hub import WINDOW
+from raytrack.store.folder import Folder
+from raytrack.train.report_queue import WINDOW
 
 
 class _TrialEnded(BaseException):
     """Unwinds the user's loop, past its ``except Exception``, when Tune stops or pauses the trial."""
 
 
-def run(loop: Callable[[], Any], hub: Any, trial: workers.TrialContext, timeout: float) -> None:
-    worker = destinations.worker = Worker(hub, trial, timeout)
-    if worker.leads:
-        workers.note_placement_group(trial.trial_id)
+def run(loop: Callable[[], Any], queue: Any, trial: workers.TrialContext, timeout: float) -> None:
+    if (
+        trial.brief
+        and not trial.folder.is_bucket
+        and not trial.folder.filesystem.get_file_info(trial.brief.claim).is_file
+    ):
+        raise channel.not_shared(trial.folder, f"A worker on {socket.gethostname()}")
+    worker = destinations.worker = Worker(queue, trial, timeout)
     with suppress(_TrialEnded):
-        loop()
-        send_held_reports()
+        try:
+            loop()
+            send_held_reports()
+        finally:
+            if worker.attempt is not None:
+                worker.attempt.saves.wait()
         worker.finish()
 
 
@@ -36,11 +47,12 @@ class Worker:
 
     has_ranks = True
 
-    def __init__(self, hub: Any, trial: workers.TrialContext, timeout: float) -> None:
-        self.plan = trial.plan
+    def __init__(self, queue: Any, trial: workers.TrialContext, timeout: float) -> None:
+        self.plan, self.folder, self.brief = trial.plan, trial.folder, trial.brief
         self.leads = ray.train.get_context().get_world_rank() == 0
         self.loop_thread = threading.current_thread()
-        self._hub = hub
+        self.attempt: Any = None
+        self._queue = queue
         self._trial = trial
         self._timeout = timeout
         self._sent = 0
@@ -69,20 +81,21 @@ class Worker:
         if any(part.stopping for part in parts):
             raise _TrialEnded
 
-    def send(self, metrics: dict[str, Any], checkpoint: Any, any_saves: bool) -> None:
-        if not any_saves:
-            self._put(metrics, False)
-            return
+    def next_folder(self) -> Folder:
         # Nothing is uploaded for a trial that an earlier report has already stopped.
         self._wait_for_tune()
         self._trial.last_index += 1
-        folder = self._trial.folder / checkpoint_name(self._trial.last_index)
-        if checkpoint is not None:
-            workers.upload(checkpoint, folder)
-        self._agree(True)
-        self._put(metrics, True)
-        self._wait_for_tune()
+        return self.folder / checkpoint_name(self._trial.last_index)
+
+    def stored(self, folder: Folder) -> None:
         self._trial.checkpoint = Checkpoint(folder.path, folder.filesystem)
+
+    def deliver(self, metrics: dict[str, Any], note: Note | None) -> None:
+        if self.leads:
+            self._answers.append(self._queue.put.remote(self._sent, (metrics, note)).future())
+        self._sent += 1
+        if note and note.name:
+            self._wait_for_tune()
 
     def finish(self) -> None:
         if self._answers:
@@ -92,17 +105,8 @@ class Worker:
             with suppress(_ranks.RanksApart):
                 ranks.exchange(None)
 
-    def _put(self, metrics: dict[str, Any], saved: bool) -> None:
-        if self.leads:
-            self._answers.append(self._hub.put.remote(self._sent, (metrics, saved)).future())
-        self._sent += 1
-
     def _wait_for_tune(self) -> None:
         goes_on = not self._answers or self._answers[-1].result()
         self._answers.clear()
-        self._agree(goes_on)
-
-    def _agree(self, goes_on: bool) -> None:
-        ranks = self.connect()
-        if not all(ranks.exchange(goes_on) if ranks else [goes_on]):
+        if not all(_ranks.gather(self.connect(), goes_on)):
             raise _TrialEnded

@@ -1,17 +1,22 @@
 """The drop-in."""
 
+import re
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import Any
 
 import ray
-from ray.tune import Callback, Tuner
+from ray.tune import Callback, ResultGrid, Tuner
 from ray.tune.experiment import Trial
 
-from raytrack._ray import workers
-from raytrack._ray.run import callbacks_of, require_run
+from raytrack._ray.run import callbacks_of, require_run, resume_when_fitted, run_config_of
 from raytrack.metrics.checks import whole_number
+from raytrack.store import snapshots
+from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease
+from raytrack.store.location import JOURNAL, SWEEP, locate
 from raytrack.tune.evaluators import Evaluator, as_evaluators
+from raytrack.tune.notices import note_users_handlers
 from raytrack.tune.tracker import Tracker
 
 
@@ -24,15 +29,29 @@ class TrackingCallback(Callback):
         keep_overall: Keep the best this many checkpoints of the whole sweep, and each unfinished trial's
             resume point. It replaces ``num_to_keep``.
         evaluators: Functions, or ``Evaluator`` objects, that score each checkpoint while training goes on.
+        grace_seconds: After a SIGTERM or SIGUSR1, the driver lets trials save, and ends within this time.
     """
 
     _tracker: Tracker
+    _grace_seconds = 30.0
 
     def __init__(
-        self, keep_overall: int | None = None, evaluators: Iterable[Evaluator | Callable[..., Any]] = ()
+        self,
+        keep_overall: int | None = None,
+        evaluators: Iterable[Evaluator | Callable[..., Any]] = (),
+        *,
+        grace_seconds: float = 30,
     ) -> None:
         self._keep_overall = None if keep_overall is None else whole_number("keep_overall", keep_overall)
         self._evaluators = as_evaluators(evaluators if isinstance(evaluators, Iterable) else [evaluators])
+        if isinstance(grace_seconds, bool) or not (isinstance(grace_seconds, Real) and grace_seconds >= 0):
+            raise ValueError(f"grace_seconds must be a number of seconds, got {grace_seconds!r}")
+        self._grace_seconds = grace_seconds
+        note_users_handlers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        note_users_handlers()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_tracker"}
@@ -43,7 +62,7 @@ class TrackingCallback(Callback):
             raise ValueError("a sweep takes one TrackingCallback, and this one has two")
         lease = Lease(run.folder, "the driver of a sweep", run.is_running).acquire()
         try:
-            self._tracker = Tracker(run, lease, self._keep_overall, self._evaluators)
+            self._tracker = Tracker(run, lease, self._keep_overall, self._evaluators, self._grace_seconds)
         except BaseException:
             lease.release()
             raise
@@ -59,9 +78,6 @@ class TrackingCallback(Callback):
 
     def on_trial_complete(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         self._tracker.completed(trial)
-
-    def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        workers.release_placement_group(trial.trial_id)
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         self._tracker.step()
@@ -85,3 +101,23 @@ def restore(path: str, trainable: Any, *, callback: TrackingCallback | None = No
     own = next((one for one in callbacks if isinstance(one, TrackingCallback)), None)
     callbacks[:] = [callback or own or TrackingCallback(), *(one for one in callbacks if one is not own)]
     return tuner
+
+
+def fit_or_resume(tuner: Tuner) -> ResultGrid:
+    """``tuner.fit()`` for a job that may be restarted: it starts the sweep, or resumes the one of the same name.
+
+    ``TrackingCallback`` is added if the tuner has none. A resume also runs the trials that had failed.
+    """
+    if ray.util.client.ray.is_connected():
+        raise RuntimeError("raytrack.fit_or_resume does not work through Ray Client (ray://). Use `ray job submit`.")
+    config, callbacks = run_config_of(tuner), callbacks_of(tuner)
+    if re.search(r"_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d$", config.name):
+        raise ValueError(
+            f"a restarted job would not find {config.name!r}, which has the time in it. Give RunConfig a name."
+        )
+    if not any(isinstance(one, TrackingCallback) for one in callbacks):
+        callbacks.insert(0, TrackingCallback())
+    folder = locate(config.storage_path, config.storage_filesystem) / config.name
+    if snapshots.sessions(folder) or (Journal(folder / SWEEP / JOURNAL).files() and snapshots.has_progress(folder)):
+        resume_when_fitted(tuner)
+    return tuner.fit()

@@ -6,7 +6,6 @@ from typing import Any
 
 from ray.tune.experiment import Trial
 
-from raytrack._ray import trials
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import TrialState
 from raytrack.metrics.checks import whole_number
@@ -100,7 +99,12 @@ class PassKHalvingScheduler(PassKScheduler):
         own = super()._plan()
         if self._time_attr.endswith("_s"):  # Rungs in seconds say nothing about which steps to validate.
             return own
-        return replace(halving_schedule(self._rungs, self._max_t, self._share), metric=own.metric, confirm=own.confirm)
+        return replace(
+            halving_schedule(self._rungs, self._max_t, self._share),
+            metric=own.metric,
+            time_attr=own.time_attr,
+            confirm=own.confirm,
+        )
 
     def _ranked(self, trial: Trial, metrics: Row, validation: float | None) -> None:
         t = score(self._time_attr, metrics)
@@ -115,9 +119,11 @@ class PassKHalvingScheduler(PassKScheduler):
         self._judge(reporting=(trial, result))
         if trial.trial_id in self._stopping or self._ladder.waits_at(trial.trial_id) is None:
             return super()._action(trial, result)
-        if self._run is not None and trials.can_pause(trial, result):
+        if self._run is not None and self._run.can_pause(trial):
             self._decide(trial, self._ladder.pause(trial.trial_id), result)
             return str(self.PAUSE)
+        if self._run is not None and self._run.tracker is not None:
+            self._run.tracker.ask_to_save(trial)
         if not trial.has_checkpoint():
             self._once.warn("unsaved", "A trial at a rung has no checkpoint, so it runs on where it could pause.")
         return str(self.CONTINUE)

@@ -144,7 +144,7 @@ class PassKScheduler(FIFOScheduler):
     def _plan(self) -> ValidationPlan:
         rule = self._rule
         confirm = None if rule.confidence is None or rule.target is None else (rule.target, sign_of(rule.mode))
-        return ValidationPlan(metric=self._name, confirm=confirm)
+        return ValidationPlan(metric=self._name, time_attr=self._time_attr, confirm=confirm)
 
     def _action(self, trial: Trial, result: Row) -> str:
         return str(self.STOP if trial.trial_id in self._stopping else self.CONTINUE)
@@ -212,7 +212,7 @@ class PassKScheduler(FIFOScheduler):
         if not self._stopping and self._winner is None:
             return
         for trial in list(tune_controller.get_live_trials()):
-            if trial.is_finished() or trial.is_saving:
+            if trial.is_finished() or trial.is_saving or (self._run and self._run.saves_in_flight(trial)):
                 continue
             if self._winner not in (None, trial.trial_id) and trial.trial_id not in self._stopping:
                 won = Decision("stop", "experiment", f"trial {self._winner} reached the target")

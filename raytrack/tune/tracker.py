@@ -9,10 +9,12 @@ import ray
 from ray.tune.experiment import Trial
 
 from raytrack._log import logger
-from raytrack._ray import channel, trials
+from raytrack._ray import actors, channel, trials
+from raytrack._ray.channel import Brief, Note
 from raytrack._ray.manager import TrackedManager
 from raytrack._ray.run import TuneRun
-from raytrack.engine.events import Abandoned, Decided, Event, Named, Reported, Started, StateChanged
+from raytrack._ray.trials import key_of
+from raytrack.engine.events import Abandoned, Committed, Decided, Event, Named, Reported, Started, StateChanged
 from raytrack.engine.pins import CLONED, OFFERED, Pins, Place
 from raytrack.engine.rows import CHECKPOINT_NAME, Row, index_of, step_of, without_config
 from raytrack.engine.sweep import Engine
@@ -23,7 +25,9 @@ from raytrack.store.reconcile import reconcile
 from raytrack.store.snapshots import RAY_STATES
 from raytrack.store.writer import Writer
 from raytrack.tune import resuming
+from raytrack.tune.background import BackgroundSaves
 from raytrack.tune.evaluators import Evaluations, Evaluator
+from raytrack.tune.notices import Notices
 from raytrack.tune.opening import open_session
 from raytrack.tune.scheduler import PassKScheduler
 from raytrack.tune.scores import ScoreAdvice
@@ -34,12 +38,15 @@ _SWEEP_STATE = "store the sweep's state"
 class Tracker:
     """The engine knows a trial by the name of its folder, its ``key``."""
 
-    def __init__(self, run: TuneRun, lease: Lease, keep_overall: int | None, evaluators: list[Evaluator]) -> None:
+    def __init__(
+        self, run: TuneRun, lease: Lease, keep_overall: int | None, evaluators: list[Evaluator], grace_seconds: float
+    ) -> None:
         self._run, self._lease = run, lease
         self._scheduler = run.scheduler if isinstance(run.scheduler, PassKScheduler) else None
         self._trials: dict[str, Trial] = {}
         self._attempts: set[str] = set()  # The trials that had an actor when last looked at.
         self._changed: set[str] = set()  # Others whose status may have changed.
+        self._held_since: dict[Trial, float] = {}
         self._clones: dict[str, str] = {}
         self._winners: set[Place] = set()
         self._finished = False
@@ -50,16 +57,17 @@ class Tracker:
         self._writer = Writer(run.folder, self._engine, lease)
         self._opening = open_session(run, keep_overall, names)
         self._advice = ScoreAdvice(self._opening.retention.objective)
-        run.tracker, run.on_trial_add = self, self._add
+        self._background = BackgroundSaves(run, self._engine)
+        run.tracker, run.on_trial_add, run.saves_in_flight = self, self._add, self._background.in_flight
         run.names.more_may_come = bool(evaluators)
         run.subscribe(self._heard)
         self._restore()
-        channel.announce(run.folder, lease.claim)
+        self._notices = Notices(run, grace_seconds)
         self._complete = bool(run.trials) and run.controller.is_finished()
 
     def started(self, trial: Trial) -> None:
         """The trial has an actor, which has neither restored nor written anything yet."""
-        key, manager, folder = _key(trial), trials.manager_of(trial), trials.folder_of(trial)
+        key, manager, folder = key_of(trial), trials.manager_of(trial), trials.folder_of(trial)
         state = self._engine[key]
         if not folder.is_bucket and len(ray.nodes()) > 1 and not trials.sees_file(trial, self._lease.claim):
             self._lease.renew()  # Unless the file is gone because the lease is.
@@ -76,30 +84,46 @@ class Tracker:
             self._writer.retries.attempt(
                 "store Ray's logs", folder.path, partial(trials.roll_back_results, trial, step)
             )
-        self._engine.record(key, Started(step, trial.config, time.time(), source))
+        gpus = trial.placement_group_factory.required_resources.get("GPU", 0)
+        self._engine.record(
+            key, Started(step, trial.config, time.time(), source, gpus, self._held_since.pop(trial, None))
+        )
         self._attempts.add(key)
         self._flush(key)
+        states = [self._engine[other] for other in self._trials]
+        held, interruptions = sum(one.seconds_held for one in states), sum(one.interruptions for one in states)
+        self._notices.began(trial, Brief(self._lease.claim, step, self._run.clones, held, interruptions))
 
     def reported(self, trial: Trial, result: Row) -> None:
-        key, engine, note = _key(trial), self._engine, self._run.note
-        engine.record(key, Reported(without_config(result)))
+        key, engine, note = key_of(trial), self._engine, self._run.note or Note()
+        engine.record(key, Reported(without_config(result), time.time(), note.saving or None, note.validating or None))
         self._advice.result(trial.trial_id, result)
         if self._scheduler is None and trial.trial_id in self._run.stopped_by_scheduler:
             reason = f"stopped by {type(self._run.scheduler).__name__}"
             self._run.publish(trial, Decided("stop", "scheduler", reason, t=step_of(result), time=time.time()), result)
         # A function has uploaded its checkpoint before it reports. A class saves afterwards.
-        name = note.name if note else result.get("checkpoint_dir_name") if result.get("should_checkpoint") else None
+        name = note.name or (result.get("should_checkpoint") and result.get("checkpoint_dir_name"))
         if isinstance(name, str) and CHECKPOINT_NAME.fullmatch(name) and index_of(name) > engine[key].last_index:
-            engine.save_began(key, name, time.time())
-            if note and note.failure:
-                engine.save_failed(key, name, note.failure)
+            engine.save_began(key, name, time.time(), note.in_flight)
+            if not note.in_flight:
+                self._background.collect(trial)  # Its loop has waited for the earlier saves.
+            if note.name:
+                self._background.take(trial, note)
             else:
-                engine.save_uploaded(key, name, note.manifest if note else None)
+                engine.save_uploaded(key, name, None)
+            self._notices.saved(trial)
             self._number_next_save(trial)
+        self._background.hold_if_needed(trial, stops=result.get("done") is True)
+
+    def ask_to_save(self, trial: Trial) -> None:
+        self._notices.ask_to_save(trial)
+
+    def flush(self, trial: Trial) -> None:
+        self._flush(key_of(trial))
 
     def saved(self, trial: Trial) -> None:
         """Ray has the answer to a save. It counts every one, even PBT's second of the same folder."""
-        key = _key(trial)
+        key = key_of(trial)
         if not trials.manager_of(trial).names_are_rays:
             for name in list(self._engine[key].saving):
                 self._engine.record(key, Abandoned(name, "the trial saved elsewhere"))
@@ -107,16 +131,20 @@ class Tracker:
 
     def completed(self, trial: Trial) -> None:
         """Stored at once, so that no snapshot can call the trial finished before the journal does."""
-        self._engine.set_state(_key(trial), "finished", time.time())
-        self._changed.add(_key(trial))
-        self._flush(_key(trial))
+        self._background.collect(trial)
+        self._engine.set_state(key_of(trial), "finished", time.time())
+        self._changed.add(key_of(trial))
+        self._flush(key_of(trial))
 
     def evaluating(self, trial: Trial) -> bool:
-        return self._evaluations.busy_with(_key(trial))
+        return self._evaluations.busy_with(key_of(trial))
 
     def step(self) -> None:
         self._lease.raise_if_lost()
         self._take_scores()
+        self._background.poll()
+        starting = [trial for trial in actors.holders(self._run.controller) if trial.status == Trial.PENDING]
+        self._held_since = {trial: self._held_since.get(trial) or time.time() for trial in starting}
         for key in [*self._attempts, *self._changed - self._attempts]:
             trial, state = self._trials[key], self._engine[key]
             if trial.status != Trial.RUNNING:
@@ -124,6 +152,7 @@ class Tracker:
             elif trial.is_saving and state.unsaved and not trials.is_function(trial):
                 self._engine.save_began(key, state.next_name, time.time())
         self._writer.step()
+        self._notices.step()
         retries, where = self._writer.retries, self._run.folder.path
         if (retries.failed(_SWEEP_STATE, where) or self._opening.snapshot.due) and not retries.resting(where):
             self._store_sweep()
@@ -135,7 +164,7 @@ class Tracker:
             return
         self._finished = True
         try:
-            while self._complete and self._evaluations and not self._run.interrupted:
+            while self._complete and self._evaluations and not (self._run.interrupted or self._notices.signalled):
                 self._evaluations.check_feasible()
                 self._take_scores(timeout=0.2)
                 self._writer.step()
@@ -143,12 +172,14 @@ class Tracker:
                 self._close()
         finally:
             self._evaluations.cancel()
+            for key in self._attempts:
+                self._background.give_up(self._trials[key])
             with suppress(LeaseLost):
                 for key in self._engine.busy:
                     self._writer.flush(key)
             self._writer.close()
             self._lease.release()
-            channel.withdraw(self._run.folder)
+            self._notices.close()
 
     def _close(self) -> None:
         for key, trial in self._trials.items():
@@ -199,7 +230,7 @@ class Tracker:
         self._store_sweep()
 
     def _resume(self, trial: Trial) -> None:
-        run, engine, key, stock = self._run, self._engine, _key(trial), trials.manager_of(trial)
+        run, engine, key, stock = self._run, self._engine, key_of(trial), trials.manager_of(trial)
         in_snapshot = {path.rpartition("/")[2]: metrics for path, metrics in trials.kept_checkpoints(trial, stock)}
         plain = self._opening.ran_without_us
         rows = reconcile(self._writer, key, _identity(trial), self._opening.retention, in_snapshot, plain)
@@ -207,7 +238,10 @@ class Tracker:
         after = resuming.catch_up(run, trial, state, rows, stock, plain)
         if self._scheduler is not None:
             self._scheduler.replay(trial, state, rows)
-        engine.set_state(key, after, time.time())
+        if state.state == "running":  # The attempt ended with its driver, not now.
+            engine.set_state(key, "queued" if after == "running" else after, self._lease.crashed_after(state.last_seen))
+        else:
+            engine.set_state(key, after, time.time())
         for checkpoint in list(state.checkpoints.values()):
             self._evaluations.add(key, checkpoint)
         if trial.is_finished():
@@ -222,14 +256,14 @@ class Tracker:
         if (folder := trials.folder_of(trial)).folders():
             trials.rename_folder(trial, f"{folder.name}_{trial.trial_id}")
             logger.warning(f"{folder.path} holds an earlier run's trial, so this one goes to {trial.path}.")
-        if _key(trial) in self._engine:
+        if key_of(trial) in self._engine:
             trials.rename_folder(trial, f"{folder.name}_{trial.trial_id}")
         self._opening.settings.apply_to_new(trial)
-        self._engine.add(_key(trial), TrialState(), self._opening.retention, _identity(trial))
+        self._engine.add(key_of(trial), TrialState(), self._opening.retention, _identity(trial))
         self._track(trial)
 
     def _track(self, trial: Trial) -> TrialState:
-        key, config = _key(trial), trials.manager_of(trial).checkpoint_config
+        key, config = key_of(trial), trials.manager_of(trial).checkpoint_config
         state, objective = self._engine[key], self._opening.retention.objective
         self._trials[key] = trial
         on_register = partial(self._registered, key)
@@ -254,16 +288,18 @@ class Tracker:
             trials.manager_of(trial).resume_from_own()
         self._advice.checkpoint(trial.trial_id, checkpoint)
         self._evaluations.add(key, checkpoint)
+        self._run.publish(trial, Committed(checkpoint.name, checkpoint.metrics, checkpoint.time), checkpoint.metrics)
         trials.changed(self._run.controller, trial)
 
     def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
         if isinstance(event, Decided):
-            self._engine.record(_key(trial), event)
+            self._engine.record(key_of(trial), event)
 
     def _left_actor(self, trial: Trial) -> None:
         """Bring the journal of a trial that is not running up to date."""
-        key, engine = _key(trial), self._engine
+        key, engine = key_of(trial), self._engine
         state = engine[key]
+        self._background.give_up(trial)
         # A time budget, fail_fast or a stopper's stop_all ends trials without completing them, and drops their saves.
         halted = trial.status == Trial.TERMINATED and state.state != "finished"
         if halted and not self._finished:
@@ -281,17 +317,19 @@ class Tracker:
         self._attempts.discard(key)
         self._changed.discard(key)
         self._prepare_next_attempt(trial)
+        if not self._finished:
+            self._notices.ended(trial)
         trials.changed(self._run.controller, trial)
 
     def _prepare_next_attempt(self, trial: Trial) -> None:
-        self._flush(_key(trial))
+        self._flush(key_of(trial))
         if not trial.is_finished():
-            self._engine.attempt_is_near(_key(trial))
+            self._engine.attempt_is_near(key_of(trial))
         self._number_next_save(trial)
 
     def _number_next_save(self, trial: Trial) -> None:
         if trials.manager_of(trial).names_are_rays:
-            trials.set_checkpoint_index(trial, self._engine[_key(trial)].last_index)
+            trials.set_checkpoint_index(trial, self._engine[key_of(trial)].last_index)
 
     def _flush(self, key: str) -> None:
         with suppress(LeaseLost):  # Ray would take it for a fault of the trial's. The step's end raises it.
@@ -338,10 +376,6 @@ class Tracker:
             run.search.remember(trial.trial_id, {}, scored.metrics)
             run.publish(trial, scored, checkpoint.metrics)
             trials.changed(run.controller, trial)
-
-
-def _key(trial: Trial) -> str:
-    return str(trial.relative_logdir or trials.folder_of(trial).name)
 
 
 def _identity(trial: Trial) -> Named:

@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 import wandb
-from pyarrow.fs import LocalFileSystem
+from pyarrow.fs import LocalFileSystem, copy_files
 
 from raytrack._log import Once, logger
-from raytrack._ray import workers
 from raytrack.store.folder import Folder
 
 STEP = "training_iteration"
@@ -155,4 +154,6 @@ class Runs:
         entry.run.summary.update(summary)
         entry.run.finish(exit_code=int(failed))
         if offline:
-            workers.upload(Folder(LocalFileSystem(), str(files)), entry.folder / "wandb" / files.name)
+            target = entry.folder / "wandb" / files.name
+            target.create()
+            copy_files(str(files), target.path, LocalFileSystem(), target.filesystem, use_threads=False)

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from raytrack import _ranks, reduce, session
-from raytrack.session import held
+from raytrack.session import attempt
 from raytrack.session.backlog import send_held_reports
 from tests.timing.fake_gpu import FakeGpu
 
@@ -19,7 +19,7 @@ from tests.timing.fake_gpu import FakeGpu
 def lagging(rank):
     """Rank 0's GPU is one step behind, and rank 1's three. Only rank 0 saves."""
     gpu, rows, counts = FakeGpu(pytest.MonkeyPatch().setattr), [], []
-    held.hand_over = lambda destination, metrics, *_: rows.append(metrics)
+    attempt.Attempt.hand_over = lambda self, destination, metrics, *_: rows.append(metrics)
     for step in range(1, 11):
         gpu.clock.now = step
         gpu.streams[0].busy_until = step + [1, 3][rank]

@@ -1,6 +1,6 @@
 import pytest
 
-from raytrack.session import destinations, held
+from raytrack.session import attempt, destinations
 from raytrack.session.backlog import backlog
 from tests.timing.fake_gpu import FakeGpu
 
@@ -15,6 +15,6 @@ def rows(monkeypatch):
     """The metrics of each report that is handed over."""
     sent = []
     monkeypatch.setattr(destinations, "current", lambda: None)
-    monkeypatch.setattr(held, "hand_over", lambda destination, metrics, *_: sent.append(metrics))
+    monkeypatch.setattr(attempt.Attempt, "hand_over", lambda self, destination, metrics, *_: sent.append(metrics))
     yield sent
     backlog.__init__()

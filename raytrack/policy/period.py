@@ -1,0 +1,17 @@
+"""How often to save."""
+
+import math
+
+UNTROUBLED_SECONDS = 4 * 3600.0  # The time between interruptions that is assumed until there has been one.
+
+
+def between_interruptions(seconds_held: float, interruptions: int) -> float:
+    return seconds_held / interruptions if interruptions else max(seconds_held, UNTROUBLED_SECONDS)
+
+
+def save_period(cost: float, between: float) -> float:
+    """The seconds between saves that lose the least: Daly's refinement of Young's ``sqrt(2 * cost * between)``."""
+    if cost >= 2 * between:
+        return between
+    ratio = cost / (2 * between)
+    return math.sqrt(2 * cost * between) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - cost

@@ -1,0 +1,136 @@
+"""When a loop should save."""
+
+import math
+import threading
+import time
+from numbers import Real
+from typing import Any, NamedTuple
+
+from raytrack._log import Once, logger
+from raytrack._ranks import Ranks, RanksApart
+from raytrack.metrics.lookup import score
+from raytrack.policy import period
+from raytrack.session.destinations import Trial
+
+_POLL_SECONDS = 0.1
+# Ranks agree in an exchange, at each call if steps are slow. Fast steps share one, for about this long.
+_AGREE_SECONDS, _MOST_CALLS = 1.0, 64
+_once = Once()
+
+
+class Answer(NamedTuple):
+    save: bool
+    holds_for: int  # Calls.
+
+
+class SavePrompts:
+    """Rank 0 decides. It alone watches the driver's brief, on a thread, so that asking costs next to nothing."""
+
+    def __init__(self, trial: Trial | None) -> None:
+        self._trial = trial
+        self._brief = trial and trial.brief
+        self._watching = False
+        self._requests_met = 0
+        self._began = self._saved_at = self._agreed_at = time.monotonic()
+        self._said_yes_at: float | None = None
+        self._every: Any = None
+        self._costs: list[float] = []
+        self._write_seconds = 0.0
+        self._announced = 0.0
+        self._calls, self._holds_for = 0, 1
+        plan = (trial and trial.plan) or {}
+        self._rungs, self._time_attr = plan.get("at", ()), plan.get("time_attr")
+        self._t = self._brief.step if self._brief and self._time_attr == "training_iteration" else None
+        self._stride = 1.0
+
+    def ask(self, every: float | str | None, ranks: Ranks | None) -> bool:
+        if every is not self._every:
+            if every not in (None, "auto") and (
+                isinstance(every, bool) or not (isinstance(every, Real) and every >= 0)
+            ):
+                raise ValueError(f"every must be a number of seconds, 'auto' or None, got {every!r}")
+            self._every = every
+        if not self._watching:
+            self._watch()
+        save = self._at_rung() or (self.due() if ranks is None else self._agree(ranks))
+        self._said_yes_at = time.monotonic() if save else None
+        return save
+
+    def due(self) -> bool:
+        brief = self._brief
+        if brief and (brief.notice or brief.save_requests > self._requests_met):
+            return True
+        seconds = self._period() if self._every == "auto" else self._every
+        return seconds is not None and time.monotonic() - self._saved_at >= seconds
+
+    def agree_next_time(self) -> None:
+        """A report has shown every rank that rank 0 has news."""
+        self._holds_for = 0
+
+    def count_report(self) -> None:
+        if self._time_attr == "training_iteration" and self._t is not None:
+            self._t += 1
+
+    def reported(self, metrics: dict[str, Any]) -> None:
+        if (
+            self._rungs
+            and self._time_attr != "training_iteration"
+            and (t := score(self._time_attr, metrics)) is not None
+        ):
+            self._t, self._stride = t, self._stride if self._t is None else t - self._t
+
+    def saved(self, stalled: float, is_state: bool, write_seconds: float) -> None:
+        """A loop that writes its own folder began to when it was told to."""
+        now = self._saved_at = time.monotonic()
+        cost = stalled if is_state or self._said_yes_at is None else now - self._said_yes_at
+        self._costs, self._said_yes_at, self._write_seconds = [*self._costs[-2:], cost], None, write_seconds
+        self._requests_met = self._brief.save_requests if self._brief else 0
+
+    def _at_rung(self) -> bool:
+        """Whether the next report reaches a rung, where the scheduler may want to pause."""
+        t = self._t
+        return t is not None and any(t < rung <= t + self._stride for rung in self._rungs)
+
+    def _agree(self, ranks: Ranks) -> bool:
+        self._calls += 1
+        if self._calls < self._holds_for:
+            return False
+        now = time.monotonic()
+        fit = _AGREE_SECONDS * self._calls / max(now - self._agreed_at, 1e-9)
+        answers = ranks.exchange(Answer(self.due(), int(min(fit, 2 * self._calls, _MOST_CALLS))))
+        if not all(isinstance(answer, Answer) for answer in answers):
+            raise RanksApart("every rank must call session.should_save, and at the same points in its loop")
+        save, holds_for = answers[0]
+        self._calls, self._holds_for, self._agreed_at = 0, 1 if save else holds_for, now
+        return bool(save)
+
+    def _period(self) -> float:
+        """The first save comes at once, to measure its cost. That one also allocates buffers, so the least counts."""
+        if not self._costs:
+            return 0.0
+        held, interruptions = (self._brief.seconds_held, self._brief.interruptions) if self._brief else (0.0, 0)
+        between = period.between_interruptions(held + self._saved_at - self._began, interruptions)
+        cost = min(self._costs)
+        seconds = max(period.save_period(cost, between), self._write_seconds)
+        if not math.isclose(seconds, self._announced, rel_tol=0.3) and (self._trial is None or self._trial.leads):
+            self._announced = seconds
+            seen = f"{interruptions} so far" if interruptions else "assumed, as there has been none"
+            logger.info(
+                f"Saving every {seconds:,.1f} s: a save stops the loop for {cost:.3g} s, and an interruption comes "
+                f"every {between:,.0f} s ({seen})."
+            )
+        return seconds
+
+    def _watch(self) -> None:
+        self._watching = True
+        if self._trial and self._brief is None:
+            _once.warn("untracked", "Without TrackingCallback, session.should_save hears of no preemption notice.")
+        elif self._trial and self._trial.leads:
+            threading.Thread(target=self._poll, args=(self._trial,), name="raytrack-notices", daemon=True).start()
+
+    def _poll(self, trial: Trial) -> None:
+        from raytrack._ray import channel
+
+        while trial.loop_thread.is_alive() and (brief := channel.read(trial.folder)):
+            self._brief = brief
+            time.sleep(_POLL_SECONDS)
