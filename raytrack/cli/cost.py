@@ -24,8 +24,12 @@ def bill(sweep: StoredSweep, price: float | None) -> dict[str, Any]:
         factor = ((row["gpus"] or 0) if on_gpus else 1) / 3600
         trials.append(row | {f"{name}_hours": factor * row[column] for name, column in _COLUMNS.items()})
     total = {f"{name}_hours": sum(trial[f"{name}_hours"] for trial in trials) for name in _COLUMNS}
-    for entry in (*trials, total) if price is not None else ():
-        entry |= {"cost": price * entry["held_hours"], "estimated_cost_saved": price * entry["estimated_saved_hours"]}
+    if price is not None:
+        for entry in (*trials, total):
+            entry |= {
+                "cost": price * entry["held_hours"],
+                "estimated_cost_saved": price * entry["estimated_saved_hours"],
+            }
     return {"unit": "GPU hours" if on_gpus else "trial hours", "price": price, "total": total, "trials": trials}
 
 

@@ -93,7 +93,7 @@ class Experiment:
         return problems
 
     def costs(self) -> pa.Table:
-        """A row for each trial: its ``gpus``, the ``held_seconds`` of all its attempts, and the parts that sum to those.
+        """A row for each trial: its ``gpus``, the ``held_seconds`` of all its attempts, and the parts of those.
 
         ``estimated_seconds_saved`` is how much longer a trial that was stopped early would have run.
         """

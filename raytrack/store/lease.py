@@ -7,7 +7,6 @@ The one that sees no live rival writes its token to ``holder``. It renews by wri
 
 import json
 import os
-import random
 import secrets
 import socket
 import threading
@@ -50,9 +49,12 @@ class Process:
 class Host:
     """This process and its clock. The simulation has others."""
 
-    def __init__(self) -> None:
-        self.now: Callable[[], float] = time.monotonic
-        self.sleep: Callable[[float], None] = time.sleep
+    def now(self) -> float:
+        return time.monotonic()
+
+    def pause(self) -> None:
+        """Of two contenders that saw each other, one then comes back first."""
+        time.sleep(0.1 + secrets.randbelow(900) / 1000)
 
     def process(self) -> Process:
         boot, ids = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
@@ -122,7 +124,7 @@ class Lease:
                 self._folder.delete_file(self._token + _CLAIM)
                 if self._host.now() - began > 2 * TAKEOVER_SECONDS:
                     raise self._refusal(rival)
-                self._host.sleep(random.uniform(0.1, 1))
+                self._host.pause()
         except Exception:
             self.release()
             raise

@@ -40,7 +40,8 @@ def reconcile(
     first, second = (checkpoint_name(state.last_index + ahead) for ahead in (1, 2))
     fell_behind = first in present and (second in present or first in in_snapshot)
     adopted = []
-    if not events or ran_without_us or state.damage or newest_is_gone or fell_behind:
+    unseen = ran_without_us or bool(state.damage) or newest_is_gone
+    if unseen or fell_behind or not events:
         adopted = plain_ray.events_for(folder, state, plain_ray.read_results(folder), in_snapshot, ran_without_us)
     engine.forget_missing(key, present)
 
@@ -56,7 +57,14 @@ def reconcile(
     for event in adopted:
         if isinstance(event, Committed):
             files = (folder / event.name).sizes()
-            event = state.with_doubts(replace(event, files=files, resumable=event.resumable and bool(files)))
+            # Where the journal has a true point to resume from, a guessed step would only leave a gap in history.
+            resumable = event.resumable and bool(files) and (unseen or event.protected is None)
+            event = state.with_doubts(replace(event, files=files, resumable=resumable))
+            if not (event.resumable or unseen):
+                logger.warning(
+                    f"{(folder / event.name).path} was saved while the journal could not be written. It is kept, but "
+                    "not resumed from."
+                )
         engine.record(key, event)
         events.append(event)
     protect_if_damaged(state)

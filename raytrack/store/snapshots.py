@@ -80,10 +80,9 @@ def sessions(experiment: Folder) -> list[str]:
 
 def ran_without_raytrack(experiment: Folder) -> bool:
     """Whether the newest snapshot is from a session that kept no journal."""
-    began = [
-        one.snapshot for one in Journal(experiment / SWEEP / JOURNAL).read().events if isinstance(one, SessionBegan)
-    ]
-    return max(sessions(experiment), default="") > max([*map(_session, _newest_copy(experiment)), *began], default="")
+    events, newest = Journal(experiment / SWEEP / JOURNAL).read().events, max(sessions(experiment), default="")
+    ours = any(isinstance(event, SessionBegan) and event.snapshot == newest for event in events)
+    return not ours and newest > max(map(_session, _newest_copy(experiment)), default="")
 
 
 def recover(path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) -> list[str]:

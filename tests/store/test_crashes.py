@@ -220,10 +220,11 @@ def test_folder_names_that_plain_ray_has_used_again_are_adopted_afresh(tmp_path)
     assert sorted(one.score("score") for one in raytrack.load(tmp_path).checkpoints()) == [0.2, 0.9, 1.9]
 
 
-def test_checkpoints_saved_while_the_journal_could_not_be_written_are_no_orphans(tmp_path):
+def test_checkpoints_saved_while_the_journal_could_not_be_written_are_no_orphans(tmp_path, said):
     disk = Faulty(tmp_path)
     loop = Loop(Folder(disk.filesystem, "./t")).start().scores(0.1)
     disk.full = "journal"
     loop.scores(0.9, 0.2)
-    assert Loop(local(tmp_path / "t")).start().step == 3
+    assert Loop(local(tmp_path / "t")).start().step == 1
     assert steps_on_disk(tmp_path / "t") == [1, 2, 3]
+    assert len(said("kept, but not resumed from")) == 2

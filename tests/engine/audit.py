@@ -1,0 +1,90 @@
+"""What must hold of a simulated sweep. It reads the stored records as plain JSON, and shares no code with the engine."""
+
+import json
+import re
+from dataclasses import dataclass
+
+FILES = ("weights", "optimizer", "rng")
+_RECORD = re.compile(r"sweep/(t\d)/journal/(?:\d+/)?(\d+)\.jsonl")
+
+
+class Violation(BaseException):
+    """Not an Exception, which the writer would take for a storage fault."""
+
+
+@dataclass(eq=False)
+class Save:
+    """The truth about one checkpoint's folder."""
+
+    trial: str
+    name: str
+    step: int
+    score: float | None
+    order: int
+    whole: bool = False
+
+    @property
+    def paths(self):
+        return [f"sweep/{self.trial}/{self.name}/{file}" for file in FILES]
+
+
+class Audit:
+    def __init__(self, files, trials, keep, overall):
+        self.files, self.keep, self.overall = files, keep, overall
+        self.saves = {}
+        self.excused = set()  # Evicted, rightly, for a checkpoint that has rotted since.
+        self._records = {trial: {} for trial in trials}
+        self.steps = {trial: [] for trial in trials}
+        self.committed = {trial: [] for trial in trials}
+        self.evicted = {trial: set() for trial in trials}
+        self.newest = dict.fromkeys(trials)
+        self.finished = set()
+
+    def stored(self, path):
+        if match := _RECORD.fullmatch(path):
+            self._records[match[1]][int(match[2])] = [json.loads(line) for line in self.files[path][0].splitlines()[1:]]
+            self.fold(match[1])
+
+    def fold(self, trial):
+        steps, committed, standing = [], [], set()
+        for event in (event for _, record in sorted(self._records[trial].items()) for event in record):
+            kind, save = event["event"], self.saves.get((trial, event.get("name")))
+            if kind == "start":
+                del steps[event["step"] :]
+                standing = {one for one in standing if one.step <= event["step"]}
+            elif kind == "row":
+                steps.append(event["metrics"]["training_iteration"])
+            elif kind == "saving":
+                standing.add(save)
+            elif kind == "checkpoint" and event["resumable"]:
+                committed.append(save)
+            elif kind == "evict":
+                self.evicted[trial].add(save)
+            elif kind == "state" and event["state"] == "finished":
+                self.finished.add(trial)
+        self.steps[trial], self.committed[trial] = steps, committed
+        self.newest[trial] = max(self._sound(standing.intersection(committed)), key=lambda one: one.order, default=None)
+
+    def must_exist(self):
+        everything = [one for group in self.committed.values() for one in group]
+        groups = [everything] if self.overall else self.committed.values()
+        best = [one for group in groups for one in sorted(self._sound(group), key=_rank)[-self.keep :]]
+        newest = [one for trial, one in self.newest.items() if one and not (self.overall and trial in self.finished)]
+        return {*best, *newest}
+
+    def check(self):
+        for trial, steps in self.steps.items():
+            if steps != list(range(1, len(steps) + 1)):
+                raise Violation(f"the history of {trial} is {steps}")
+            if partial := [one for one in self.committed[trial] if not (one.whole or one in self.excused)]:
+                raise Violation(f"{partial[0]} is committed, and was never whole")
+        for one in self.must_exist():
+            if not all(path in self.files for path in one.paths):
+                raise Violation(f"{one} is among the best or the newest, and is gone")
+
+    def _sound(self, saves):
+        return [one for one in saves if one.whole and one not in self.excused]
+
+
+def _rank(save):
+    return save.score is not None, save.score or 0, save.order
