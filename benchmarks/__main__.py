@@ -6,7 +6,12 @@ import sys
 import tempfile
 
 NAMES = [
+    "faults",
     "crash",
+    "s3",
+    "staging",
+    "saving",
+    "drains",
     "bookkeeping",
     "history",
     "wandb_cost",
@@ -46,5 +51,7 @@ for name in args.names or NAMES:
             run("raytrack", "demo", "--storage-path", scratch, "--name", "demo")
             options = ["--demo", f"{scratch}/demo"]
         run(f"benchmarks.{name}", *options)
+    if name == "crash":
+        run("benchmarks.crash", "--s3")
     if name == "bookkeeping" and args.large:
         run("benchmarks.bookkeeping", "--trials=1000", "--reports=100000")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import ray
 from ray import tune
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
 import raytrack
 from raytrack import session
@@ -142,6 +143,12 @@ def end_other_drivers():
 
 def run_until_killed(work):
     assert in_another_driver(work).wait(200) == -signal.SIGKILL
+
+
+def drain(node_id, seconds=120):
+    """Give a node the notice that a cloud gives before it takes a spot machine back."""
+    gcs = ray._raylet.GcsClient(address=ray.get_runtime_context().gcs_address)
+    gcs.drain_node(node_id, DRAIN_NODE_REASON_PREEMPTION, "preempted", int(1000 * (time.time() + seconds)))
 
 
 def eventually(condition, seconds=60):

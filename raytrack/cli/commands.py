@@ -271,7 +271,7 @@ def demo(storage_path: str, name: str | None, workers: int | None, steps: int) -
     name = name or f"raytrack-demo-{datetime.now():%Y%m%d-%H%M%S}"
     if "://" not in storage_path:
         storage_path = str(Path(storage_path).expanduser().resolve())
-    show(f"Teaching a small transformer to sort digits by GRPO. Results go to {storage_path}/{name}")
+    show(f"Teaching a small transformer to sort digits by GRPO. The experiment is {name}.")
     sweep, winner = run(storage_path, name, workers or 0, steps, click.echo)
     sweep.folder.write("report.html", render(sweep))
     show("", terminal.status(leaderboard(sweep)), "", f"Winner on fresh rollouts: {winner}")

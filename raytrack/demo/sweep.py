@@ -55,7 +55,7 @@ def run(storage_path: str, name: str, workers: int, steps: int, say: Callable[[s
         trainable = tune.with_resources(grpo.train, resources)
         rates = LEARNING_RATES
         scheduler = raytrack.PassKHalvingScheduler(METRIC, max_t=steps, grace_period=min(steps, 60), reduction_factor=2)
-    filesystem, path = FileSystem.from_uri(f"{storage_path}/{name}")
+    filesystem, path = FileSystem.from_uri(storage_path)
     analysis = tune.run(
         trainable,
         name=name,
@@ -67,7 +67,7 @@ def run(storage_path: str, name: str, workers: int, steps: int, say: Callable[[s
         checkpoint_config=tune.CheckpointConfig(num_to_keep=2, checkpoint_score_attribute=METRIC),
         callbacks=[raytrack.TrackingCallback(), Progress(say)],
         reuse_actors=True,
-        resume=bool(snapshots.sessions(Folder(filesystem, path))),
+        resume=bool(snapshots.sessions(Folder(filesystem, path) / name)),
         verbose=0,
     )
     if not open_sweep(analysis).finished:

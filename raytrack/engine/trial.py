@@ -79,6 +79,7 @@ class TrialState:
         self.last_saved_at = 0.0
         self.damage: list[str] = []  # What is wrong with the journal.
         self._latest: Checkpoint | None = None
+        self._last_undoubted: Checkpoint | None = None  # Even if it has been evicted.
         self._index_at_start = -1
         for event in events:
             self.replay(event)
@@ -124,7 +125,7 @@ class TrialState:
 
     def with_doubts(self, commit: Committed) -> Committed:
         """For a checkpoint whose source is unknown, the one before it is the only sign of what it should hold."""
-        before, found = self.latest_undoubted, commit.files or {}
+        before, found = self.latest_undoubted or self._last_undoubted, commit.files or {}
         if before is None or not before.files or (lacking := manifests.lacking(found, before.files)) is None:
             return commit
         # A failed upload only takes files away. A loop that saves less on purpose does the same again.
@@ -213,6 +214,8 @@ class TrialState:
             event.name, event.metrics, config, event.time, event.files, event.protected, event.resumable, event.doubt
         )
         self.abandoned.discard(event.name)
+        if checkpoint.resumable and checkpoint.doubt is None:
+            self._last_undoubted = checkpoint
         self.unsaved &= began is not None
         self.last_saved_at = max(self.last_saved_at, event.time)
         checkpoint.left_behind = began is not None and began.left_behind

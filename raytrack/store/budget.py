@@ -31,7 +31,7 @@ def holdings(sweep: StoredSweep, retention: Retention, metric: str | None = None
     found = []
     for trial, one in everything:
         key = trial.folder.name
-        why = kept.get((key, one.name)) or sweep.pins.reason(key, one) if trial.tracked else "saved by plain Ray"
+        why = sweep.pins.reason(key, one) or kept.get((key, one.name)) if trial.tracked else "saved by plain Ray"
         if files := trial.files(one):
             shown, path = score(metric or retention.objective.metric, one.metrics), (trial.folder / one.name).path
             found.append(Holding(trial.state.trial_id, one.step, shown, sum(files.values()), why, path))

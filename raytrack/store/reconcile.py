@@ -7,11 +7,13 @@ from raytrack._log import logger
 from raytrack.engine.events import Committed, Named
 from raytrack.engine.history import rows_of
 from raytrack.engine.pins import protect_if_damaged
-from raytrack.engine.rows import Row, checkpoint_name
+from raytrack.engine.rows import Row, index_of
 from raytrack.engine.trial import TrialState
 from raytrack.policy.retention import Retention
 from raytrack.store import plain_ray
 from raytrack.store.writer import Writer
+
+_LONGEST_GAP = 16  # Each save that fails leaves a name unused. A folder further ahead is someone else's.
 
 
 def reconcile(
@@ -36,9 +38,9 @@ def reconcile(
     engine.add(key, state, retention, identity, contents.compacted)
 
     newest_is_gone = state.latest is not None and state.latest.name not in present
-    # A crash leaves one unrecorded folder. A second, or one that Ray knows, means that writes were failing.
-    first, second = (checkpoint_name(state.last_index + ahead) for ahead in (1, 2))
-    fell_behind = first in present and (second in present or first in in_snapshot)
+    # A crash leaves one unrecorded folder, the next. A later one, or one that Ray knows, means that writes were failing.
+    later = any(1 < index_of(name) - state.last_index <= _LONGEST_GAP for name in present)
+    fell_behind = later or (state.next_name in present and state.next_name in in_snapshot)
     adopted = []
     unseen = ran_without_us or bool(state.damage) or newest_is_gone
     if unseen or fell_behind or not events:

@@ -1,12 +1,17 @@
 import json
+import os
 import re
+import shutil
+import time
 from html.parser import HTMLParser
 
 import pytest
 from click.testing import CliRunner
 
 from raytrack.cli import main
-from raytrack.engine.events import Decided
+from raytrack.engine.events import Decided, Named, Reported, Revalidated, Started, StateChanged
+from raytrack.store.journal import Journal
+from raytrack.store.lease import Lease
 from raytrack.timing.timings import Timings, Total, summarize
 from tests.store.sweeps import Loop, by, describe, local, steps_on_disk
 
@@ -146,3 +151,58 @@ def test_the_report_is_self_contained_and_text_stays_text(root):
     Page().feed((root / "page.html").read_text())
     assert "script" not in tags and tags.count("svg") == 4
     assert sum("<script>x</script>[bold]$\\frac$" in text for text in texts) >= 6
+
+
+def test_verify_names_each_problem_and_exits_with_1(root):
+    assert "whole" in run("verify", root)
+    (root / "t_a/checkpoint_000001/weights").unlink()
+    shutil.rmtree(root / "t_c/checkpoint_000000")
+    problems = run("verify", root, "--json", code=1)
+    assert [(one["trial_id"], one["problem"]) for one in problems] == [
+        ("t_a", "weights is missing"),
+        ("t_c", "it has no files"),
+    ]
+    assert run("best", root).endswith("t_b/checkpoint_000000\n")
+    run("prune", root, "--keep-overall", 1, "--delete")
+    assert run("checkpoints", root, "--json")[0]["why"] == "damaged: weights is missing"
+    assert steps_on_disk(root / "t_b") == [1]
+
+
+@pytest.mark.parametrize("twin", [shutil.copytree, os.symlink])
+def test_prune_names_a_trial_that_is_there_twice(root, twin):
+    twin(root / "t_a", root / "t_a.bak")
+    assert "t_a and t_a.bak" in run("prune", root, "--keep", 1, "--delete", code=1)
+    assert steps_on_disk(root / "t_a") == [1, 2, 3]
+
+
+def test_prune_is_refused_while_another_holds_the_lease(root):
+    with Lease(local(root), "raytrack prune"):
+        assert f"raytrack prune (process {os.getpid()}" in run("prune", root, "--keep", 1, "--delete", code=1)
+        assert "Would delete" in run("prune", root, "--keep", 1)
+    assert steps_on_disk(root / "t_a") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["checkpoint_000000", None])
+def test_the_winner_of_revalidate_is_the_best_and_outlives_a_prune(root, name):
+    won = Revalidated(1, "val/pass_k", "t_a", 1, time.time(), 1, 0.8, 0.7, 0.9, 64, False, name=name)
+    Journal(local(root / "raytrack/finalists")).append([won])
+    run("prune", root, "--keep-overall", 1, "--delete")
+    assert steps_on_disk(root / "t_a") == [1, 2]
+    assert run("checkpoints", root, "--json")[0]["why"] == "winner of revalidate"
+    assert run("best", root, "--json")["step"] == 1 and run("best", root, "--mode", "min", "--json")["step"] == 1
+    Loop(local(root / "t_d")).start().report(val(0.95))
+    assert run("best", root, "--json")["trial_id"] == "t_d"
+
+
+def test_cost_is_in_gpu_hours_with_a_price_and_an_estimate(tmp_path):
+    for name, steps in (("long", 4), ("cut", 2)):
+        events = [Named(name, name), Started(0, {}, 0, gpus=2)]
+        events += [Reported({"training_iteration": step}, 900 * (step + 1)) for step in range(1, steps + 1)]
+        events += [Decided("stop", "rung", "last")] * (steps == 2) + [StateChanged("finished", 900 * (steps + 1))]
+        Journal(local(tmp_path / name / "journal")).append(events)
+    total = run("cost", tmp_path, "--price", 3, "--json")["total"]
+    assert [total[f"{name}_hours"] for name in ("held", "starting", "training", "estimated_saved")] == [4, 1, 3, 1]
+    assert total["cost"] == 12 and "saved about 1 GPU hours, or 3.00. That is an estimate" in run(
+        "cost", tmp_path, "--price", 3
+    )
+    assert "not a price" in run("cost", tmp_path, "--price", "nan", code=2)

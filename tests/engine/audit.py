@@ -1,4 +1,4 @@
-"""What must hold of a simulated sweep. It reads the stored records as plain JSON, and shares no code with the engine."""
+"""What must hold of a simulated sweep. It reads the records as plain JSON, and shares no code with the engine."""
 
 import json
 import re

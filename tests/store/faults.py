@@ -15,6 +15,7 @@ class Faulty(FileSystemHandler):
         self.disk = SubTreeFileSystem(str(root), LocalFileSystem())
         self.operations = []
         self.crash_at = None
+        self.gate = None  # Called before each write of a checkpoint's file. It may wait, or raise.
         self.full = None  # Writes to paths with this in them fail as they are opened.
         self.refused = None  # These fail as they are closed, which is when an object store says so.
 
@@ -67,6 +68,8 @@ class Faulty(FileSystemHandler):
         if self.full and self.full in path:
             raise OSError(28, "No space left on device")
         self._note("write", path)
+        if self.gate and "checkpoint_" in path:
+            self.gate(path)
         return pa.PythonFile(_Upload(self.disk, path, self.refused and self.refused in path), "w")
 
     def _refuse(self, *args, **kwargs):

@@ -6,13 +6,12 @@ import time
 import pytest
 import ray
 from ray.cluster_utils import Cluster
-from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 from ray.train import ScalingConfig
 from ray.util import placement_group_table
 
 import raytrack
 from raytrack import as_trainable, session
-from tests.loops import eventually, in_another_driver, logged_steps, note, notes, report, resumed_step, sweep
+from tests.loops import drain, eventually, in_another_driver, logged_steps, note, notes, report, resumed_step, sweep
 
 HEAD_NODE = "node:__internal_head__"
 
@@ -92,8 +91,7 @@ def test_a_preempted_worker_resumes_from_its_newest_checkpoint_and_is_no_failure
     class Preempt(ray.tune.Callback):
         def on_trial_save(self, iteration, trials, trial, **info):
             if trial.last_result["step"] == 3:
-                gcs, deadline = ray._raylet.GcsClient(address=nodes.address), int(1000 * time.time())
-                gcs.drain_node(doomed_id, DRAIN_NODE_REASON_PREEMPTION, "preempted", deadline)
+                drain(doomed_id, seconds=0)
                 nodes.add_node(num_cpus=1)
                 nodes.remove_node(doomed)
 

@@ -1,0 +1,44 @@
+"""Many seeded schedules of the simulation in tests/engine, and how soon it catches each planted fault."""
+
+import argparse
+import logging
+from collections import Counter
+
+from benchmarks.common import table
+from tests.engine.audit import Violation
+from tests.engine.simulation import PLANTED, World, first_violation
+
+SHOWN = {
+    "crash": "drivers killed",
+    "failure": "requests that failed",
+    "outage": "outages",
+    "dropped files": "uploads that lost files",
+    "rot": "restores that might find a rotten checkpoint",
+    "death": "workers killed",
+    "saves cut short": "of those, during a background save",
+    "drivers refused": "second drivers refused",
+    "takeovers from a live driver": "takeovers from a stalled driver",
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--schedules", type=int, default=100_000)
+    seeds = range(parser.parse_args().schedules)
+    logging.getLogger("raytrack").disabled = True
+    seen, failed = Counter(), []
+    for seed in seeds:
+        try:
+            seen += World(seed).run()
+        except Violation as violation:
+            failed.append([f"seed {seed}", violation])
+            print(failed[-1], flush=True)
+    rows = [["schedules", f"{len(seeds):,}"], ["with a violation", len(failed)], *failed[:10]]
+    table([*rows, *([label, f"{seen[name]:,}"] for name, label in SHOWN.items())], ["in the simulation", "count"])
+    caught = {fault: first_violation(seeds, **planted) for fault, planted in PLANTED.items()}
+    rows = [[fault, found[0] + 1 if found else "never"] for fault, found in caught.items()]
+    table(rows, ["planted fault", "caught by schedule"])
+
+
+if __name__ == "__main__":
+    main()
