@@ -32,7 +32,7 @@ test-versions: setup
 		folder=$(abspath $(VENV))/ray-$$version; \
 		[ -d $$folder ] || $(BIN)/pip install --quiet --no-deps --target $$folder ray==$$version; \
 		echo "Ray $$version"; \
-		PYTHONPATH=$$folder $(WRAP) $(BIN)/pytest tests/tune tests/train $(ARGS); \
+		PYTHONPATH=$$folder $(WRAP) $(BIN)/pytest tests/tune tests/train tests/session $(ARGS); \
 	done
 
 # The lowest version of each requirement in setup.cfg, but for torch, whose old builds bring gigabytes of CUDA.
