@@ -166,7 +166,8 @@ class World:
         self.style = rng.choice(["checked", "plain", "background"])
         keep, overall = rng.randint(1, 2), rng.random() < 0.4
         self.retention = by("score", overall=keep) if overall else by("score", per_trial=keep)
-        self.files, self.now, self.moves, self.outage = {}, 1000.0, 0, False
+        self.now = 4e9  # Ahead of the real clock, which dates adopted folders.
+        self.files, self.moves, self.outage = {}, 0, False
         self.audit = Audit(self.files, self.trials, keep, overall)
         rates = {"crash": 0.02, "failure": 0.08, "drop": 0.3, "death": 0.1, "outage": 0.1, "rival": 0.1, "rot": 0.4}
         self.rates = {name: rate * rng.choice([0, 0.3, 1]) for name, rate in rates.items()}

@@ -67,7 +67,7 @@ def test_a_users_filesystem_that_fills_up_for_a_while(tmp_path, cluster, said):
     class FillDisk(tune.Callback):
         def on_trial_save(self, iteration, trials, trial, **info):
             step = trial.last_result["training_iteration"]
-            trial.storage.storage_filesystem.handler.full = step < 4 and "journal"
+            disk.full = step < 4 and "journal"
             seen.append(len(list(tmp_path.glob("runs/sweep/*/checkpoint_*"))))
 
     disk, seen = Faulty(tmp_path), []
