@@ -73,9 +73,13 @@ def require_run() -> "TuneRun":
     return run
 
 
+class _Restart(ResumeConfig):
+    """The script that began the sweep runs again, so a setting that it leaves out is meant to be unset."""
+
+
 def resume_when_fitted(tuner: Any) -> None:
     """Unlike ``Tuner.restore``, this resumes with the Tuner's own settings, and needs no ``tuner.pkl``."""
-    tuner._local_tuner._tuner_kwargs["resume_config"] = ResumeConfig(errored=ResumeConfig.ResumeType.RESUME)
+    tuner._local_tuner._tuner_kwargs["resume_config"] = _Restart(errored=ResumeConfig.ResumeType.RESUME)
 
 
 def run_config_of(tuner: Any) -> Any:
@@ -96,6 +100,7 @@ class TuneRun:
         self.controller = controller
         self.arguments: dict[str, Any] = dict(frame.f_locals) if frame else {}
         self.resume_config: ResumeConfig | None = self.arguments.get("resume_config")
+        self.settings_are_complete = isinstance(self.resume_config, _Restart)
         self.resources_per_trial = self.arguments.get("resources_per_trial")
         self.trials: dict[str, Trial] = {trial.trial_id: trial for trial in controller.get_trials()}
         self.result: Result = {}  # The one being processed, as it was reported.
@@ -104,8 +109,8 @@ class TuneRun:
         self.noticed: dict[str, str] = {}  # The trials that pause at their next save, and why.
         self.paused_on_notice: set[str] = set()
         self.winding_down = False
-        self.halting = False  # A stopper has ended the sweep, which waits for saves in flight.
-        self.saves_in_flight: Callable[[Trial | None], bool] = lambda trial: False
+        self.saves_in_flight: Callable[[Trial], bool] = lambda trial: False
+        self.before_halt: Callable[[], None] = lambda: None
         self.stopped_by_scheduler: set[str] = set()
         self.parked: Callable[[], int] = int
         self.on_trial_add: Callable[[Trial], None] | None = None
@@ -253,8 +258,11 @@ class TuneRun:
 
     @property
     def halts(self) -> bool:
-        controller = self.controller
-        return bool((controller._fail_fast and controller._has_errored) or controller._stopper.inner.stop_all())
+        return self._fails_fast or bool(self.controller._stopper.inner.stop_all())
+
+    @property
+    def _fails_fast(self) -> bool:
+        return bool(self.controller._fail_fast and self.controller._has_errored)
 
     def offered_for_cloning(self) -> set[str]:
         """The checkpoints that PBT has noted for other trials to clone, which it does not tell the manager."""
@@ -277,8 +285,9 @@ class TuneRun:
 
     def _after_step(self, stop_all: bool) -> bool:
         self._check_names()
-        self.halting |= stop_all
-        return self.halting and not self.saves_in_flight(None)
+        if stop_all or self._fails_fast:
+            self.before_halt()
+        return stop_all
 
     def _check_names(self) -> None:
         ended = [trial for trial in self._unchecked if trial.status == Trial.TERMINATED]

@@ -65,7 +65,7 @@ class Settings:
             if new[name] and new[name] != old[name]:
                 logger.info(f"This resume changes {name} from {old[name]!r} to {new[name]!r}.")
                 old[name] = new[name]
-        config = _merged(controller._trial_checkpoint_config, new["checkpoint_config"])
+        config = _merged(controller._trial_checkpoint_config, new["checkpoint_config"], run.settings_are_complete)
         old["checkpoint_config"] = controller._trial_checkpoint_config = config
         self._set_stopper()
 
@@ -142,16 +142,18 @@ class Settings:
             run.wrap_stopper()
 
 
-def _merged(old: Any, new: Any) -> Any:
+def _merged(old: Any, new: Any, complete: bool) -> Any:
     """A config that sets a score but no limit lifts the limit. One that sets a limit but no score keeps the score."""
-    config = copy.copy(old)
-    if new.checkpoint_score_attribute:
-        config.checkpoint_score_attribute = new.checkpoint_score_attribute
-        config.checkpoint_score_order = new.checkpoint_score_order
-    if new.checkpoint_score_attribute or new.num_to_keep:
-        config.num_to_keep = new.num_to_keep
-    config.checkpoint_frequency = new.checkpoint_frequency or old.checkpoint_frequency
-    config.checkpoint_at_end = new.checkpoint_at_end or old.checkpoint_at_end
+    config = copy.copy(new if complete else old)
+    if not complete:
+        if new.checkpoint_score_attribute or new.checkpoint_score_order == "min":
+            config.checkpoint_score_order = new.checkpoint_score_order
+        if new.checkpoint_score_attribute or new.num_to_keep:
+            config.num_to_keep = new.num_to_keep
+        elif old.num_to_keep:
+            logger.info(f"num_to_keep={old.num_to_keep} of the earlier run stays in force.")
+        for name in ("checkpoint_score_attribute", "checkpoint_frequency", "checkpoint_at_end"):
+            setattr(config, name, getattr(new, name) or getattr(old, name))
     for name, value in vars(config).items():
         if value != vars(old).get(name, value):
             logger.info(f"This resume changes {name} from {vars(old)[name]!r} to {value!r}.")

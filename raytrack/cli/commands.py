@@ -210,7 +210,7 @@ def prune(
             raise ValueError(
                 f"{sweep.folder.path} did not run to its end with TrackingCallback; resume it with that first"
             )
-        budget.refuse_twins(sweep)
+        budget.refuse_if_unsure(sweep)
         sweep.best(ranking(sweep, metric, mode))  # Nothing is deleted by a name that scores nothing.
         objective = ranking(sweep, metric, mode, guess=False)
         found = budget.holdings(sweep, Retention(objective, keep, keep_overall))

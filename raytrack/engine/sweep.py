@@ -7,7 +7,7 @@ deleted while an event that it rests on could still be lost.
 
 import math
 from collections.abc import Callable, Collection, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from raytrack._log import logger
@@ -149,6 +149,12 @@ class Engine:
             self.record(key, Abandoned(name, "its attempt ended first", cut_short=True))
         trial.needs_survey, self._busy[key] = True, None
 
+    def attempt_failed(self, key: str) -> None:
+        """If it never got past loading a checkpoint that is in doubt, the next attempt takes an earlier one."""
+        state = self[key]
+        if state.latest and state.latest.doubt and state.latest_undoubted and state.last_seen == state.started_at:
+            self._set_aside(state, state.latest, f"{state.latest.doubt}, and an attempt failed to start from it")
+
     def attempt_is_near(self, key: str) -> None:
         """The next attempt gets its first folder's name now. If storage could not say that it is free, skip it."""
         if self._trials[key].needs_survey:
@@ -215,11 +221,7 @@ class Engine:
         state = self[key]
         checkpoint = state.checkpoints[name]
         if problem := manifests.damage(checkpoint.files, found):
-            logger.warning(
-                f"{name} (step {checkpoint.step}) of trial {state.trial_id} is damaged: {problem}. It is kept, but "
-                "it is neither ranked nor resumed from."
-            )
-            state.apply(FoundDamaged(name, problem))
+            self._set_aside(state, checkpoint, problem)
         elif checkpoint.files is None:
             checkpoint.files = found
         return problem is None
@@ -232,20 +234,34 @@ class Engine:
         for name in state.discarded.keys() - present:
             state.apply(Deleted(name))
 
+    def _set_aside(self, state: TrialState, checkpoint: Checkpoint, problem: str) -> None:
+        logger.warning(
+            f"{checkpoint.name} (step {checkpoint.step}) of trial {state.trial_id} is damaged: {problem}. It is kept, "
+            "but it is neither ranked nor resumed from."
+        )
+        state.apply(FoundDamaged(checkpoint.name, problem))
+
     def _judge(self, key: str, name: str, upload: _Upload, found: Files) -> None:
         state = self[key]
         began, before = state.saving[name], state.latest_undoubted
         if not upload.finished and not (found and manifests.about_as_large(found, (before and before.files) or {})):
             self.record(key, Abandoned(name, "its attempt ended first", cut_short=True))
-        elif problem := manifests.damage(upload.manifest, found):
-            self.save_failed(key, name, problem)
+        elif not found:
+            self.save_failed(key, name, "it has no files")
         else:
             commit = Committed(name, began.metrics, began.time, found)
-            commit = state.with_doubts(commit) if upload.manifest is None else commit
-            if not commit.resumable:
+            if upload.manifest is None:
+                rivals = (one for other in self._contenders for one in self[other].checkpoints.values())
+                commit = state.with_doubts(commit, rivals)
+            elif problem := manifests.damage(upload.manifest, found):
+                # Its writer saw it whole, so this listing may be stale. After move=True there is no other copy.
+                commit = replace(commit, resumable=False, doubt=problem)
+            if commit.doubt and not (commit.resumable and state.latest and state.latest.doubt):
+                use = "it displaces none that is whole" if commit.resumable else "it is neither ranked nor resumed from"
+                advice = " raytrack.session.report checks its uploads." * (upload.manifest is None)
                 logger.warning(
                     f"{name} (step {began.step}) of trial {state.trial_id} may be incomplete: {commit.doubt}. It is "
-                    "kept, but it is neither ranked nor resumed from. raytrack.session.report checks its uploads."
+                    f"kept, but {use}.{advice}"
                 )
             self.record(key, commit)
             self._on_commit(key, state.checkpoints[name])

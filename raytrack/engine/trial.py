@@ -123,10 +123,17 @@ class TrialState:
             if one.usable
         ]
 
-    def with_doubts(self, commit: Committed) -> Committed:
-        """For a checkpoint whose source is unknown, the one before it is the only sign of what it should hold."""
+    def with_doubts(self, commit: Committed, rivals: Iterable[Checkpoint] = ()) -> Committed:
+        """For a checkpoint whose source is unknown, the one before it is the only sign of what it should hold.
+
+        A trial's first has only the ``rivals`` of other trials that it could push out, which may rightly differ.
+        """
         before, found = self.latest_undoubted or self._last_undoubted, commit.files or {}
-        if before is None or not before.files or (lacking := manifests.lacking(found, before.files)) is None:
+        if before is None:
+            lacks = [manifests.lacking(found, one.files) for one in rivals if one.files and one.doubt is None]
+            doubted = bool(lacks) and all(lacks)
+            return replace(commit, doubt=f"it lacks {lacks[0]}, which another trial saved") if doubted else commit
+        if not before.files or (lacking := manifests.lacking(found, before.files)) is None:
             return commit
         # A failed upload only takes files away. A loop that saves less on purpose does the same again.
         shape = manifests.shape(found)

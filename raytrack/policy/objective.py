@@ -68,5 +68,15 @@ class Objectives:
         metric = metric or next(iter(self.metrics), None)
         return Objective(metric, mode or ("min" if metric and "min" in self.modes(metric) else "max"))
 
+    def resuming(self, earlier: "Objectives") -> "Objectives":
+        """What a resume leaves out stays as it was. So does "min", as the "max" of checkpoints may be a default."""
+        checkpoints = self.checkpoints if self.checkpoints[0] else earlier.checkpoints
+        told = (checkpoints[0], "max") in (self.sweep, self.scheduler)
+        if earlier.checkpoints == (checkpoints[0], "min") and not told:
+            checkpoints = earlier.checkpoints
+        same_metric = self.sweep[0] in (None, earlier.sweep[0])
+        sweep = (earlier.sweep[0], self.sweep[1] or earlier.sweep[1]) if same_metric else self.sweep
+        return Objectives(checkpoints, sweep, self.scheduler)
+
     def _named(self) -> Iterable[tuple[str | None, str | None]]:
         return self.checkpoints, self.sweep, self.scheduler

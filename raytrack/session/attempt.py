@@ -1,6 +1,5 @@
 """What one run of a loop remembers between its calls, and how its finished reports go to Ray."""
 
-import shutil
 import tempfile
 import threading
 import time
@@ -67,10 +66,7 @@ class Attempt:
 def _send_to_trainer(trainer: destinations.Trainer, metrics: dict[str, Any], save: Save, ranks: Ranks | None) -> None:
     """A plain trainer takes only folders, and the loop waits for its upload."""
     if save.staged is None:
-        trainer.send(metrics, save.checkpoint)
-        if save.move:
-            shutil.rmtree(save.checkpoint.path, ignore_errors=True)
-        return
+        return trainer.send(metrics, save.checkpoint)
     from raytrack._ray.context import local_checkpoint
     from raytrack.session.saves import StateJob
     from raytrack.store.folder import Folder

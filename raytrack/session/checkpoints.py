@@ -61,14 +61,21 @@ def _check_state(state: Any) -> None:
 def check_movable(checkpoint: Any, destination: Any) -> None:
     if checkpoint.filesystem.type_name != "local":
         raise ValueError(f"move=True takes over a folder on local disk, and {checkpoint.path} is not on one")
-    source, trial = Path(checkpoint.path).resolve(), getattr(destination, "folder", None)
-    needed = [Path.cwd(), Path.home(), *([Path(trial.path).resolve()] if trial and trial.is_local else [])]
+    if not hasattr(destination, "folder"):
+        raise ValueError(
+            "move=True needs a Tune function or raytrack.as_trainable. A plain trainer's upload is not checked, so the "
+            "only copy could be lost."
+        )
+    source, trial = Path(checkpoint.path).resolve(), destination.folder
+    needed = [Path.cwd(), Path.home(), *([Path(trial.path).resolve()] if trial.is_local else [])]
     if inside := [path for path in needed if path.is_relative_to(source)]:
         raise ValueError(f"move=True would remove {source}, which holds {inside[0]}. Save into a folder of its own.")
-    if any(
-        CHECKPOINT_NAME.fullmatch(one.name) and (one.parent / "journal").is_dir() for one in (source, *source.parents)
-    ):
-        raise ValueError(f"{source} is in a checkpoint that a sweep keeps, so move=True must not take it")
+    for one in (source, *source.parents):
+        if CHECKPOINT_NAME.fullmatch(one.name) and (
+            one.parent.parent == Path(trial.path).resolve().parent
+            or any((one.parent / name).exists() for name in ("journal", "result.json"))
+        ):
+            raise ValueError(f"{source} is in a checkpoint that a sweep keeps, so move=True must not take it")
 
 
 def as_checkpoint(checkpoint: Any) -> Any:

@@ -37,10 +37,14 @@ class _Files(FileSystemBase):
 
     def __init__(self, folder: Folder, sizes: dict[str, int]) -> None:
         self._folder, self._sizes = folder, sizes
+        self._metadata = io.BytesIO()
 
     @contextlib.contextmanager
     def create_stream(self, path: str, mode: str) -> Iterator[io.IOBase]:
         filesystem, target = self._folder.filesystem, (self._folder / path).path
+        if path.endswith(".tmp"):  # DCP renames its metadata into place, which not every store can do.
+            yield self._metadata
+            return
         if mode == "rb":
             with io.BufferedReader(filesystem.open_input_file(target), BUFFER_BYTES) as stream:
                 yield stream
@@ -54,8 +58,8 @@ class _Files(FileSystemBase):
         self._sizes[path] = sink.tell()
 
     def rename(self, path: str, new_path: str) -> None:
-        self._folder.filesystem.move((self._folder / path).path, (self._folder / new_path).path)
-        self._sizes[new_path] = self._sizes.pop(path)
+        self._folder.write(new_path, self._metadata.getvalue())
+        self._sizes[new_path] = self._metadata.tell()
 
     def concat_path(self, path: str, suffix: str) -> str:
         return suffix

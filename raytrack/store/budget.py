@@ -6,7 +6,7 @@ from raytrack.engine.events import Evicted, Named
 from raytrack.engine.sweep import Engine
 from raytrack.metrics.lookup import score
 from raytrack.policy.retention import Retention
-from raytrack.store import plain_ray
+from raytrack.store import plain_ray, settings
 from raytrack.store.lease import Lease
 from raytrack.store.stored_sweep import StoredSweep
 from raytrack.store.writer import Writer
@@ -38,8 +38,10 @@ def holdings(sweep: StoredSweep, retention: Retention, metric: str | None = None
     return found
 
 
-def refuse_twins(sweep: StoredSweep) -> None:
-    """A copy of a trial would take places from other trials, and a link would lose what its twin keeps."""
+def refuse_if_unsure(sweep: StoredSweep) -> None:
+    if damage := settings.finalists_journal(sweep.folder).read().damage:
+        raise ValueError(f"{damage[0]}, so the winner of revalidate is unknown. Nothing was deleted.")
+    # A copy of a trial would take places from other trials, and a link would lose what its twin keeps.
     seen: dict[str, str] = {}
     for trial in sweep.trials:
         if (twin := seen.setdefault(trial.state.trial_id, trial.folder.name)) != trial.folder.name:

@@ -86,9 +86,8 @@ class Experiment:
             for problem in trial.contents.damage
         ]
         for trial, one in sweep.checked():
-            if problem := one.damage or (
-                None if one.resumable else f"it may be incomplete: {one.doubt or one.protected}"
-            ):
+            doubt = one.doubt or (None if one.resumable else one.protected)
+            if problem := one.damage or (doubt and f"it may be incomplete: {doubt}"):
                 problems.append(Problem(trial.state.trial_id, one.step, (trial.folder / one.name).path, problem))
         return problems
 

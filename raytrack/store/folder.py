@@ -46,8 +46,13 @@ class Folder:
         return sorted(entry.base_name for entry in self.entries() if entry.type == FileType.Directory)
 
     def relative(self, entry: FileInfo) -> str:
-        """A filesystem may list a path with a root before it, or without its ``./``."""
-        return str(entry.path.partition(posixpath.normpath(self.path).strip("/") + "/")[2])
+        """A filesystem may list a path as it was given, or normalised and with a root before it."""
+        if entry.path.startswith(f"{self.path}/"):
+            return str(entry.path.removeprefix(self.path).lstrip("/"))
+        own = "/".join(part for part in posixpath.normpath(self.path).split("/") if part not in ("", ".."))
+        if name := f"/{posixpath.normpath(entry.path)}".partition(f"/{own}/")[2]:
+            return name
+        raise OSError(f"the filesystem lists {entry.path} as a file of {self.path}")
 
     def sizes(self) -> dict[str, int]:
         """The size of every file below this folder, by relative path."""

@@ -38,7 +38,7 @@ def reconcile(
     engine.add(key, state, retention, identity, contents.compacted)
 
     newest_is_gone = state.latest is not None and state.latest.name not in present
-    # A crash leaves one unrecorded folder, the next. A later one, or one that Ray knows, means that writes were failing.
+    # A crash leaves one unrecorded folder, the next. A later one, or one that Ray knows, means that writes failed.
     later = any(1 < index_of(name) - state.last_index <= _LONGEST_GAP for name in present)
     fell_behind = later or (state.next_name in present and state.next_name in in_snapshot)
     adopted = []

@@ -29,19 +29,23 @@ def objectives_in(session: SessionBegan) -> Objectives:
     return Objectives(checkpoints, (session.metric, session.mode), scheduler)
 
 
+def finalists_journal(experiment: Folder) -> Journal:
+    return Journal(experiment / SWEEP / FINALISTS)
+
+
 def finalists(experiment: Folder) -> list[list[Revalidated]]:
     """Each round of ``revalidate``, oldest first, with its winner first."""
     rounds: dict[int, list[Revalidated]] = {}
-    for event in Journal(experiment / SWEEP / FINALISTS).read().events:
+    for event in finalists_journal(experiment).read().events:
         if isinstance(event, Revalidated):
             rounds.setdefault(event.round, []).append(event)
     return list(rounds.values())
 
 
-def winners(rounds: list[list[Revalidated]], trials: Mapping[str, TrialState]) -> dict[Place, Revalidated]:
+def winners(rounds: list[list[Revalidated]], trials: Mapping[str, TrialState]) -> dict[Revalidated, Place]:
     """The winner of the newest round on each metric."""
     return {
-        (key, name): winner
+        winner: (key, name)
         for winner in {(one.metric, one.mode): one for one, *_ in rounds}.values()
         for key, trial in trials.items()
         if trial.trial_id == winner.trial_id

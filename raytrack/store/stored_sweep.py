@@ -64,13 +64,13 @@ class StoredSweep:
         return settings.finalists(self.folder)
 
     @cached_property
-    def winners(self) -> dict[Place, Revalidated]:
+    def winners(self) -> dict[Revalidated, Place]:
         return settings.winners(self.finalists, {trial.folder.name: trial.state for trial in self.trials})
 
     @cached_property
     def pins(self) -> Pins:
         cloned = clone_sources([trial.state for trial in self.trials])
-        return Pins(self.session.evaluators, self.winners, lambda: cloned)
+        return Pins(self.session.evaluators, set(self.winners.values()), lambda: cloned)
 
     def committed(self) -> list[Held]:
         """Every checkpoint that the journals hold, by trial and oldest first, whatever has become of its files."""
@@ -93,13 +93,18 @@ class StoredSweep:
 
     def best(self, objective: Objective) -> TrackedCheckpoint:
         """The winner of ``revalidate`` if there is one, unless the best score was saved after that was chosen."""
-        first = next(self._ranked(objective))
+        best = next(self._ranked(objective))
+        places = [
+            place
+            for won, place in self.winners.items()
+            if (won.metric, won.mode) == (objective.metric, objective.mode) and best[1].time <= won.time
+        ]
         for trial, checkpoint in self.committed():
-            won = self.winners.get((trial.folder.name, checkpoint.name))
-            same = won and (won.metric, won.mode) == (objective.metric, objective.mode)
-            if won and same and first[1].time <= won.time and trial.is_whole(checkpoint):
-                return _tracked((trial, checkpoint))
-        return _tracked(first)
+            if (trial.folder.name, checkpoint.name) in places and trial.is_whole(checkpoint):
+                best = trial, checkpoint
+        if best[1].doubt:
+            logger.warning(f"The best checkpoint, {_tracked(best).path}, may be incomplete: {best[1].doubt}.")
+        return _tracked(best)
 
     def history(
         self,

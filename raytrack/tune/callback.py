@@ -29,7 +29,8 @@ class TrackingCallback(Callback):
         keep_overall: Keep the best this many checkpoints of the whole sweep, and each unfinished trial's
             resume point. It replaces ``num_to_keep``.
         evaluators: Functions, or ``Evaluator`` objects, that score each checkpoint while training goes on.
-        grace_seconds: After a SIGTERM or SIGUSR1, the driver lets trials save, and ends within this time.
+        grace_seconds: After a SIGTERM or SIGUSR1, the driver lets trials save, and ends within this time. Saves
+            in flight get as long when the sweep is halted.
     """
 
     _tracker: Tracker

@@ -18,8 +18,7 @@ from raytrack.passk.grouping import group
 from raytrack.policy.finalists import play_off
 from raytrack.store.checkpoint import TrackedCheckpoint
 from raytrack.store.experiment import open_sweep
-from raytrack.store.journal import Journal
-from raytrack.store.location import FINALISTS, SWEEP
+from raytrack.store.settings import finalists_journal
 from raytrack.tune import tasks
 
 
@@ -93,7 +92,7 @@ def revalidate(
         return [passes for _, passes in results]
 
     standings = play_off(len(entrants), draw, k, rollouts)
-    journal = Journal(sweep.folder / SWEEP / FINALISTS)
+    journal = finalists_journal(sweep.folder)
     journal.read()
     events = []
     for standing in standings:

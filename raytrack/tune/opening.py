@@ -9,12 +9,12 @@ from raytrack._ray.run import TuneRun
 from raytrack._ray.settings import Settings
 from raytrack._ray.snapshot import Snapshot
 from raytrack.engine.events import SessionBegan
-from raytrack.policy.objective import Objective
+from raytrack.policy.objective import Objective, Objectives
 from raytrack.policy.retention import Retention
 from raytrack.store import snapshots
 from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL, SWEEP
-from raytrack.store.settings import retention_fields
+from raytrack.store.settings import objectives_in, retention_fields
 from raytrack.tune.scheduler import PassKScheduler
 
 
@@ -23,6 +23,7 @@ class Opening:
     journal: Journal
     snapshot: Snapshot
     settings: Settings
+    objectives: Objectives
     retention: Retention
     replaced: list[str]
     ran_without_us: bool
@@ -45,9 +46,10 @@ def open_session(run: TuneRun, keep_overall: int | None, evaluators: list[str]) 
         current = {trial.relative_logdir for trial in run.trials.values()}
         replaced = sorted({*snapshot.listed, *(previous.replaced if previous else ())} - current)
 
-    retention = _retention(run, keep_overall)
+    objectives = _objectives(run, previous)
+    retention = _retention(run, objectives, keep_overall)
     described = run.scheduler.describe() if isinstance(run.scheduler, PassKScheduler) else {}
-    metric, mode = run.objectives.sweep
+    metric, mode = objectives.sweep
     session = SessionBegan(
         time=time.time(),
         retention=retention_fields(retention),
@@ -64,12 +66,20 @@ def open_session(run: TuneRun, keep_overall: int | None, evaluators: list[str]) 
         replaced=replaced,
     )
     journal.append([session])
-    return Opening(journal, snapshot, settings, retention, replaced, ran_without_us)
+    return Opening(journal, snapshot, settings, objectives, retention, replaced, ran_without_us)
 
 
-def _retention(run: TuneRun, keep_overall: int | None) -> Retention:
-    objectives, limit = run.objectives, run.checkpoint_config.num_to_keep
-    metric = objectives.checkpoints[0]
+def _objectives(run: TuneRun, previous: SessionBegan | None) -> Objectives:
+    if previous is None or run.settings_are_complete:
+        return run.objectives
+    objectives = run.objectives.resuming(objectives_in(previous))
+    if (metric := run.objectives.checkpoints[0]) and objectives.checkpoints != run.objectives.checkpoints:
+        logger.warning(f"The lowest {metric!r} stays the best. To change that, give metric={metric!r}, mode='max'.")
+    return objectives
+
+
+def _retention(run: TuneRun, objectives: Objectives, keep_overall: int | None) -> Retention:
+    metric, limit = objectives.checkpoints[0], run.checkpoint_config.num_to_keep
     if keep_overall is not None:
         if metric is None and None in objectives.sweep:
             raise ValueError("keep_overall needs a checkpoint_score_attribute, or the sweep's metric and mode")

@@ -1,5 +1,6 @@
 """Bring a trial from Ray's stale snapshot up to its journal."""
 
+from collections.abc import Container
 from typing import Any
 
 from ray.tune.experiment import Trial
@@ -8,7 +9,8 @@ from raytrack._log import logger
 from raytrack._ray import trials
 from raytrack._ray.run import TuneRun
 from raytrack.engine.rows import Row, step_of
-from raytrack.engine.trial import TrialState
+from raytrack.engine.trial import Checkpoint, TrialState
+from raytrack.policy.retention import Retention
 from raytrack.store import plain_ray
 
 
@@ -45,6 +47,22 @@ def fill_results(trial: Trial, state: TrialState, rows: list[Row]) -> None:
     elif trial.status == Trial.TERMINATED and len(plain_ray.read_results(folder)) == len(rows):
         return
     trials.rewrite_results(trial, rows)
+
+
+def say_what_goes(
+    retention: Retention, kept: list[Checkpoint], evicted: list[Checkpoint], unreported: Container[object]
+) -> None:
+    limit = f"{'keep_overall' if retention.overall else 'num_to_keep'}={retention.limit}"
+    if evicted:
+        size = sum(sum((one.files or {}).values()) for one in evicted)
+        logger.warning(
+            f"With {limit}, this resume deletes {len(evicted)} of the {len(kept)} checkpoints ({size / 1e6:,.1f} MB)."
+        )
+    elif kept and retention.limit and (metric := retention.objective.metric) in unreported:
+        logger.warning(
+            f"None of the {len(kept)} checkpoints so far has a {metric!r}. Once that is reported they rank last, and "
+            f"with {limit} all of them can be deleted."
+        )
 
 
 def _as_journalled(current: Any, journalled: Any) -> Any:

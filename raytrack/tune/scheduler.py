@@ -212,11 +212,13 @@ class PassKScheduler(FIFOScheduler):
         if not self._stopping and self._winner is None:
             return
         for trial in list(tune_controller.get_live_trials()):
-            if trial.is_finished() or trial.is_saving or (self._run and self._run.saves_in_flight(trial)):
+            if trial.is_finished():
                 continue
             if self._winner not in (None, trial.trial_id) and trial.trial_id not in self._stopping:
                 won = Decision("stop", "experiment", f"trial {self._winner} reached the target")
                 self._decide(trial, won, trial.run_metadata.last_result)
+            if trial.is_saving or (self._run and self._run.saves_in_flight(trial)):
+                continue
             if trial.trial_id in self._stopping and (self._winner is not None or trial.status != Trial.RUNNING):
                 tune_controller.stop_trial(trial)
 

@@ -57,8 +57,9 @@ class Tracker:
         self._writer = Writer(run.folder, self._engine, lease)
         self._opening = open_session(run, keep_overall, names)
         self._advice = ScoreAdvice(self._opening.retention.objective)
-        self._background = BackgroundSaves(run, self._engine)
+        self._background = BackgroundSaves(run, self._engine, grace_seconds)
         run.tracker, run.on_trial_add, run.saves_in_flight = self, self._add, self._background.in_flight
+        run.before_halt = self._background.wait
         run.names.more_may_come = bool(evaluators)
         run.subscribe(self._heard)
         self._restore()
@@ -131,7 +132,7 @@ class Tracker:
 
     def completed(self, trial: Trial) -> None:
         """Stored at once, so that no snapshot can call the trial finished before the journal does."""
-        self._background.collect(trial)
+        self._background.wait(trial)
         self._engine.set_state(key_of(trial), "finished", time.time())
         self._changed.add(key_of(trial))
         self._flush(key_of(trial))
@@ -195,7 +196,7 @@ class Tracker:
                 and self._store_sweep()
                 and self._attempt_for_sweep("mark the sweep as finished", self._mark_finished)
             ):
-                write = partial(overview.write, self._run.folder, self._run.objectives.metrics)
+                write = partial(overview.write, self._run.folder, self._opening.objectives.metrics)
                 self._attempt_for_sweep("write the overview", write)
                 return
         logger.error(f"Storage still fails, so the last reports may be missing from {self._run.folder.path}.")
@@ -214,15 +215,9 @@ class Tracker:
         if run.trials:
             run.search.catch_up()
             states = {key: engine[key] for key in (*self._trials, *opening.replaced)}
-            self._winners.update(settings.winners(settings.finalists(run.folder), states))
-        kept = sum(len(engine[key].checkpoints) for key in (*self._trials, *opening.replaced))
-        if evicted := engine.begin_evicting():
-            size = sum(sum((one.files or {}).values()) for one in evicted)
-            limit = "keep_overall" if opening.retention.overall else "num_to_keep"
-            logger.warning(
-                f"With {limit}={opening.retention.limit}, this resume deletes {len(evicted)} of the {kept} checkpoints "
-                f"({size / 1e6:,.1f} MB)."
-            )
+            self._winners.update(settings.winners(settings.finalists(run.folder), states).values())
+        kept = [one for key in (*self._trials, *opening.replaced) for one in engine[key].checkpoints.values()]
+        resuming.say_what_goes(opening.retention, kept, engine.begin_evicting(), run.names.missing)
         for key in engine.busy:
             self._flush(key)
         for trial in run.trials.values():
@@ -314,6 +309,8 @@ class Tracker:
             trials.manager_of(trial).resume_from_own()
         if key in self._attempts:
             engine.attempt_ended(key)
+            if trial.status in (Trial.PENDING, Trial.ERROR):
+                engine.attempt_failed(key)
         self._attempts.discard(key)
         self._changed.discard(key)
         self._prepare_next_attempt(trial)

@@ -175,6 +175,18 @@ def test_prune_names_a_trial_that_is_there_twice(root, twin):
     assert steps_on_disk(root / "t_a") == [1, 2, 3]
 
 
+def test_a_checkpoint_wins_on_two_metrics_and_prune_refuses_once_that_record_is_damaged(root):
+    rounds = [
+        Revalidated(number, metric, "t_a", 1, time.time(), 1, 0.8, 0.7, 0.9, 64, False)
+        for number, metric in enumerate(["val/pass_k", "other"])
+    ]
+    Journal(local(root / "raytrack/finalists")).append(rounds)
+    assert run("best", root, "--json")["step"] == 1
+    next(root.glob("raytrack/finalists/*")).write_bytes(bytes(99))
+    assert "winner of revalidate is unknown" in run("prune", root, "--keep", 1, "--delete", code=1)
+    assert steps_on_disk(root / "t_a") == [1, 2, 3]
+
+
 def test_prune_is_refused_while_another_holds_the_lease(root):
     with Lease(local(root), "raytrack prune"):
         assert f"raytrack prune (process {os.getpid()}" in run("prune", root, "--keep", 1, "--delete", code=1)

@@ -169,7 +169,7 @@ class World:
         self.now = 4e9  # Ahead of the real clock, which dates adopted folders.
         self.files, self.moves, self.outage = {}, 0, False
         self.audit = Audit(self.files, self.trials, keep, overall)
-        rates = {"crash": 0.02, "failure": 0.08, "drop": 0.3, "death": 0.1, "outage": 0.1, "rival": 0.1, "rot": 0.4}
+        rates = {"crash": 0.02, "failure": 0.08, "drop": 0.3, "death": 0.1, "outage": 0.1, "rival": 0.2, "rot": 0.4}
         self.rates = {name: rate * rng.choice([0, 0.3, 1]) for name, rate in rates.items()}
         self.drivers, self.holder, self.stalled = [], None, None
         self.dropped, self.seen = set(), Counter()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from ray import tune
 from ray.train import ScalingConfig
-from ray.tune.schedulers import PopulationBasedTraining
+from ray.tune.schedulers import FIFOScheduler, PopulationBasedTraining
 
 import raytrack
 from raytrack import PassKHalvingScheduler, PassKScheduler, TrackingCallback, session
@@ -79,7 +79,7 @@ def test_two_saves_overlap_a_third_waits_and_each_keeps_its_own_report(tmp_path)
     assert waits == [1, 1, None, None, 1]
 
 
-@pytest.mark.parametrize("end", ["stop", "stop_all", "error"])
+@pytest.mark.parametrize("end", ["stop", "stop_all", "error", "stop_trial"])
 def test_a_save_in_flight_is_kept_however_the_attempt_ends(tmp_path, end):
     class StopAll(tune.Stopper):
         def __call__(self, trial_id, result):
@@ -88,15 +88,38 @@ def test_a_save_in_flight_is_kept_however_the_attempt_ends(tmp_path, end):
         def stop_all(self):
             return (tmp_path / "open").exists()
 
+    class StopFromOutside(FIFOScheduler):
+        def choose_trial_to_run(self, controller):
+            if (tmp_path / "open").exists():
+                controller.stop_trial(controller.get_trials()[0])
+            return super().choose_trial_to_run(controller)
+
     def fail(step):
         if end == "error" and step == 2:
             raise RuntimeError("out of memory")
 
     train = counting([[0.1, 0.9, *[0.1] * 50]], tmp_path / "log", lambda step: step == 1, fail)
-    options = {"stop": {"scheduler": PassKScheduler(target=0.9)}, "stop_all": {"stop": StopAll()}}.get(end, {})
+    schedulers = {"stop": PassKScheduler(target=0.9), "stop_trial": StopFromOutside()}
+    options = {"scheduler": schedulers.get(end), "stop": StopAll() if end == "stop_all" else None}
     callbacks = [TrackingCallback(), Mark(tmp_path / "open", 2)]
     analysis = sweep(train, "runs", 1, callbacks, raise_on_failed_trial=False, **options, **opens_at(tmp_path, "open"))
     assert kept(analysis) == [(1, 0.1)] and last_steps(analysis)[0] <= 3
+
+
+def test_a_sweep_that_halts_waits_for_a_stuck_save_only_for_the_grace_period(tmp_path, said):
+    class Open(tune.Callback):
+        def on_step_end(self, **info):
+            if said("ended before checkpoint_000000"):
+                (tmp_path / "open").touch()
+
+    class StopAll(tune.stopper.NoopStopper):
+        def stop_all(self):
+            return (tmp_path / "reported").exists()
+
+    train = counting([[0.1] * 50], tmp_path / "log", lambda step: step == 1)
+    callbacks = [TrackingCallback(grace_seconds=0.2), Mark(tmp_path / "reported", 2), Open()]
+    analysis = sweep(train, "runs", 1, callbacks, stop=StopAll(), **opens_at(tmp_path, "open"))
+    assert kept(analysis) == [] and (tmp_path / "open").exists()
 
 
 def test_a_save_that_fails_is_said_and_evicts_nothing(tmp_path, said):

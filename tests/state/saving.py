@@ -1,6 +1,7 @@
 """What the tests of saving share: a small training run, and storage that fails."""
 
 import io
+from pathlib import Path
 
 import pyarrow as pa
 import torch
@@ -72,6 +73,7 @@ def failing(at, file):
 
     def reach(operation, path):
         if operation == at and file in path.rpartition("/")[2]:
+            Path(path).unlink(missing_ok=True)  # A bucket keeps nothing of an upload that failed.
             raise OSError("the bucket is gone")
 
     class File(io.FileIO):

@@ -1,4 +1,5 @@
 import pytest
+from pyarrow.fs import FSSpecHandler, PyFileSystem
 
 import raytrack
 from raytrack.store import uploads
@@ -19,15 +20,41 @@ def test_a_folder_that_lacks_files_is_not_listed_and_evicts_nothing(tmp_path, sa
     loop = Loop(local(tmp_path / "t"), ONE).start().scores(0.5).report({"score": 0.9}, files=files, manifest=manifest)
     assert listed(tmp_path) == [1] and loop.state.latest.step == 1
     assert len(said("checkpoint_000001", "step 2")) == 1
-    # Without a manifest it may be all that the loop meant to save.
-    assert (tmp_path / "t/checkpoint_000001").exists() == bool(files and not manifest)
+    assert (tmp_path / "t/checkpoint_000001").exists() == bool(files)
 
 
-def test_a_loop_that_saves_less_on_purpose_is_believed_and_its_last_full_checkpoint_stays(tmp_path):
+def test_a_loop_that_saves_less_on_purpose_is_believed_and_its_last_full_checkpoint_stays(tmp_path, said):
     loop = Loop(local(tmp_path / "t"), ONE).start().scores(0.1)
     for score in (0.2, 0.3, 0.4, 0.5):
         loop.report({"score": score}, files=["weights"])
     assert (listed(tmp_path), steps_on_disk(tmp_path / "t")) == ([1, 5], [1, 2, 5])
+    assert [one.step for one in raytrack.load(tmp_path).verify()] == [2, 5] and len(said("may be incomplete")) == 2
+    assert raytrack.load(tmp_path).best("score").step == 5 and said("The best checkpoint", "lacks optimizer")
+    loop.start().engine.attempt_failed("t")
+    assert loop.start().step == 1
+
+
+def test_a_trials_partial_first_checkpoint_displaces_no_other_trials(tmp_path, said):
+    first = Loop(local(tmp_path / "a"), by("score", overall=1)).start().scores(0.5)
+    first.finish()
+    second = Loop(local(tmp_path / "b"), by("score", overall=1), first.driver).start()
+    second.report({"score": 0.9}, files=["weights"])
+    assert steps_on_disk(tmp_path / "a") == [1] and said("lacks optimizer", "another trial")
+    second.scores(0.6)
+    assert steps_on_disk(tmp_path / "a") == []
+
+
+@pytest.mark.parametrize("spelling", ["{}/up/../runs", "{}//runs", "{}/./runs", "up/../runs", "../{name}/runs"])
+@pytest.mark.parametrize("through_fsspec", [False, True])
+def test_a_path_is_the_same_however_it_is_spelt(tmp_path, monkeypatch, spelling, through_fsspec):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "up").mkdir()
+    (tmp_path / "runs/deep").mkdir(parents=True)
+    (tmp_path / "runs/deep/weights").write_text("abc")
+    folder = local(spelling.format(tmp_path, name=tmp_path.name))
+    if through_fsspec:
+        folder = Folder(PyFileSystem(FSSpecHandler(pytest.importorskip("fsspec").filesystem("file"))), folder.path)
+    assert folder.sizes() == {"deep/weights": 3}
 
 
 def test_files_named_for_their_step_are_no_cause_for_doubt(tmp_path, said):

@@ -22,6 +22,9 @@ def test_a_plain_torch_trainer_reports_the_same_names_as_no_ray(tmp_path, cluste
             if dist.is_initialized():
                 dist.all_reduce(torch.ones(1))
         sent = report(7, {"loss": torch.tensor(0.5)}, save=rank == 0, timer=timer)
+        if dist.is_initialized():
+            with pytest.raises(ValueError, match="only copy could be lost"):
+                report(8, {}, move=True)
         if rank == 0:
             note(tmp_path / "sent", sent, session.get_checkpoint() and resumed_step())
 

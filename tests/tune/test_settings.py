@@ -28,6 +28,21 @@ def test_a_smaller_budget_says_how_many_go_and_omitted_settings_stay(tmp_path, s
     assert said("keep_overall=3", "deletes 11 of the 14")
 
 
+@pytest.mark.parametrize("again", [None, keeping(1, "loss")])
+def test_a_resume_that_leaves_out_the_mode_still_keeps_the_lowest(tmp_path, again):
+    train = scripted([[{"loss": loss} for loss in (0.1, 0.5, 0.9, 0.8)]], fail_at=3, log=tmp_path / "log")
+    sweep(train, tmp_path, metric="loss", mode="min", checkpoint_config=keeping(1, "loss"), **FAILS)
+    analysis = sweep(train, tmp_path, checkpoint_config=again, resume="AUTO+ERRORED")
+    assert on_disk(analysis.trials[0]) == [1, 4] and raytrack.load(analysis).best("loss").step == 1
+
+
+def test_a_resume_onto_a_new_score_says_that_the_old_checkpoints_can_go(tmp_path, said):
+    train = scripted([[*vals(2, 1), {"new": 1}]], fail_at=3, log=tmp_path / "log")
+    sweep(train, tmp_path, checkpoint_config=keeping(1), **FAILS)
+    sweep(train, tmp_path, checkpoint_config=keeping(1, "new"), resume="AUTO+ERRORED")
+    assert said("None of the 2 checkpoints", "'new'", "can be deleted")
+
+
 def test_what_cannot_change_is_named_and_more_samples_are_run(tmp_path, said):
     def run(grid=(0,), **options):
         config = {"i": tune.grid_search(list(grid)), "note": options.pop("note", "old")}
@@ -71,12 +86,13 @@ def test_trials_that_a_stopper_halted_go_on_only_when_it_changes(tmp_path):
 
 
 def test_one_call_starts_a_sweep_or_resumes_it(tmp_path):
-    def fit(name="sweep"):
+    def fit(name="sweep", keep=None):
         train = scripted([vals(1, 2, 3)], fail_at=3, log=tmp_path / "log")
-        run = tune.RunConfig(name, str(tmp_path), verbose=0)
+        run = tune.RunConfig(name, str(tmp_path), checkpoint_config=keeping(keep, None), verbose=0)
         return raytrack.fit_or_resume(tune.Tuner(train, param_space={"i": 0}, run_config=run))
 
-    assert [len(fit().errors) for _ in range(3)] == [1, 0, 0]
+    assert [len(fit(keep=keep).errors) for keep in (1, None, None)] == [1, 0, 0]
+    assert len(list(tmp_path.glob("sweep/*/checkpoint_*"))) == 2
     assert notes(tmp_path / "log") == [[0, 1], [0, 2], [0, 3]]
     with pytest.raises(ValueError, match="Give RunConfig a name"):
         fit(None)
