@@ -18,7 +18,7 @@ import numpy as np
 
 from raytrack.metrics.later import is_tensor, now_or_later
 from raytrack.metrics.plain import to_numpy
-from raytrack.passk.grouping import flags, numbers, per_rollout
+from raytrack.passk.grouping import per_rollout, refuse_repeated_rows, rewards_and_passes
 from raytrack.passk.scoring import score_rollouts
 
 __all__ = ["max", "mean", "min", "rollouts", "sum"]
@@ -79,28 +79,14 @@ def _mean_share(value: Any, weight: Any) -> _Share:
 
 
 def _rollouts_share(rewards: Any, passed: Any, prompt_ids: Any, rollout_ids: Any, datasets: Any, k: Any) -> _Share:
-    rewards, masked = _unmasked(rewards)
-    values, sizes = numbers("rewards", rewards)
-    columns = {"rewards": values}
-    if passed is not None:
-        passed, unjudged = _unmasked(passed)
-        columns["passed"] = flags(passed, values.size, sizes)
-        masked = masked | unjudged
+    columns, sizes, masked = rewards_and_passes(rewards, passed)
+    total = columns["rewards"].size
+    if rollout_ids is None:
+        refuse_repeated_rows(prompt_ids, datasets, total, sizes)
     for name, labels in (("prompt_ids", prompt_ids), ("rollout_ids", rollout_ids), ("datasets", datasets)):
         if labels is not None:
-            columns[name] = per_rollout(name, labels, values.size, sizes)
-    if np.any(masked):
-        columns = {name: column[~masked] for name, column in columns.items()}
-    return _Share("rollouts", columns, (k, list(columns)))
-
-
-def _unmasked(given: Any) -> tuple[Any, Any]:
-    """``given`` with zeros under its masks, and a flat array of which were masked; False if it has no mask."""
-    if np.ma.isMaskedArray(given):
-        return given.filled(0), np.ma.getmaskarray(given).ravel()
-    if isinstance(given, list | tuple) and any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, given))):
-        return [np.ma.filled(row, 0) for row in given], np.hstack([np.ma.getmaskarray(row) for row in given])
-    return given, False
+            columns[name] = per_rollout(name, labels, total, sizes)
+    return _Share("rollouts", {name: column[~masked] for name, column in columns.items()}, (k, list(columns)))
 
 
 def _single(value: Any) -> Any:
@@ -143,6 +129,8 @@ def combine(values: list[Any], name: str = "") -> Any:
 def _reduced(share: _Share, parts: list[Any]) -> Any:
     if share.how == "rollouts":
         filled = [part for part in parts if part["rewards"].size] or parts
+        if "rollout_ids" in parts[0]:
+            filled = _without_padding(filled)
         columns: dict[str, Any] = {name: _joined([part[name] for part in filled]) for name in parts[0]}
         return score_rollouts(k=share.options[0], **columns)
     parts = [part for part in parts if part is not None]
@@ -152,6 +140,19 @@ def _reduced(share: _Share, parts: list[Any]) -> Any:
         total = builtins.sum(weight for _, weight in parts)
         return builtins.sum(value * weight for value, weight in parts if weight) / total if total else math.nan
     return getattr(np, share.how)(parts).item()
+
+
+def _without_padding(parts: list[dict[str, np.ndarray]]) -> list[dict[str, np.ndarray]]:
+    """A sampler evens out the ranks with another rank's prompts. Those are rolled out anew, so their rewards differ."""
+    seen: set[tuple[Any, ...]] = set()
+    kept = []
+    for part in parts:
+        columns = (part[name].tolist() for name in ("datasets", "prompt_ids", "rollout_ids") if name in part)
+        ids = list(zip(*columns, strict=True))
+        fresh = np.array([one not in seen for one in ids], bool)
+        seen.update(ids)
+        kept.append({name: column[fresh] for name, column in part.items()})
+    return kept
 
 
 def _joined(columns: list[np.ndarray]) -> np.ndarray:

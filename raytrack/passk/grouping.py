@@ -30,12 +30,15 @@ class Prompts:
 def group(
     rewards: Any, prompt_ids: Any, rollouts_per_prompt: int | None, passed: Any, rollout_ids: Any, datasets: Any
 ) -> Prompts:
-    values, sizes = numbers("rewards", rewards)
-    if not values.size:
+    columns, sizes, masked = rewards_and_passes(rewards, passed)
+    values = columns["rewards"]
+    if masked.all():
         raise ValueError("there are no rewards to score")
-    passes = _all_or_nothing(values) if passed is None else flags(passed, values.size, sizes)
+    passes = _all_or_nothing(values, masked) if passed is None else columns["passed"]
     if rollouts_per_prompt is not None:
         whole_number("rollouts_per_prompt", rollouts_per_prompt)
+    elif prompt_ids is not None and rollout_ids is None:
+        refuse_repeated_rows(prompt_ids, datasets, values.size, sizes)
     if sizes is None and (prompt_ids is None or len(prompt_ids) * (rollouts_per_prompt or 0) == values.size):
         sizes = _blocks(values.size, rollouts_per_prompt)
 
@@ -51,27 +54,77 @@ def group(
     pairs, prompt = np.unique(dataset * len(ids) + label, return_inverse=True)
     if prompt_ids is None and len(pairs) > len(ids):
         raise ValueError("datasets changes within one prompt's rollouts; give prompt_ids to tell them apart")
+    kept = np.arange(values.size)
     if rollout_ids is not None:
         rollout, distinct = codes("rollout_ids", rollout_ids)
-        first = np.unique(prompt * len(distinct) + rollout, return_index=True)[1]
-        prompt, values, passes = prompt[first], values[first], passes[first]
-
+        order = np.argsort(masked, kind="stable")
+        _, first, twin = np.unique((prompt * len(distinct) + rollout)[order], return_index=True, return_inverse=True)
+        kept = order[first]
+        differs = ((values[order] != values[kept][twin]) | (passes[order] != passes[kept][twin])) & ~masked[order]
+        if differs.any():
+            at = order[differs.argmax()]
+            raise ValueError(
+                f"rollout {distinct[rollout[at]]!r} of prompt {ids[label[at]]!r} comes twice, with different rewards, "
+                "so it is not padding. Give different prompts different prompt_ids, and each rollout an id of its own."
+            )
+    drawn = np.bincount(prompt[kept])
+    kept = kept[~masked[kept]]
+    prompt, values, passes = prompt[kept], values[kept], passes[kept]
+    present = np.flatnonzero(np.bincount(prompt))
     prompts = Prompts(
-        n=np.bincount(prompt),
-        c=np.bincount(prompt, passes).astype(np.int64),
-        reward=np.bincount(prompt, values),
-        squared_reward=np.bincount(prompt, values**2),
-        dataset=pairs // len(ids),
-        label=pairs % len(ids),
+        n=np.bincount(prompt)[present],
+        c=np.bincount(prompt, passes).astype(np.int64)[present],
+        reward=np.bincount(prompt, values)[present],
+        squared_reward=np.bincount(prompt, values**2)[present],
+        dataset=pairs[present] // len(ids),
+        label=pairs[present] % len(ids),
         dataset_names=dataset_names,
         ids=ids,
     )
-    if rollouts_per_prompt is not None and (odd := prompts.n != rollouts_per_prompt).any():
+    if rollouts_per_prompt is not None and (odd := drawn[present] != rollouts_per_prompt).any():
         at = int(odd.argmax())
         raise ValueError(
-            f"{prompts.describe(at)} has {prompts.n[at]} rollouts, but rollouts_per_prompt={rollouts_per_prompt}"
+            f"{prompts.describe(at)} has {drawn[present][at]} rollouts, but rollouts_per_prompt={rollouts_per_prompt}"
         )
     return prompts
+
+
+def rewards_and_passes(rewards: Any, passed: Any) -> tuple[dict[str, np.ndarray], np.ndarray | None, np.ndarray]:
+    """Flat ``rewards`` and, if given, ``passed``; the lengths of their rows; and which are masked in either."""
+    rewards, masked = _unmasked(rewards)
+    values, sizes = numbers("rewards", rewards)
+    columns = {"rewards": values}
+    if passed is not None:
+        passed, unjudged = _unmasked(passed)
+        columns["passed"] = _flags(passed, values.size, sizes)
+        masked = masked | unjudged
+    return columns, sizes, np.broadcast_to(masked, values.shape)
+
+
+def refuse_repeated_rows(prompt_ids: Any, datasets: Any, total: int, sizes: np.ndarray | None) -> None:
+    """Two rows with one id may be rollouts with a reward for each token, or two prompts with one text."""
+    if sizes is None or len(sizes) == total:
+        return
+    starts = sizes.cumsum() - sizes
+    label, ids = _codes(per_rollout("prompt_ids", prompt_ids, total, sizes)[starts])
+    dataset = 0 if datasets is None else _codes(per_rollout("datasets", datasets, total, sizes)[starts])[0]
+    pairs, counts = np.unique(dataset * len(ids) + label, return_counts=True)
+    if counts.max() > 1:
+        raise ValueError(
+            f"a row of rewards holds one prompt's rollouts, and {counts.max()} rows have the prompt id "
+            f"{ids[pairs[counts.argmax()] % len(ids)]!r:.80}. If a row is one rollout's tokens, pass rewards.sum(-1). "
+            "If the rows are different prompts, give them different ids. If they are all rollouts of that prompt, pass "
+            "them flat, with an id for each."
+        )
+
+
+def _unmasked(given: Any) -> tuple[Any, Any]:
+    """``given`` with zeros under its masks, and a flat array of which were masked; False if it has no mask."""
+    if np.ma.isMaskedArray(given):
+        return given.filled(0), np.ma.getmaskarray(given).ravel()
+    if isinstance(given, list | tuple) and any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, given))):
+        return [np.ma.filled(row, 0) for row in given], np.hstack([np.ma.getmaskarray(row) for row in given])
+    return given, False
 
 
 def numbers(name: str, given: Any) -> tuple[np.ndarray, np.ndarray | None]:
@@ -125,7 +178,7 @@ def per_rollout(name: str, labels: Any, total: int, sizes: np.ndarray | None) ->
     raise ValueError(f"{name} has {array.size} entries for {total} rewards; give one for each reward")
 
 
-def flags(passed: Any, total: int, sizes: np.ndarray | None) -> np.ndarray:
+def _flags(passed: Any, total: int, sizes: np.ndarray | None) -> np.ndarray:
     values, rows = numbers("passed", passed)
     same_rows = rows is None or sizes is None or np.array_equal(rows, sizes)
     if values.size != total or not same_rows or not ((values == 0) | (values == 1)).all():
@@ -159,9 +212,9 @@ def _blocks(total: int, size: int | None) -> np.ndarray:
     return np.full(total // size, size)
 
 
-def _all_or_nothing(rewards: np.ndarray) -> np.ndarray:
+def _all_or_nothing(rewards: np.ndarray, masked: np.ndarray) -> np.ndarray:
     passes = rewards == 1
-    failures = rewards[~passes]
+    failures = rewards[~passes & ~masked]
     if not ((failures == 0).all() or (failures == -1).all()):
         raise ValueError(
             f"rewards such as {np.unique(rewards)[:4].tolist()} are not all-or-nothing; "

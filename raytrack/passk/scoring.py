@@ -25,12 +25,13 @@ def score_rollouts(
     """Score several rollouts of each prompt. Input that cannot be scored is a ``ValueError``.
 
     Args:
-        rewards: A list, array or tensor: flat, or with a row for each prompt.
+        rewards: A list, array or tensor: flat, or with a row for each prompt. Masked ones are left out.
         prompt_ids: Which prompt each rollout answers, in any order.
         rollouts_per_prompt: The size of the contiguous groups, where there are no ids.
         k: One or several. Defaults to the size of the smallest group.
         passed: Which rollouts count. Needed unless rewards are booleans, 0 and 1, or -1 and 1.
-        rollout_ids: A repeated pair of prompt id and rollout id counts once, which removes padding.
+        rollout_ids: A repeated pair of prompt id and rollout id counts once, which removes padding. Its
+            rewards must agree.
         datasets: The dataset of each rollout. Adds the groups ``datasets``, ``pooled`` and ``macro``.
 
     >>> scores = score_rollouts([0, 1, 0, 0, 0, 0, 0, 0], rollouts_per_prompt=4)
@@ -42,7 +43,8 @@ def score_rollouts(
     scores = _scores(prompts, np.ones(len(prompts.n), bool), ks)
     if datasets is not None:
         each = {
-            str(name): _scores(prompts, prompts.dataset == code, ks) for code, name in enumerate(prompts.dataset_names)
+            str(prompts.dataset_names[code]): _scores(prompts, prompts.dataset == code, ks)
+            for code in np.unique(prompts.dataset)
         }
         means = ["accuracy", "pass_k", *(f"pass@{k}" for k in ks)]
         scores["pooled"] = {name: scores[name] for name in means}

@@ -118,3 +118,32 @@ def test_the_standard_error_is_that_of_the_rollouts_and_errs_high(n, most):
     draws = [score_rollouts(rng.random((200, n)) < chances, k=4) for _ in range(200)]
     for name in ("pass_k", "accuracy"):
         assert 0.87 < np.mean([d[f"{name}_se"] for d in draws]) / np.std([d[name] for d in draws]) < most
+
+
+@pytest.mark.parametrize(
+    ("rewards", "options", "message"),
+    [
+        ([[0, 0, 1], [0, 0, 0], [0, 0, 1], [0, 0, 1]], {"prompt_ids": list("aabb")}, r"rewards\.sum\(-1\)"),
+        ([[1, 1], [0, 0]], {"prompt_ids": ["q", "q"]}, "different ids"),
+        ([[1, 1], [0, 0]], {"prompt_ids": [["q", "q"], ["q", "q"]]}, "different ids"),
+        ([1, 0, 0], {"prompt_ids": list("aaa"), "rollout_ids": [0, 1, 0]}, "rollout 0 of prompt 'a' comes twice"),
+        ([1, 1, 0, 0], {"prompt_ids": ["q", "q"], "rollouts_per_prompt": 2, "rollout_ids": [0, 1, 0, 1]}, "twice"),
+        (np.ma.masked_all(2), {"prompt_ids": [0, 0]}, "no rewards"),
+    ],
+)
+def test_a_layout_that_could_mean_two_things_is_refused(rewards, options, message):
+    with pytest.raises(ValueError, match=message):
+        score_rollouts(rewards, k=2, **options)
+
+
+def test_masked_rollouts_are_left_out_and_rows_of_other_datasets_may_share_an_id():
+    assert score_rollouts(np.ma.array([0, 0, 1], mask=[0, 0, 1]), prompt_ids=[0, 0, 0], k=2)["pass_k"] == 0
+    rewards = np.ma.array([[1, -1, 7], [1, 1, 1], [-1, -1, -1]], mask=[[0, 0, 1], [1, 1, 1], [0, 0, 0]])
+    scores = score_rollouts(rewards, prompt_ids=list("qqq"), datasets=list("abc"), rollouts_per_prompt=3, k=2)
+    assert (scores["pass_k"], scores["rollouts"], list(scores["datasets"])) == (0.5, 5, ["a", "c"])
+
+
+def test_padding_that_another_rank_rolled_out_anew_is_dropped():
+    ranks = [([[1, 0], [0, 0]], [0, 2]), ([[0, 0], [1, 1]], [1, 0])]
+    scores = combine([reduce.rollouts(rewards, prompt_ids=ids, rollout_ids=[0, 1, 0, 1]) for rewards, ids in ranks])
+    assert (scores["rollouts"], scores["accuracy"]) == (6, 1 / 6)
