@@ -14,6 +14,11 @@ def is_tensor(value: Any) -> bool:
     return hasattr(type(value), "detach") and hasattr(type(value), "numpy")
 
 
+def whole(value: Any) -> Any:
+    """A ``DTensor`` as a plain tensor. Unless it is replicated this is a collective, so every rank must get here."""
+    return value.detach().full_tensor() if hasattr(type(value), "full_tensor") else value
+
+
 def on_gpu(value: Any) -> bool:
     return is_tensor(value) and getattr(value, "is_cuda", False)
 
@@ -61,6 +66,7 @@ def _copied(value: Any, devices: set[int]) -> Any:
     if isinstance(value, list | tuple):
         items = [_copied(item, devices) for item in value]
         return items if isinstance(value, list) else tuple(items)
+    value = whole(value)
     if on_gpu(value):
         devices.add(value.device.index)
         # torch gives this copy pinned memory from its cache, and queues it ahead of any later change to the tensor.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrack.metrics.later import Later, as_it_is, is_tensor, note_device, on_gpu
+from raytrack.metrics.later import Later, as_it_is, is_tensor, note_device, on_gpu, whole
 from raytrack.metrics.limits import Allowance, ReportError
 
 _AS_THEY_ARE = frozenset({float, int, bool, type(None)})
@@ -16,7 +16,7 @@ def to_numpy(value: Any) -> np.ndarray:
     if not is_tensor(value):
         return np.asarray(value)
     note_device(value)
-    value = value.detach().cpu()
+    value = whole(value).detach().cpu()
     # numpy has no bfloat16 or float8.
     return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from raytrack._log import Once
-from raytrack.metrics.later import Later, is_tensor, on_gpu
+from raytrack.metrics.later import Later, is_tensor, on_gpu, whole
 from raytrack.timing.cuda import CudaEvents
 from raytrack.timing.estimator import RuntimeEstimator
 from raytrack.timing.events import DeviceClock, EventSource
@@ -92,6 +92,7 @@ class Timer:
         """Add tokens or samples, to be reported as ``throughput/<name>_per_second``. Never waits for the GPU."""
         if is_tensor(amount) and math.prod(amount.shape) != 1:
             raise ValueError(f"the count of {name!r} must be one number, got a tensor of shape {tuple(amount.shape)}")
+        amount = whole(amount)
         with self._lock:
             if not on_gpu(amount):
                 self._counts[name] = self._counts.get(name, 0.0) + float(amount)

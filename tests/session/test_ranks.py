@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from raytrack import _ranks, reduce, session
+from raytrack import Timer, _ranks, reduce, session
 from raytrack.session import attempt
 from raytrack.session.backlog import send_held_reports
 from tests.timing.fake_gpu import FakeGpu
@@ -41,6 +41,24 @@ def dying(rank):
     return str(raised.value)
 
 
+def distributed(rank):
+    import torch
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
+
+    def spread(values, placement):
+        return DTensor.from_local(torch.tensor(values), mesh, [placement])
+
+    mesh, timer = init_device_mesh("cpu", (2,)), Timer()
+    timer.count("tokens", spread(5.0, Partial()))
+    metrics = {
+        "same": spread(3.0, Replicate()),
+        "part": spread(rank + 1.0, Partial()),
+        "shards": spread([rank], Shard(0)),
+    }
+    sent = session.report(metrics | {"mean": reduce.mean(spread(rank + 1.0, Partial()))})
+    return sent, timer.collect().counts
+
+
 def on_two_ranks(scenario, folder):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"GLOO_SOCKET_IFNAME": loopback}}
@@ -56,6 +74,11 @@ def on_two_ranks(scenario, folder):
 def test_ranks_whose_gpus_lag_differently_merge_the_same_steps(tmp_path):
     expected = [{"step0": step, "step1": step, "sum": 2 * step} for step in range(1, 11)]
     assert on_two_ranks(lagging, tmp_path) == [[[0, 0, 0, 1, 2, 6, 6, 6, 6, 7], expected]] * 2
+
+
+def test_a_dtensor_is_reported_as_its_whole_value(tmp_path):
+    expected = [{"same": 3, "part": 3, "shards": [0, 1], "mean": 3}, {"tokens": 10}]
+    assert on_two_ranks(distributed, tmp_path) == [expected] * 2
 
 
 def test_a_dead_rank_is_not_told_as_one_that_skipped_a_report(tmp_path):
