@@ -254,6 +254,7 @@ class TuneRun:
             return False
         self.controller._set_trial_status(trial, Trial.PENDING)
         self.controller._live_trials.add(trial)
+        self.controller._cached_trial_decisions.pop(trial.trial_id, None)  # The stop, if it came during a save.
         return True
 
     @property

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 def test_the_sweeps_mode_ranks_checkpoints_finalists_and_best(tmp_path, said):
     train = scripted([[{"loss": loss} for loss in (0.1, 0.2, 0.8, 0.9)]])
-    analysis = sweep(train, tmp_path, metric="loss", mode="min", checkpoint_config=keeping(3, "loss"))
+    analysis = sweep(train, tmp_path, metric="loss", mode="min", checkpoint_config=keeping(2, "loss"))
     assert on_disk(analysis.trials[0]) == [1, 2, 4] and said("disagree on 'loss'")
     assert raytrack.load(analysis).best("loss").step == 1
     winner = raytrack.revalidate(analysis, lambda one, n: np.full((9, n), one.step > 1), "loss", k=1, finalists=2)
@@ -74,7 +74,7 @@ def test_bohbs_searcher_gets_the_budget_that_its_scheduler_adds(tmp_path):
             return {}
 
         def on_trial_result(self, trial_id, result):
-            budgets.append(result["hyperband_info"]["budget"])
+            budgets.append(result["hyperband_info"])
 
         def on_trial_complete(self, trial_id, *args, **kwargs):
             pass
@@ -82,16 +82,17 @@ def test_bohbs_searcher_gets_the_budget_that_its_scheduler_adds(tmp_path):
         on_pause = on_unpause = save = on_trial_complete
 
     budgets = []
-    options = {"config": {}, "metric": "val/pass_k", "mode": "max", "stop": {"training_iteration": 3}}
+    options = {"config": {}, "metric": "val/pass_k", "mode": "max"}
     sweep(Counter, tmp_path, scheduler=HyperBandForBOHB(max_t=4, reduction_factor=5), search_alg=Listening(), **options)
-    assert budgets == [4, 4]
+    assert budgets == [{}, {}, {}, {"budget": 4}]
 
 
 def test_patience_inside_resource_changing_scheduler_survives_a_kill(tmp_path):
     def run():
         scheduler = ResourceChangingScheduler(PassKScheduler(patience=3), resources_allocation_function=lambda *_: None)
         callbacks = [TrackingCallback(), KillDriver(tmp_path / "killed", 0, 3)]
-        return sweep(scripted([vals(0.9, *[0.1] * 8)]), tmp_path, 1, callbacks, scheduler=scheduler, resume="AUTO")
+        options = {"scheduler": scheduler, "resume": "AUTO", "reuse_actors": False}
+        return sweep(scripted([vals(0.9, *[0.1] * 8)]), tmp_path, 1, callbacks, **options)
 
     run_until_killed(run)
     analysis = run()
