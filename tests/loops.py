@@ -25,7 +25,7 @@ def resumed_step():
         return int(Path(folder, "weights").read_text())
 
 
-def report(step, metrics, save=True, **options):
+def report(step, /, metrics, save=True, **options):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "weights").write_text(str(step))
         return session.report(metrics, checkpoint=folder if save else None, **options)

@@ -67,7 +67,7 @@ def requeue(controller: Any, trial: Trial) -> None:
 
 
 def drop_idle(controller: Any) -> None:
-    """With ``reuse_actors``, Tune would give the next trial an actor on the node that is about to go."""
+    """End the actors that ``reuse_actors`` has kept for the next trial."""
     controller._cleanup_cached_actors(force_all=True)
 
 

@@ -28,6 +28,8 @@ class Note:
     failure: str | None = None
     saving: float = 0.0  # Seconds that the loop stood still since the last report.
     validating: float = 0.0
+    step: int | None = None
+    scored_later: bool = False
 
     @property
     def in_flight(self) -> bool:
@@ -39,7 +41,8 @@ class Brief:
     """What the driver tells one attempt. There is none without ``TrackingCallback``."""
 
     claim: str  # A file that the workers see if they share the driver's storage.
-    step: float
+    t: float | None  # Where the attempt begins, as its scheduler counts.
+    global_step: int | None  # Of its own checkpoint that it begins from.
     foreground: bool  # The scheduler needs each checkpoint to be whole when it is reported.
     seconds_held: float  # By the whole sweep, as are the interruptions.
     interruptions: int
@@ -47,7 +50,7 @@ class Brief:
     notice: bool = False
 
 
-def post(folder: Folder, message: Brief | Note) -> None:
+def post(folder: Folder, message: object) -> None:
     """A trial's folder has its brief, and a checkpoint's its receipt."""
     internal_kv._internal_kv_put(_key(folder), pickle.dumps(message))
 
@@ -55,6 +58,22 @@ def post(folder: Folder, message: Brief | Note) -> None:
 def read(folder: Folder) -> Any:
     message = internal_kv._internal_kv_get(_key(folder))
     return pickle.loads(message) if message else None
+
+
+def take(folder: Folder) -> Any:
+    if (message := read(folder)) is not None:
+        withdraw(folder)
+    return message
+
+
+def late_report(trial: Folder, number: int) -> Folder:
+    """Where an attempt posts a step and the metrics that are to join its checkpoint."""
+    return trial / f"late/{number}"
+
+
+def groups(trial: Folder) -> Folder:
+    """Where an attempt with a handle posts the placement groups that are to end with it."""
+    return trial / "groups"
 
 
 def withdraw(folder: Folder) -> None:

@@ -1,5 +1,6 @@
 """Where a training loop is running, and how it reports from there."""
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -32,20 +33,47 @@ class FunctionDestination:
         self.brief: Brief | None = channel.read(self.folder)
         self.loop_thread: threading.Thread = session.training_thread
         self.attempt: Any = None
+        self.handle: Any = None
+        self._one_at_a_time = threading.Lock()  # A handle's reports come on another thread.
+        self._ended = False
+        self._saved_steps = {self.brief.global_step} if self.brief else set()
+        self._late_reports = 0
 
     def checkpoint(self) -> Any:
         return self._session.loaded_checkpoint
 
     def next_folder(self) -> Folder:
         storage = self._session.storage
-        storage._update_checkpoint_index({})
-        return self.folder / storage.checkpoint_dir_name
+        with self._one_at_a_time:
+            storage._update_checkpoint_index({})
+            return self.folder / storage.checkpoint_dir_name
 
     def stored(self, folder: Folder) -> None:
         self._session.loaded_checkpoint = Checkpoint(folder.path, folder.filesystem)
 
     def deliver(self, metrics: dict[str, Any], note: Note | None) -> None:
         """As ``tune.report``, but for a checkpoint that is in the trial's folder already, or on its way there."""
+        with self._one_at_a_time:
+            if self._ended:
+                sys.exit(0)
+            if note and self.brief and note.step is not None:
+                if note.name:
+                    self._saved_steps.add(note.step)
+                elif note.step in self._saved_steps:
+                    channel.post(channel.late_report(self.folder, self._late_reports), (note.step, metrics))
+                    self._late_reports += 1
+                    return
+            try:
+                self._send(metrics, note)
+            except SystemExit:
+                self._ended = True
+                raise
+
+    def own(self, group: Any) -> None:
+        where = channel.groups(self.folder)
+        channel.post(where, [*channel.read(where), group])
+
+    def _send(self, metrics: dict[str, Any], note: Note | None) -> None:
         session, checkpoint = self._session, None
         metrics = session._auto_fill_metrics(metrics)
         metrics["checkpoint_dir_name"] = note.name if note and note.manifest else None

@@ -133,7 +133,7 @@ def torch_trainer(
         once = Once()
 
         def after_report(self, *args: Any, **kwargs: Any) -> None:
-            self.once.warn("stray", "ray.train.report does not reach Tune. Call raytrack.session.report in its place.")
+            self.once.warn("stray", "On this Ray, ray.train.report does not reach Tune. Call raytrack.session.report.")
 
     class Trainer(TorchTrainer):
         def _initialize_and_run_controller(self, callbacks: list[Any], **arguments: Any) -> Any:
@@ -149,7 +149,8 @@ def torch_trainer(
     limits = {"max_failures", "max_preemption_failures", "controller_failure_limit"}
     no_retries = FailureConfig(**{field.name: 0 for field in dataclasses.fields(FailureConfig) if field.name in limits})
     run_config = RunConfig(
-        name="train",
+        # Ray's Lightning callback and the workers' working folder go by this name, so no two trials may share it.
+        name=f"train_{get_session().trial_id}",
         storage_path=folder.path,
         storage_filesystem=folder.filesystem,
         failure_config=no_retries,

@@ -47,7 +47,7 @@ def curves(board: Leaderboard) -> str:
         if not entry.curve:
             continue
         points = [*entry.curve[: -1 : math.ceil(len(entry.curve) / _MOST_POINTS)], entry.curve[-1]]
-        steps, leads = [point.step for point in points], place < len(COLOURS)
+        steps, leads = [point.shown_step for point in points], place < len(COLOURS)
         style: dict[str, Any] = {"color": colour(place), "alpha": 1 if leads else faint}
         label = _label(f"{place + 1}. {entry.trial_id}") if leads else None
         marker = "." if len(points) < (30 if leads else 2) else None

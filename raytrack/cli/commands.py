@@ -102,6 +102,7 @@ def best(path: str, metric: str | None, mode: str | None, as_json: bool) -> None
         where = f"{path.partition('://')[0]}://{where}" + "".join(path.partition("?")[1:])
     if as_json:
         details = {"trial_id": winner.trial_id, "step": winner.step, "config": winner.config}
+        details["global_step"] = winner.global_step
         show_json({"path": where, "metric": objective.metric, "score": objective.score(winner.metrics), **details})
     else:
         # A script needs the exact path, and a terminal must not obey it.
@@ -141,6 +142,8 @@ def why(path: str, trial: str, as_json: bool) -> None:
     show(f"Trial {state.trial_id} is {state.state}." + ("" if state.decisions else " No decision on it is recorded."))
     for decision in state.decisions:
         at = "" if decision.t is None else f" at {decision.t:g}"
+        if decision.global_step is not None:
+            at = f" at global step {decision.global_step}"
         cutoff = "" if decision.cutoff is None else f" Cutoff: {decision.cutoff:.4g}."
         show(f"{decision.action.capitalize()}{at}: {decision.reason}.{cutoff}")
         if decision.peers and decision is state.decisions[-1]:

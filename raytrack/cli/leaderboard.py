@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raytrack.cli.time_left import time_left
-from raytrack.engine.rows import Row, step_of
+from raytrack.engine.rows import Row, global_step_of, step_of
 from raytrack.metrics.lookup import find, score, sibling, suggest
 from raytrack.metrics.shape import flatten
 from raytrack.policy.objective import Objective, rank
@@ -21,19 +21,27 @@ _RAYS_OWN = re.compile(
 
 
 @dataclass
-class Point:
-    step: Any
+class _AtStep:
+    step: Any  # Ray's training_iteration.
+    global_step: int | None
+
+    @property
+    def shown_step(self) -> Any:
+        return self.step if self.global_step is None else self.global_step
+
+
+@dataclass
+class Point(_AtStep):
     score: float
     low: float | None
     high: float | None
 
 
 @dataclass
-class Entry:
+class Entry(_AtStep):
     trial_id: str
     name: str
     state: str
-    step: Any
     reason: str | None
     stopped_early: bool
     config: Row  # Only the values that differ between trials.
@@ -92,6 +100,7 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
                 best=max(curve, key=lambda point: rank(point.score, mode, point.step), default=None),
                 last=curve[-1] if curve else None,
                 curve=curve,
+                global_step=global_step_of(state.last_row or {}),
             )
         )
     entries.sort(key=lambda entry: rank(entry.best.score if entry.best else None, mode), reverse=True)
@@ -121,7 +130,7 @@ def _curve(trial: StoredTrial, metric: str) -> list[Point]:
     for row in rows:
         if (value := score(metric, row)) is not None:
             low, high = spare[:2] if metric == sibling(metric, f"pass@{find(spare[2], row)}") else bounds
-            curve.append(Point(step_of(row), value, score(low, row), score(high, row)))
+            curve.append(Point(step_of(row), global_step_of(row), value, score(low, row), score(high, row)))
     return curve
 
 

@@ -22,6 +22,7 @@ def render(sweep: StoredSweep, metric: str | None = None, mode: str | None = Non
         colour=charts.colour,
         parameters=parameters,
         finalists=sweep.finalists[-1] if sweep.finalists else [],
+        shown_steps={(one.trial_id, point.step): point.shown_step for one in board.trials for point in one.curve},
         curves=charts.curves(board),
         scatters=[charts.against(name, board) for name in parameters[: charts.MOST_PARAMETERS]],
         time_spent=charts.time_spent(timed) if timed else None,

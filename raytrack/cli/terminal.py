@@ -95,9 +95,9 @@ def status(board: Leaderboard, top: int | None = None) -> Group:
             entry.trial_id,
             " ".join(f"{name}={cell(value):.40}" for name, value in entry.config.items()),
             point(entry.best),
-            entry.best and entry.best.step,
+            entry.best and entry.best.shown_step,
             point(entry.last),
-            entry.step,
+            entry.shown_step,
             "stopped" if entry.stopped_early else entry.state,
         ]
         for place, entry in enumerate(shown, 1)

@@ -58,6 +58,7 @@ class Committed:
     protected: str | None = None
     resumable: bool = True
     doubt: str | None = None
+    scored_later: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,9 @@ class FoundDamaged:
     problem: str
 
 
+OWN_LOOP = ""  # The ``evaluator`` of metrics that the trial itself reported after their checkpoint.
+
+
 @dataclass(frozen=True)
 class Scored:
     """Metrics that came after their checkpoint, or the ``problem`` that kept an evaluator from giving any."""
@@ -105,6 +109,7 @@ class Decided(Decision):
 
     t: float | None = None
     time: float = 0.0
+    global_step: int | None = None
 
 
 @dataclass(frozen=True)

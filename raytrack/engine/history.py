@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
-from raytrack.engine.events import Committed, Event, Evicted, Reported, Scored, Started
+from raytrack.engine.events import Committed, Event, Reported, SaveBegan, Scored, Started
 from raytrack.engine.rows import Row, step_of
 from raytrack.metrics.shape import merged
 
@@ -39,8 +39,8 @@ class History:
                 self._saved_at.pop(event.name, None)
                 if at is not None and self._steps[at] == step:
                     self._saved_at[event.name] = self._standing[at]
-            case Evicted():
-                self._saved_at.pop(event.name, None)
+            case SaveBegan() if self._standing:  # A late score has a row to join even if the save fails.
+                self._saved_at[event.name] = self._standing[-1]
             case Scored() if (position := self._saved_at.get(event.name)) is not None:
                 self._late[position] = merged(self._late.get(position, {}), event.metrics)
 

@@ -32,6 +32,8 @@ class Pins:
             return checkpoint.protected
         if (key, checkpoint.name) in self.winners:
             return "winner of revalidate"
+        if checkpoint.awaits_its_loop:
+            return "its loop has yet to report its score"
         if awaited := self.awaited(checkpoint):
             return f"waiting for the evaluator {awaited[0]}"
         return self.in_use().get((key, checkpoint.name))

@@ -10,10 +10,18 @@ Row = dict[str, Any]
 # Nothing else is ever deleted as a checkpoint, and no such name can lead out of a trial's folder.
 CHECKPOINT_NAME = re.compile(r"checkpoint_([0-9]{1,12})")
 
+GLOBAL_STEP = "global_step"  # The loop's own count, from ``session.report(step=)``.
+BEFORE_TRAINING = "before_training"  # True in the report of ``step=0``.
+
 
 def step_of(metrics: Row) -> Any:
     step = metrics.get("training_iteration")
     return step if type(step) is int else as_score(step) or 0
+
+
+def global_step_of(metrics: Row) -> int | None:
+    step = as_score(metrics.get(GLOBAL_STEP))
+    return int(step) if step is not None and float(step).is_integer() else None
 
 
 def without_config(metrics: Row) -> Row:

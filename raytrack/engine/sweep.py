@@ -121,10 +121,13 @@ class Engine:
         if state != self[key].state:
             self.record(key, StateChanged(state, time))
 
-    def save_began(self, key: str, name: str, time: float, in_background: bool = False) -> None:
+    def save_began(
+        self, key: str, name: str, time: float, in_background: bool = False, scored_later: bool = False
+    ) -> None:
         """A save in the background is stored at once, so that a crash leaves at most one folder unaccounted for."""
         # Ties go to the newer checkpoint, so a clock that steps back must not reorder a trial's own.
         self.record(key, SaveBegan(name, max(time, self[key].last_saved_at + 1e-6)))
+        self[key].saving[name].scored_later = scored_later
         if in_background:
             self._trials[key].store_at = -math.inf
 
@@ -249,7 +252,7 @@ class Engine:
         elif not found:
             self.save_failed(key, name, "it has no files")
         else:
-            commit = Committed(name, began.metrics, began.time, found)
+            commit = Committed(name, began.metrics, began.time, found, scored_later=began.scored_later)
             if upload.manifest is None:
                 rivals = (one for other in self._contenders for one in self[other].checkpoints.values())
                 commit = state.with_doubts(commit, rivals)

@@ -6,6 +6,7 @@ from typing import Any
 
 from raytrack.engine import life, manifests
 from raytrack.engine.events import (
+    OWN_LOOP,
     Abandoned,
     CheckpointEvent,
     Committed,
@@ -43,6 +44,7 @@ class Checkpoint:
     protected: str | None = None
     resumable: bool = True
     doubt: str | None = None
+    scored_later: bool = False
     damage: str | None = None
     left_behind: bool = False  # An attempt has begun from an earlier step, so history no longer leads to this one.
     evaluated: dict[str, str | None] = field(default_factory=dict)  # By evaluator: what went wrong, if anything.
@@ -50,6 +52,10 @@ class Checkpoint:
     @property
     def step(self) -> Any:
         return step_of(self.metrics)
+
+    @property
+    def awaits_its_loop(self) -> bool:
+        return self.scored_later and OWN_LOOP not in self.evaluated
 
     @property
     def usable(self) -> bool:
@@ -220,6 +226,7 @@ class TrialState:
         checkpoint = self.checkpoints[event.name] = Checkpoint(
             event.name, event.metrics, config, event.time, event.files, event.protected, event.resumable, event.doubt
         )
+        checkpoint.scored_later = event.scored_later
         self.abandoned.discard(event.name)
         if checkpoint.resumable and checkpoint.doubt is None:
             self._last_undoubted = checkpoint

@@ -1,5 +1,6 @@
 """What one run of a loop remembers between its calls, and how its finished reports go to Ray."""
 
+import sys
 import tempfile
 import threading
 import time
@@ -24,6 +25,7 @@ class Save:
     checkpoint: Any = None
     move: bool = False
     is_state: bool = False
+    scored_later: bool = False
     staged: Any = None
     metadata: dict[str, Any] | None = None
     seconds: float = 0.0  # That the loop has stood still for it so far.
@@ -47,20 +49,38 @@ class Attempt:
         return 0.0 if since is None else time.monotonic() - since
 
     def hand_over(
-        self, destination: Any, metrics: dict[str, Any], save: Save | None, ranks: Ranks | None, validating: float
+        self,
+        destination: Any,
+        metrics: dict[str, Any],
+        step: int | None,
+        save: Save | None,
+        ranks: Ranks | None,
+        validating: float,
     ) -> None:
         """Every rank calls this once for each report, in order. ``save`` is ``None`` if no rank saves."""
         began = time.monotonic()
         self.prompts.reported(metrics)
         if self.saves is not None:
-            self.saves.send(metrics, save, ranks, validating)
+            self.saves.send(metrics, step, save, ranks, validating)
         elif destination is not None:
             _send_to_trainer(destination, metrics, save or Save(), ranks)
+        elif _in_worker():
+            _once.warn(
+                "actor",
+                "session.report reaches no trial from this actor or task. Call session.handle() in the trial's "
+                "function, pass the handle here, and call handle.report.",
+            )
         elif save is not None:
             _once.warn("no ray", "Outside Ray, session.report stores no checkpoint or state, and tracks nothing.")
         if save is not None:
+            self.prompts.saved_steps.add(step)
             stalled = save.seconds + time.monotonic() - began
             self.prompts.saved(stalled, save.is_state, self.saves.write_seconds if self.saves else 0.0)
+
+
+def _in_worker() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
 def _send_to_trainer(trainer: destinations.Trainer, metrics: dict[str, Any], save: Save, ranks: Ranks | None) -> None:
@@ -94,7 +114,7 @@ def attempt_of(destination: Any) -> Attempt:
         return _elsewhere.attempt
     if destination.attempt is None:
         destination.attempt = Attempt(destination)
-        if destination is not destinations.worker:
+        if hasattr(destination, "watch_results"):
             from raytrack.session.backlog import send_held_reports
 
             destination.watch_results(send_held_reports, destination.attempt.saves.wait)

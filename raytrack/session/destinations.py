@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 from raytrack import _ranks
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from raytrack.store.folder import Folder
 
 worker: Any = None  # The destination in a worker of ``as_trainable``.
+through_handle: ContextVar[Any] = ContextVar("through_handle", default=None)
 
 
 class Trainer(Protocol):
@@ -25,14 +27,14 @@ class Trainer(Protocol):
 
 
 class Trial(Protocol):
-    """One attempt at a Tune trial: its function, or a worker of ``as_trainable``. raytrack stores its checkpoints."""
+    """One attempt at a Tune trial: its function, a worker or a handle. raytrack stores its checkpoints."""
 
     has_ranks: bool
     plan: Any
     leads: bool
     folder: "Folder"
     brief: "Brief | None"
-    loop_thread: threading.Thread
+    loop_thread: threading.Thread | None  # None if raytrack cannot see the loop end, and so leaves nothing for then.
     attempt: Any
 
     def checkpoint(self) -> Any: ...
@@ -48,6 +50,8 @@ class Trial(Protocol):
 
 def current() -> Any:
     """A ``Trial``, a ``Trainer``, or ``None`` outside Ray."""
+    if handled := through_handle.get():
+        return handled
     if worker is not None or "ray.train" not in sys.modules:
         return worker
     from raytrack._ray.context import destination

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from raytrack._log import Once, logger
 from raytrack._ranks import Ranks, RanksApart
+from raytrack.engine.rows import GLOBAL_STEP
 from raytrack.metrics.lookup import score
 from raytrack.policy import period
 from raytrack.session.destinations import Trial
@@ -16,6 +17,11 @@ _POLL_SECONDS = 0.1
 # Ranks agree in an exchange, at each call if steps are slow. Fast steps share one, for about this long.
 _AGREE_SECONDS, _MOST_CALLS = 1.0, 64
 _once = Once()
+
+
+def check_period(name: str, every: Any) -> None:
+    if every not in (None, "auto") and (isinstance(every, bool) or not (isinstance(every, Real) and float(every) >= 0)):
+        raise ValueError(f"{name} must be a number of seconds, 'auto' or None, got {every!r}")
 
 
 class Answer(NamedTuple):
@@ -40,15 +46,13 @@ class SavePrompts:
         self._calls, self._holds_for = 0, 1
         plan = (trial and trial.plan) or {}
         self._rungs, self._time_attr = plan.get("at", ()), plan.get("time_attr")
-        self._t = self._brief.step if self._brief and self._time_attr == "training_iteration" else None
+        self._t = self._brief.t if self._brief else None
         self._stride = 1.0
+        self.saved_steps = {self._brief.global_step} if self._brief else set()
 
     def ask(self, every: float | str | None, ranks: Ranks | None) -> bool:
         if every is not self._every:
-            if every not in (None, "auto") and (
-                isinstance(every, bool) or not (isinstance(every, Real) and every >= 0)
-            ):
-                raise ValueError(f"every must be a number of seconds, 'auto' or None, got {every!r}")
+            check_period("every", every)
             self._every = every
         if not self._watching:
             self._watch()
@@ -67,16 +71,21 @@ class SavePrompts:
         """A report has shown every rank that rank 0 has news."""
         self._holds_for = 0
 
-    def count_report(self) -> None:
+    def count_report(self, step: int | None) -> None:
+        """Call it as the report is made, which may be well before it is sent."""
+        if step is not None and (step == 0 or step in self.saved_steps):
+            return  # A validation before training, or metrics for an earlier checkpoint.
         if self._time_attr == "training_iteration" and self._t is not None:
             self._t += 1
+        elif self._time_attr == GLOBAL_STEP and step is not None:
+            self._advance(step)
 
     def reported(self, metrics: dict[str, Any]) -> None:
-        if (
-            self._rungs
-            and self._time_attr != "training_iteration"
-            and (t := score(self._time_attr, metrics)) is not None
-        ):
+        if self._rungs and self._time_attr != "training_iteration":
+            self._advance(score(self._time_attr, metrics))
+
+    def _advance(self, t: float | None) -> None:
+        if t is not None and (self._t is None or t > self._t):
             self._t, self._stride = t, self._stride if self._t is None else t - self._t
 
     def saved(self, stalled: float, is_state: bool, write_seconds: float) -> None:
@@ -131,6 +140,6 @@ class SavePrompts:
     def _poll(self, trial: Trial) -> None:
         from raytrack._ray import channel
 
-        while trial.loop_thread.is_alive() and (brief := channel.read(trial.folder)):
+        while (trial.loop_thread is None or trial.loop_thread.is_alive()) and (brief := channel.read(trial.folder)):
             self._brief = brief
             time.sleep(_POLL_SECONDS)

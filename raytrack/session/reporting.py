@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from raytrack._log import Once
+from raytrack.metrics.checks import whole_number
 from raytrack.metrics.later import waited_for
 from raytrack.session import checkpoints, destinations
 from raytrack.session.attempt import Save, attempt_of
@@ -26,6 +27,7 @@ def report(
     state: dict[str, Any] | None = None,
     move: bool = False,
     step: int | None = None,
+    scored_later: bool = False,
     wait: bool = True,
     final: bool = False,
     timeout: float | None = None,
@@ -40,22 +42,29 @@ def report(
         state: A dict of tensors, objects with ``state_dict`` and plain values, given on every rank. It is copied to
             host memory now, and written in the background as this report's checkpoint. ``load_state`` restores it.
         move: Take the ``checkpoint``'s folder over, by a rename or else by an upload in the background.
-        step: The training step, for a timer with ``total_steps`` in a loop that does not report each one.
+        step: The training step, recorded as ``global_step``; 0 is before training. Metrics for a step whose
+            checkpoint was already reported join that checkpoint and its row.
+        scored_later: This checkpoint's score will come in such a report. It is not deleted until then.
         wait: False returns ``None`` without waiting for the GPU. The report goes, in order, once its tensors and
             spans are ready. One with a checkpoint on any rank still goes before the call returns.
         final: Send this report and all before it now, even with ``wait=False``.
         timeout: Seconds to wait for the other ranks before failing; 30 minutes unless set.
     """
-    if timer is None and (step is not None or (final and wait)):
-        raise ValueError("step and final are for the timer; pass timer= too, or put the step in the metrics")
+    if timer is None and final and wait:
+        raise ValueError("final is for a timer or for wait=False; pass one of them too")
+    step = None if step is None else whole_number("step", step, least=0)
+    if scored_later and (step is None or (checkpoint is None and state is None)):
+        raise ValueError("scored_later is for a report with a checkpoint and a step=, by which its score finds it")
     if not isinstance(wait, bool):
         raise TypeError(f"wait must be True or False, got {wait!r}")
     destination = destinations.current()
     checkpoints.check_arguments(checkpoint, state, move)
     checkpoint = checkpoints.as_checkpoint(checkpoint)
     reporter = None if timer is None else Reporter(timer, step)
-    save = None if checkpoint is None and state is None else Save(checkpoint, move, state is not None)
-    held = HeldReport(metrics, save, reporter, destination)
+    save = None if checkpoint is None and state is None else Save(checkpoint, move, state is not None, scored_later)
+    if scored_later and destination and not getattr(destination, "brief", None):
+        raise ValueError("scored_later needs TrackingCallback, and a Tune function or raytrack.as_trainable")
+    held = HeldReport(metrics, step, save, reporter, destination)
     if save and destination and (move or state is not None):
         with timer.wait("save") if timer else nullcontext():
             _prepare(save, state, destination)

@@ -74,26 +74,32 @@ class Saves:
         while self._in_flight and (len(self._in_flight) > leaving or self._in_flight[0].done()):
             self._in_flight.popleft().result()
 
-    def send(self, metrics: dict[str, Any], save: Save | None, ranks: Ranks | None, validating: float) -> None:
+    def send(
+        self, metrics: dict[str, Any], step: int | None, save: Save | None, ranks: Ranks | None, validating: float
+    ) -> None:
         trial, began = self._trial, time.monotonic()
         if save is None:
-            return trial.deliver(metrics, Note(validating=validating) if validating else None)
+            return trial.deliver(
+                metrics, Note(validating=validating, step=step) if validating or step is not None else None
+            )
         folder = trial.next_folder()
         job: Job = FolderJob(save, folder, ranks) if save.staged is None else StateJob(save)
-        if job.can_wait and trial.brief and not trial.brief.foreground:
+        if job.can_wait and trial.brief and not trial.brief.foreground and trial.loop_thread:
             if ranks and self._background_ranks is None:
                 self._background_ranks = ranks.another()
             self._in_flight.append(self._writer.submit(self._store_in_background, job, folder))
             note = Note(folder.name)
         else:
-            if job.can_wait:
+            if job.can_wait and trial.loop_thread:
                 why = "under PBT, which clones it at once" if trial.brief else "without TrackingCallback"
                 _once.warn("foreground", f"The loop waits for each checkpoint's upload {why}.")
             self.wait()
             note = self._store(job, folder, ranks)
             if note.failure and trial.brief is None:
                 raise OSError(f"{folder.path} could not be stored, as {note.failure}")
-        trial.deliver(metrics, replace(note, saving=save.seconds + time.monotonic() - began, validating=validating))
+        saving = save.seconds + time.monotonic() - began
+        note = replace(note, saving=saving, validating=validating, step=step, scored_later=save.scored_later)
+        trial.deliver(metrics, note)
 
     def _store(self, job: Job, folder: Folder, ranks: Ranks | None) -> Note:
         stored = False

@@ -6,6 +6,7 @@ from typing import Any
 
 from pyarrow.fs import FileSystem
 
+from raytrack.engine.rows import global_step_of
 from raytrack.engine.trial import Checkpoint as Committed
 from raytrack.metrics.lookup import as_score, unflattened_lookup
 from raytrack.store.folder import Folder
@@ -21,6 +22,11 @@ class TrackedCheckpoint:
     metrics: dict[str, Any] = field(repr=False, compare=False)
     config: dict[str, Any] = field(compare=False)
     filesystem: FileSystem = field(repr=False, compare=False)
+
+    @property
+    def global_step(self) -> int | None:
+        """The ``step=`` of its report, if that had one."""
+        return global_step_of(self.metrics)
 
     @property
     def checkpoint(self) -> Any:

@@ -40,7 +40,7 @@ _KINDS = {
     "checkpoint": _Kind(
         events.Committed,
         {"name": str, "metrics": dict, "time": _NUMBER},
-        {"files": dict, "protected": str, "resumable": bool, "doubt": str},
+        {"files": dict, "protected": str, "resumable": bool, "doubt": str, "scored_later": bool},
     ),
     "abandon": _Kind(events.Abandoned, {"name": str, "reason": str, "cut_short": bool}, {}),
     "evict": _Kind(events.Evicted, {"name": str}, {}),
@@ -48,7 +48,7 @@ _KINDS = {
     "decision": _Kind(
         events.Decided,
         {"action": str, "cause": str, "reason": str, "peers": dict},
-        dict.fromkeys(("score", "rung", "cutoff", "t", "time"), object),
+        dict.fromkeys(("score", "rung", "cutoff", "t", "time", "global_step"), object),
     ),
     "state": _Kind(events.StateChanged, {"state": str, "time": _NUMBER}, {}),
     "session": _Kind(

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from raytrack._log import logger
 from raytrack.engine.events import Event
+from raytrack.engine.rows import GLOBAL_STEP
 from raytrack.metrics.lookup import sibling
 from raytrack.store import format, table
 from raytrack.store.folder import Folder
@@ -23,9 +24,9 @@ _SMALL = 64_000  # A Parquet file of up to this many bytes is copied whole.
 
 
 def curve_columns(metric: str) -> list[str]:
-    """A score, its interval, and the interval and k that ``score_rollouts`` gives beside it."""
+    """A score, its interval, the interval and k that ``score_rollouts`` gives beside it, and the loop's step."""
     beside = [sibling(metric, leaf) for leaf in ("pass_k_low", "pass_k_high", "k")]
-    return [metric, f"{metric}_low", f"{metric}_high", *beside]
+    return [metric, f"{metric}_low", f"{metric}_high", *beside, GLOBAL_STEP]
 
 
 def write(experiment: Folder, metrics: Sequence[str]) -> None:

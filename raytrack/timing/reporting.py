@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from raytrack.metrics.checks import whole_number
 from raytrack.timing.interval import Interval
 from raytrack.timing.timer import Timer
 from raytrack.timing.timings import Timings, Total, summarize
@@ -20,7 +19,7 @@ class Reporter:
             raise TypeError(f"timer must be a raytrack.Timer, got {type(timer).__name__}")
         self._timer = timer
         self._estimator = timer._estimator
-        self._step = None if step is None else whole_number("step", step, least=0)
+        self._step = step
         self._first = not timer._reported
         self._intervals: list[Interval] = []
 

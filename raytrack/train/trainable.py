@@ -28,7 +28,9 @@ def as_trainable(
     report_timeout: float = _ranks.DEFAULT_TIMEOUT,
     **trainer_options: Any,
 ) -> Any:
-    """Run ``train_loop(config)`` on Ray Train workers for each trial. It reports with ``session.report``.
+    """Run ``train_loop(config)`` on Ray Train workers for each trial.
+
+    It reports with ``session.report`` or ``ray.train.report``.
 
     Args:
         scaling_config: Ray's ``ScalingConfig``. The backend is NCCL with ``use_gpu=True``, else gloo. Each trial

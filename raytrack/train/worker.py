@@ -11,12 +11,13 @@ import ray
 from ray.train import Checkpoint
 
 from raytrack import _ranks
-from raytrack._ray import channel, workers
+from raytrack._ray import channel, train_api, workers
 from raytrack._ray.channel import Note
 from raytrack.engine.rows import checkpoint_name
 from raytrack.session import destinations
 from raytrack.session.backlog import send_held_reports
 from raytrack.store.folder import Folder
+from raytrack.train import rays_report
 from raytrack.train.report_queue import WINDOW
 
 
@@ -32,6 +33,7 @@ def run(loop: Callable[[], Any], queue: Any, trial: workers.TrialContext, timeou
     ):
         raise channel.not_shared(trial.folder, f"A worker on {socket.gethostname()}")
     worker = destinations.worker = Worker(queue, trial, timeout)
+    train_api.redirect(rays_report.report, worker.checkpoint)
     with suppress(_TrialEnded):
         try:
             loop()

@@ -47,8 +47,8 @@ class BackgroundSaves:
 
     def collect(self, trial: Trial) -> None:
         names = self._awaited.get(trial, [])
-        while names and (receipt := channel.read(trials.folder_of(trial) / names[0])):
-            channel.withdraw(trials.folder_of(trial) / names.pop(0))
+        while names and (receipt := channel.take(trials.folder_of(trial) / names[0])):
+            names.pop(0)
             self.take(trial, receipt)
         if not names:
             self._awaited.pop(trial, None)

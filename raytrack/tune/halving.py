@@ -107,12 +107,12 @@ class PassKHalvingScheduler(PassKScheduler):
         )
 
     def _ranked(self, trial: Trial, metrics: Row, validation: float | None) -> None:
-        t = score(self._time_attr, metrics)
+        t = self.time_of(trial, metrics)
         if t is not None and t < self._max_t and self._ladder.record(trial.trial_id, t, validation):
             self._changed = True
 
     def _action(self, trial: Trial, result: Row) -> str:
-        t = score(self._time_attr, result)
+        t = self.time_of(trial, result)
         if t is not None and t >= self._max_t and trial.trial_id not in self._stopping:
             reached = Decision("stop", "max_t", f"reached max_t={self._max_t:g}", score(self._name, result))
             self._decide(trial, reached, result)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ray.tune import Callback
 from ray.tune.experiment import Trial
+from ray.util import remove_placement_group
 
 from raytrack._log import logger
 from raytrack._ray import actors, channel, trials
@@ -28,6 +29,16 @@ def note_users_handlers() -> None:
             _users_handlers.pop(number, None)
         elif str(getattr(handler, "__module__", "")).partition(".")[0] not in ("ray", "raytrack"):
             _users_handlers[number] = handler
+
+
+def _clear(trial: Trial) -> bool:
+    """Whether the attempt made a handle. Ray would keep the placement groups of its actors until the job ends."""
+    folder = trials.folder_of(trial)
+    channel.withdraw(folder)
+    groups = channel.take(channel.groups(folder))
+    for group in groups or ():
+        remove_placement_group(group)
+    return groups is not None
 
 
 class _Exit(Callback):
@@ -71,8 +82,8 @@ class Notices:
     def ended(self, trial: Trial) -> None:
         run = self._run
         self._asked.discard(trial)
-        if self._briefs.pop(trial, None):
-            channel.withdraw(trials.folder_of(trial))
+        if self._briefs.pop(trial, None) and _clear(trial):
+            actors.drop_idle(run.controller)  # The actors that it started end only with its process.
         if run.noticed.pop(trial.trial_id, None) and not self.signalled:
             actors.drop_idle(run.controller)
             if trial.trial_id in run.paused_on_notice and trial.status == Trial.PAUSED:
@@ -92,7 +103,7 @@ class Notices:
 
     def close(self) -> None:
         for trial in self._briefs:
-            channel.withdraw(trials.folder_of(trial))
+            _clear(trial)
         for number, handler in self._replaced.items():
             if signal.getsignal(number) == self._on_signal:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)

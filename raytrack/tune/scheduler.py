@@ -13,7 +13,7 @@ from raytrack._log import Once, logger
 from raytrack._ray import trials
 from raytrack._ray.run import TuneRun, current_run
 from raytrack.engine.events import Decided, Event, Scored
-from raytrack.engine.rows import Row, step_of
+from raytrack.engine.rows import BEFORE_TRAINING, Row, step_of
 from raytrack.engine.trial import TrialState
 from raytrack.metrics.checks import sign_of
 from raytrack.metrics.lookup import MISSING, as_score, find, score, sibling
@@ -40,7 +40,7 @@ class PassKScheduler(FIFOScheduler):
         stop_experiment: End the whole sweep when a trial reaches the target.
         collapse: Stop after this many validations at 0 that follow one above it; ``None`` never does.
         mode: By default the sweep's if the metric is the sweep's too, else ``"max"``.
-        time_attr: The reported name that measures a trial's progress.
+        time_attr: The reported name that measures a trial's progress, such as ``global_step``.
     """
 
     _supports_buffered_results = False
@@ -79,6 +79,8 @@ class PassKScheduler(FIFOScheduler):
         self._progress: dict[str, deque[tuple[int, Progress]]] = {}
         self._with_k: dict[str, Objective] = {}
         self._stopping: dict[str, str] = {}  # With the cause.
+        self._validated_first: set[str] = set()
+        self._last_unscored: dict[str, int | None] = {}  # Trials at max_t, with the step whose score is still to come.
         self._winner: str | None = None
         self._once = Once()
 
@@ -141,17 +143,33 @@ class PassKScheduler(FIFOScheduler):
     def describe(self) -> dict[str, Any]:
         return {"metric": self._name, "mode": self._rule.mode, "time_attr": self._time_attr}
 
+    def time_of(self, trial: Trial, metrics: Row) -> float | None:
+        """Ray counts a validation before training as an iteration."""
+        t = score(self._time_attr, metrics)
+        early = self._time_attr == "training_iteration" and trial.trial_id in self._validated_first
+        return None if t is None else t - early
+
     def _plan(self) -> ValidationPlan:
         rule = self._rule
         confirm = None if rule.confidence is None or rule.target is None else (rule.target, sign_of(rule.mode))
         return ValidationPlan(metric=self._name, time_attr=self._time_attr, confirm=confirm)
 
     def _action(self, trial: Trial, result: Row) -> str:
-        return str(self.STOP if trial.trial_id in self._stopping else self.CONTINUE)
+        key, note = trial.trial_id, self._run and self._run.note
+        if key not in self._stopping:
+            return str(self.CONTINUE)
+        # The last checkpoint gets until the next save for its score.
+        if key not in self._last_unscored and note and note.scored_later and self._stopping[key] == "max_t":
+            self._last_unscored[key] = step_of(result)
+        elif self._last_unscored.get(key) is None or (note and note.name):
+            return str(self.STOP)
+        return str(self.CONTINUE)
 
     def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
         if isinstance(event, Scored) and find(self._name, event.metrics) is not MISSING:
             self._validated(trial, metrics)
+        if isinstance(event, Scored) and self._last_unscored.get(trial.trial_id) == step_of(metrics):
+            self._last_unscored[trial.trial_id] = None
 
     def _validated(self, trial: Trial, metrics: Row) -> None:
         """Take a report or a late score, if it is a validation."""
@@ -165,6 +183,8 @@ class PassKScheduler(FIFOScheduler):
             self._decide(trial, decision, metrics)
 
     def _observe(self, trial: Trial, metrics: Row) -> Decision | None:
+        if metrics.get(BEFORE_TRAINING) is True:
+            self._validated_first.add(trial.trial_id)
         value = find(self._name, metrics)
         if value is MISSING or value is None:
             return None
@@ -188,7 +208,7 @@ class PassKScheduler(FIFOScheduler):
         """A validation that the trial survived on its own."""
 
     def _decide(self, trial: Trial, decision: Decision, metrics: Row) -> None:
-        t = score(self._time_attr, metrics)
+        t = self.time_of(trial, metrics)
         if self._run is not None:
             self._run.publish(trial, Decided(**asdict(decision), t=t, time=time.time()), metrics)
         if decision.action != "stop":

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import ray
@@ -14,9 +15,9 @@ from raytrack._ray.channel import Brief, Note
 from raytrack._ray.manager import TrackedManager
 from raytrack._ray.run import TuneRun
 from raytrack._ray.trials import key_of
-from raytrack.engine.events import Abandoned, Committed, Decided, Event, Named, Reported, Started, StateChanged
+from raytrack.engine.events import Abandoned, Committed, Decided, Event, Named, Reported, Scored, Started, StateChanged
 from raytrack.engine.pins import CLONED, OFFERED, Pins, Place
-from raytrack.engine.rows import CHECKPOINT_NAME, Row, index_of, step_of, without_config
+from raytrack.engine.rows import CHECKPOINT_NAME, Row, global_step_of, index_of, step_of, without_config
 from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import Checkpoint, TrialState
 from raytrack.store import overview, settings
@@ -27,6 +28,7 @@ from raytrack.store.writer import Writer
 from raytrack.tune import resuming
 from raytrack.tune.background import BackgroundSaves
 from raytrack.tune.evaluators import Evaluations, Evaluator
+from raytrack.tune.late import LateReports
 from raytrack.tune.notices import Notices
 from raytrack.tune.opening import open_session
 from raytrack.tune.scheduler import PassKScheduler
@@ -58,6 +60,7 @@ class Tracker:
         self._opening = open_session(run, keep_overall, names)
         self._advice = ScoreAdvice(self._opening.retention.objective)
         self._background = BackgroundSaves(run, self._engine, grace_seconds)
+        self._late = LateReports(self._engine, self._scored)
         run.tracker, run.on_trial_add, run.saves_in_flight = self, self._add, self._background.in_flight
         run.before_halt = self._background.wait
         run.names.more_may_come = bool(evaluators)
@@ -93,7 +96,12 @@ class Tracker:
         self._flush(key)
         states = [self._engine[other] for other in self._trials]
         held, interruptions = sum(one.seconds_held for one in states), sum(one.interruptions for one in states)
-        self._notices.began(trial, Brief(self._lease.claim, step, self._run.clones, held, interruptions))
+        t = self._scheduler.time_of(trial, latest.metrics) if self._scheduler and latest else 0
+        own = state.latest if manager.foreign is None else None
+        global_step = global_step_of(own.metrics) if own else None
+        if own:
+            self._late.expect(trial, global_step, own)
+        self._notices.began(trial, Brief(self._lease.claim, t, global_step, self._run.clones, held, interruptions))
 
     def reported(self, trial: Trial, result: Row) -> None:
         key, engine, note = key_of(trial), self._engine, self._run.note or Note()
@@ -104,8 +112,13 @@ class Tracker:
             self._run.publish(trial, Decided("stop", "scheduler", reason, t=step_of(result), time=time.time()), result)
         # A function has uploaded its checkpoint before it reports. A class saves afterwards.
         name = note.name or (result.get("should_checkpoint") and result.get("checkpoint_dir_name"))
-        if isinstance(name, str) and CHECKPOINT_NAME.fullmatch(name) and index_of(name) > engine[key].last_index:
-            engine.save_began(key, name, time.time(), note.in_flight)
+        # Two actors with a handle may report their folders out of order.
+        if isinstance(name, str) and (
+            note.name or (CHECKPOINT_NAME.fullmatch(name) and index_of(name) > engine[key].last_index)
+        ):
+            self._late.collect(trial)
+            engine.save_began(key, name, time.time(), note.in_flight, note.scored_later)
+            self._late.expect(trial, note.step, engine[key].saving[name])
             if not note.in_flight:
                 self._background.collect(trial)  # Its loop has waited for the earlier saves.
             if note.name:
@@ -133,6 +146,7 @@ class Tracker:
     def completed(self, trial: Trial) -> None:
         """Stored at once, so that no snapshot can call the trial finished before the journal does."""
         self._background.wait(trial)
+        self._late.collect(trial)
         self._engine.set_state(key_of(trial), "finished", time.time())
         self._changed.add(key_of(trial))
         self._flush(key_of(trial))
@@ -144,6 +158,7 @@ class Tracker:
         self._lease.raise_if_lost()
         self._take_scores()
         self._background.poll()
+        self._late.poll()
         starting = [trial for trial in actors.holders(self._run.controller) if trial.status == Trial.PENDING]
         self._held_since = {trial: self._held_since.get(trial) or time.time() for trial in starting}
         for key in [*self._attempts, *self._changed - self._attempts]:
@@ -281,14 +296,16 @@ class Tracker:
         # PBT may have given the trial another's checkpoint on this very report, and then its attempt is over.
         if trial.status == Trial.RUNNING and checkpoint is self._engine[key].latest:
             trials.manager_of(trial).resume_from_own()
-        self._advice.checkpoint(trial.trial_id, checkpoint)
+        if not checkpoint.scored_later:
+            self._advice.checkpoint(trial.trial_id, checkpoint)
         self._evaluations.add(key, checkpoint)
         self._run.publish(trial, Committed(checkpoint.name, checkpoint.metrics, checkpoint.time), checkpoint.metrics)
+        self._late.collect(trial)
         trials.changed(self._run.controller, trial)
 
     def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
         if isinstance(event, Decided):
-            self._engine.record(key_of(trial), event)
+            self._engine.record(key_of(trial), replace(event, global_step=global_step_of(metrics)))
 
     def _left_actor(self, trial: Trial) -> None:
         """Bring the journal of a trial that is not running up to date."""
@@ -311,6 +328,7 @@ class Tracker:
             engine.attempt_ended(key)
             if trial.status in (Trial.PENDING, Trial.ERROR):
                 engine.attempt_failed(key)
+            self._late.attempt_ended(trial)
         self._attempts.discard(key)
         self._changed.discard(key)
         self._prepare_next_attempt(trial)
@@ -366,13 +384,16 @@ class Tracker:
         if not self._evaluations:
             return
         for key, checkpoint, scored in self._evaluations.poll(timeout):
-            trial, run = self._trials[key], self._run
-            run.names.observe(scored.metrics)
-            run.names.more_may_come = not self._evaluations.all_answered
-            trials.count_metrics(trial, scored.metrics, checkpoint.step)
-            run.search.remember(trial.trial_id, {}, scored.metrics)
-            run.publish(trial, scored, checkpoint.metrics)
-            trials.changed(run.controller, trial)
+            self._run.names.more_may_come = not self._evaluations.all_answered
+            self._scored(self._trials[key], scored, checkpoint.metrics)
+
+    def _scored(self, trial: Trial, scored: Scored, metrics: Row) -> None:
+        run = self._run
+        run.names.observe(scored.metrics)
+        trials.count_metrics(trial, scored.metrics, step_of(metrics))
+        run.search.remember(trial.trial_id, {}, scored.metrics)
+        run.publish(trial, scored, metrics)
+        trials.changed(run.controller, trial)
 
 
 def _identity(trial: Trial) -> Named:

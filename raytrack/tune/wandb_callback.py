@@ -15,7 +15,7 @@ from raytrack._ray import trials as ray_trials
 from raytrack._ray.run import require_run
 from raytrack.engine.events import Committed, Decided, Event, Scored
 from raytrack.engine.history import rows_of
-from raytrack.engine.rows import Row, step_of
+from raytrack.engine.rows import GLOBAL_STEP, Row, step_of
 from raytrack.metrics.shape import flatten
 from raytrack.policy.objective import rank
 from raytrack.store.journal import Journal
@@ -140,7 +140,7 @@ class WandbCallback(Callback):
 
     def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
         if isinstance(event, Scored) and event.metrics:
-            self._row(trial, {**event.metrics, "training_iteration": step_of(metrics)})
+            self._row(trial, {**event.metrics, STEP: step_of(metrics), GLOBAL_STEP: metrics.get(GLOBAL_STEP)})
         elif isinstance(event, Committed) and trial.trial_id in self._open:  # Ray hears of no background save.
             self.on_trial_save(0, [], trial)
         elif isinstance(event, Decided) and event.action == "stop":

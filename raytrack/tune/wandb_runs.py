@@ -17,6 +17,7 @@ import wandb
 from pyarrow.fs import LocalFileSystem, copy_files
 
 from raytrack._log import Once, logger
+from raytrack.engine.rows import GLOBAL_STEP
 from raytrack.store.folder import Folder
 
 STEP = "training_iteration"
@@ -28,6 +29,7 @@ class _Open:
     run: Any
     folder: Folder
     config: dict[str, Any] = field(default_factory=dict)
+    has_global_step: bool = False
 
 
 class Runs:
@@ -119,6 +121,9 @@ class Runs:
         if changed := {key: value for key, value in config.items() if entry.config.get(key) != repr(value)}:
             entry.config |= {key: repr(value) for key, value in changed.items()}
             entry.run.config.update({key: self._value(value) for key, value in changed.items()}, allow_val_change=True)
+        if GLOBAL_STEP in row and not entry.has_global_step:
+            entry.has_global_step = True
+            entry.run.define_metric("*", step_metric=GLOBAL_STEP)
         if row:
             entry.run.log({name: self._value(value) for name, value in row.items()})
 
