@@ -17,6 +17,7 @@ NAMES = [
     "wandb_cost",
     "timer",
     "reports",
+    "trainers",
     "remaining",
     "confidence",
     "scheduling",

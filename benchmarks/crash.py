@@ -187,8 +187,9 @@ def run_sweep(root, s3, cluster, tracked, kills, rng, made):
         made[kind] += 1
     driver = driver or launch()
     try:
-        driver.wait(240)
+        driver.wait(1200)
     except subprocess.TimeoutExpired:
+        print(f"{root} did not end in 20 minutes, and counts as failed", file=sys.stderr)
         driver.kill()
     if s3:
         filesystem, path = FileSystem.from_uri(s3.uri(root.name))

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raytrack import reduce, session
+    from raytrack import integrations, reduce, session
     from raytrack.metrics.lookup import unflattened_lookup
     from raytrack.passk.estimators import pass_all_k, pass_at_k
     from raytrack.passk.scoring import score_rollouts
@@ -64,6 +64,7 @@ __all__ = [
     "as_trainable",
     "evaluation_period",
     "fit_or_resume",
+    "integrations",
     "load",
     "pass_all_k",
     "pass_at_k",

@@ -1,29 +1,34 @@
+import re
 import runpy
 import subprocess
 import sys
+from collections import defaultdict
+from itertools import combinations
+from statistics import fmean
 
 import pytest
 
 import raytrack
+from benchmarks.common import kill_tree
 from tests.conftest import ROOT
+from tests.loops import eventually, notes
 from tests.tune.wandb_files import stored
 
 
-def test_the_engine_reports_each_models_phases_only_where_they_ran(cluster, capsys):
-    engine = runpy.run_path(str(ROOT / "examples/rlhf_engine.py"), run_name="__example__")["Engine"](episodes=12)
-    before, *episodes = engine.run()
+def test_the_engine_reports_each_models_phases_only_where_they_ran(tmp_path, cluster):
+    sweep = runpy.run_path(str(ROOT / "examples/rlhf_engine.py"), run_name="__example__")["sweep"]
+    experiment = raytrack.load(sweep(str(tmp_path), [1.0]))
+    rows = experiment.history().to_pylist()
 
     def ran(name):
-        return [number for number, report in enumerate(episodes, 1) if f"timing/{name}/mean" in report]
+        return [row["global_step"] for row in rows if row[f"timing/{name}/mean"] is not None]
 
-    assert "timing/evaluate/mean" in before and "timing/train/mean" not in before
-    assert all(ran(name) == list(range(1, 13)) for name in ("episode", "train", "policy/update", "reward/forward"))
-    assert (ran("evaluator/score"), ran("save_checkpoint")) == ([3, 6, 9, 12], [4, 8, 12])
+    assert all(ran(name) == list(range(1, 13)) for name in ("train", "policy/update", "reward/forward"))
+    assert (ran("evaluator/score"), ran("save")) == ([0, 3, 6, 9, 12], [3, 6, 9, 12])
     assert ran("reference/load") == ran("sync_parameters") == [2, 4, 6, 8, 10, 12]
-    assert [report["timing/policy/rollout/count"] for report in episodes[:3]] == [1, 1, 2]
-    assert episodes[0]["data"] == {"prompts": 512} and "evaluator" not in episodes[0]
-    assert episodes[-1]["evaluator"]["pass_k"] > before["evaluator"]["pass_k"] + 0.5
-    assert len([line for line in capsys.readouterr().out.splitlines() if "(ms)" in line]) == 13
+    assert [row["timing/policy/rollout/count"] for row in rows[1:5]] == [2, 1, 1, 2]
+    assert rows[1]["data/prompts"] == 512
+    assert experiment.best("val/pass_k").score("val/pass_k") > rows[0]["val/pass_k"] + 0.5
 
 
 @pytest.mark.parametrize("options", [[], pytest.param(["--workers", "2"], marks=pytest.mark.slow)])
@@ -40,11 +45,43 @@ def test_the_demo_runs_outside_the_checkout(tmp_path, own_cluster, options):
     assert (tmp_path / "out/n/report.html").exists()
 
 
-@pytest.mark.slow
-def test_the_language_model_example_runs_to_its_end(tmp_path, own_cluster):
+@pytest.fixture
+def model():
     hub = pytest.importorskip("huggingface_hub")
     if not hub.try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors"):
         pytest.skip("the model is not downloaded; run `hf download HuggingFaceTB/SmolLM2-135M-Instruct`")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_trl_example_survives_a_kill_and_its_pass_k_is_that_of_its_completions(tmp_path, own_cluster, model):
+    command = [sys.executable, ROOT / "examples/trl_grpo.py", "--small"]
+    with subprocess.Popen(command, cwd=tmp_path) as first:
+        try:
+            eventually(lambda: len(list(tmp_path.glob("completions/*"))) == 2, 500)
+        finally:
+            kill_tree(first.pid)
+    subprocess.run(command, cwd=tmp_path, check=True)
+    experiment = raytrack.load(tmp_path / "results/trl_grpo")
+    rows = experiment.history().to_pylist()
+    assert sorted(row["global_step"] for row in rows) == [1, 1, 1, 2, 2] and not experiment.verify()
+    for row in rows:
+        batches = [
+            one for one in notes(tmp_path / f"completions/{row['trial_id']}.jsonl") if one[0] == row["global_step"]
+        ]
+        passes = defaultdict(list)
+        for _, _, prompts, completions in (one for one in batches if one[1] == row["pid"]):
+            for prompt, text in zip(prompts, completions, strict=True):
+                a, b, *_ = map(int, re.findall(r"\d+", prompt))
+                passes[prompt].append(re.findall(r"\d+", text)[:1] == [str(a + b)])
+        expected = fmean(fmean(map(any, combinations(one, 2))) for one in passes.values())
+        print(row["trial_id"], row["global_step"], row["val/pass_k"], expected)
+        assert (row["val/pass_k"], row["val/rollouts"]) == (pytest.approx(expected), sum(map(len, passes.values())))
+    assert any(0 < row["val/pass_k"] < 1 for row in rows)
+
+
+@pytest.mark.slow
+def test_the_language_model_example_runs_to_its_end(tmp_path, own_cluster, model):
     subprocess.run([sys.executable, ROOT / "examples/llm_grpo.py", "--small", "--storage-path", tmp_path], check=True)
     history = raytrack.load(next(tmp_path.iterdir())).history()
     assert history["val/rollouts"].to_pylist() == [None, 32, None, 32]

@@ -1,0 +1,93 @@
+"""See the reward of each rollout that a TRL trainer scores, and the prompt that it answers."""
+
+import inspect
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+_PROMPT = "raytrack_prompt"  # A column of the evaluation's data, which the user's reward functions never see.
+
+
+class Numbered(torch.utils.data.Dataset):
+    """A dataset whose rows say which they are. Each comes ``repeats`` times."""
+
+    def __init__(self, dataset: Any, name: str | None) -> None:
+        if not hasattr(dataset, "__len__"):
+            raise ValueError("pass@k is counted by prompt, so eval_dataset must have a length and cannot be a stream")
+        self._dataset, self._name, self.repeats = dataset, name, 1
+
+    def __len__(self) -> int:
+        return len(self._dataset) * self.repeats
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        index %= len(self._dataset)
+        return {**self._dataset[index], _PROMPT: (self._name, index)}
+
+
+@dataclass
+class Batch:
+    """One rank's share of one batch of generations."""
+
+    training: bool
+    began: float
+    ended: float
+    prompts: list[tuple[str | None, int]] | None = None
+    rewards: dict[int, np.ndarray] = field(default_factory=dict)  # By reward function. NaN where it gave None.
+
+
+class Recorder:
+    """Wraps the trainer's reward functions until ``undo`` closes. Their names and weights stay as they are."""
+
+    def __init__(self, trainer: Any, undo: ExitStack) -> None:
+        self._trainer, self._batches = trainer, list[Batch]()
+        for name in ("reward_funcs", "reward_func_names", "reward_processing_classes", "reward_weights"):
+            undo.callback(setattr, trainer, name, getattr(trainer, name))
+        if all(isinstance(one, torch.nn.Module) for one in trainer.reward_funcs):
+            # TRL shows the dataset's columns only to functions.
+            trainer.reward_funcs = [*trainer.reward_funcs, lambda prompts, **_: [0.0] * len(prompts)]
+            trainer.reward_func_names = [*trainer.reward_func_names, "raytrack"]
+            trainer.reward_processing_classes = [*trainer.reward_processing_classes, None]
+            trainer.reward_weights = torch.cat([trainer.reward_weights, trainer.reward_weights.new_zeros(1)])
+        trainer.reward_funcs = [self._watched(at, one, undo) for at, one in enumerate(trainer.reward_funcs)]
+
+    def take(self) -> list[Batch]:
+        batches, self._batches = self._batches, []
+        return batches
+
+    def _watched(self, at: int, function: Any, undo: ExitStack) -> Callable[..., Any]:
+        def watched(**arguments: Any) -> Any:
+            batch = self._batch(at, arguments)
+            return self._note(batch, at, function(**arguments))
+
+        async def watched_async(**arguments: Any) -> Any:
+            batch = self._batch(at, arguments)
+            return self._note(batch, at, await function(**arguments))
+
+        def hook(module: Any, inputs: Any, output: Any) -> None:
+            self._note(self._batch(at, {}), at, output.logits[:, 0].tolist())
+
+        if isinstance(function, torch.nn.Module):
+            undo.callback(function.register_forward_hook(hook).remove)
+            return function
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        return watched_async if is_async else watched
+
+    def _batch(self, at: int, arguments: dict[str, Any]) -> Batch:
+        """Every function is called once for each batch."""
+        if not self._batches or at in self._batches[-1].rewards:
+            now = time.perf_counter()
+            self._batches.append(Batch(self._trainer.model.training, now, now))
+        batch = self._batches[-1]
+        batch.prompts = arguments.pop(_PROMPT, batch.prompts)
+        return batch
+
+    def _note(self, batch: Batch, at: int, rewards: Any) -> list[Any]:
+        given = list(rewards)
+        batch.rewards[at] = np.array([np.nan if one is None else float(one) for one in given])
+        batch.ended = time.perf_counter()
+        return given

@@ -1,0 +1,94 @@
+"""What every trainer's callback does: gather an optimizer step's logs, timings and checkpoint into one report."""
+
+import os
+import secrets
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from importlib.metadata import version
+from typing import Any
+
+from raytrack import session
+from raytrack._ranks import gather
+from raytrack.session import destinations
+from raytrack.session.prompts import check_period
+from raytrack.timing.timer import Timer
+
+DATA = "data"
+
+
+def in_ray(save_every: float | str | None) -> bool:
+    """Whether there is a trial or a Ray trainer to report to. A bad period is refused either way."""
+    check_period("save_every", save_every)
+    return destinations.current() is not None
+
+
+def require(owner: object, names: Iterable[str], library: str, tested: str) -> None:
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        kind = owner if isinstance(owner, type) else type(owner)
+        raise RuntimeError(
+            f"raytrack needs {kind.__name__}.{missing[0]}, which {library} {version(library)} does not have. "
+            f"It is tested with {library} {tested}."
+        )
+
+
+def refuse_other_reporters(callbacks: Iterable[object]) -> None:
+    for name in {kind.__name__ for callback in callbacks for kind in type(callback).__mro__}:
+        if name in ("RayTrainReportCallback", "TuneReportCheckpointCallback"):
+            raise ValueError(f"fit reports each step and checkpoint itself; remove {name} from the trainer's callbacks")
+
+
+def from_all_ranks(own: Any) -> list[Any]:
+    return gather(destinations.connect(destinations.current()), own)
+
+
+class Steps:
+    """A step's row stays open until the next step begins, as only then is it certain that nothing more will join it."""
+
+    def __init__(self, save_every: float | str | None) -> None:
+        destination = destinations.current()
+        self.takes_folders = hasattr(destination, "folder")  # A plain Ray trainer copies them.
+        self.timer = Timer()
+        self.step: int | None = None
+        self.metrics: dict[str, Any] = {}
+        self.folder: str | None = None
+        self._plan = destination.plan or {}
+        self._save_every = save_every
+        self._phase = ExitStack()
+
+    def begin(self, total_steps: float, every: Mapping[str, int]) -> None:
+        if 0 < total_steps < sys.maxsize:
+            self.timer = Timer(int(total_steps), every)
+        self.phase(DATA)
+
+    def own_folder(self, parent: str) -> str:
+        """Trials that run at once may have been given the same folder to save in."""
+        return os.path.join(os.path.abspath(parent), f"raytrack-{from_all_ranks(secrets.token_hex(4))[0]}")
+
+    def phase(self, name: str | None) -> None:
+        self._phase.close()
+        if name is not None:
+            self._phase.enter_context(self.timer.wait(name) if name == DATA else self.timer(name))
+
+    def should_save(self) -> bool:
+        return session.should_save(self._save_every)
+
+    def is_last(self, step: int) -> bool:
+        """Whether the scheduler ends the trial here."""
+        return bool(self._plan.get("at")) and step >= self._plan["at"][-1]
+
+    def is_planned(self, step: int, has_own_period: bool) -> bool:
+        """Whether the scheduler wants a validation here. A trainer's own period replaces the plan's."""
+        every = None if has_own_period else self._plan.get("every")
+        return step in self._plan.get("at", ()) or bool(every and step % every == 0)
+
+    def report(self, final: bool = False) -> None:
+        self.phase(None)
+        if self.step is None:
+            return
+        step, metrics, folder = self.step, self.metrics, self.folder
+        self.step, self.metrics, self.folder = None, {}, None
+        # A rank on another node may have written nothing.
+        folder = folder if folder and os.path.isdir(folder) else None
+        waits = final or not self.takes_folders
+        session.report(metrics, folder, self.timer, move=bool(folder) and self.takes_folders, step=step, wait=waits)

@@ -1,0 +1,54 @@
+import pytest
+
+import raytrack
+from tests.integrations.tiny import OneTrial, supervised, weights
+
+pytest.importorskip("accelerate")
+fit = raytrack.integrations.transformers.fit
+STEPS = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 2}
+EPOCHS = {"eval_strategy": "epoch", "save_strategy": "epoch"}
+
+
+@pytest.mark.parametrize(
+    ("options", "scored", "saved"), [(STEPS, [4, 8], [2, 4, 6, 8]), (EPOCHS, [3, 6, 8], [3, 6, 8])]
+)
+def test_a_row_a_step_and_the_same_weights_from_every_checkpoint(tmp_path, options, scored, saved):
+    options = {"eval_on_start": True, "save_total_limit": 1, "metric_for_best_model": "loss", **options}
+    bare, trial = supervised(tmp_path / "bare", **options), OneTrial(tmp_path / "trial")
+    assert fit(bare).global_step == 8 and [one.name for one in (tmp_path / "bare").iterdir()] == ["checkpoint-8"]
+    for start in (None, *saved):
+        trainer = supervised(tmp_path / "output", **options)
+        with trial.attempt_from(start):
+            assert fit(trainer).global_step == 8
+        assert weights(trainer.model) == weights(bare.model)
+        assert trial.steps_with("global_step") == list(range(start + 1 if start else 0, 9))
+        if start is None:
+            assert (trial.steps_with("eval_loss"), list(trial.saves)) == ([0, *scored], saved)
+            assert trial.steps_with("timing/evaluate/mean") == [0, *scored]
+            assert trial.steps_with("timing/save/mean") == saved
+            assert trial.steps_with("loss") == trial.steps_with("timing/optimizer/mean") == list(range(1, 9))
+            assert trial.rows[4]["time/remaining_estimate"] > trial.rows[8]["time/remaining_estimate"] == 0
+    assert not [path for path in (tmp_path / "output").rglob("*") if path.is_file()]
+    assert trainer.args.output_dir == str(tmp_path / "output")
+
+
+def test_the_plan_adds_evaluations_and_a_period_adds_saves(tmp_path):
+    trial = OneTrial(tmp_path / "trial", {"metric": "eval_loss", "every": 5, "at": (2, 8)})
+    with trial.attempt_from():
+        fit(supervised(tmp_path, save_strategy="no"), save_every=0)
+    assert (trial.steps_with("eval_loss"), list(trial.saves)) == ([2, 5, 8], list(range(1, 9)))
+
+
+@pytest.mark.parametrize("name", ["load_best_model_at_end", "push_to_hub", "save_strategy"])
+def test_an_option_that_would_fight_the_sweep_is_named(tmp_path, name):
+    trainer = supervised(tmp_path)
+    setattr(trainer.args, name, "best" if name == "save_strategy" else True)
+    with OneTrial(tmp_path).attempt_from(), pytest.raises(ValueError, match=name):
+        fit(trainer)
+
+
+def test_a_version_without_a_hook_is_named(tmp_path, monkeypatch):
+    trainer = supervised(tmp_path)
+    monkeypatch.delattr("transformers.TrainerCallback.on_pre_optimizer_step")
+    with OneTrial(tmp_path).attempt_from(), pytest.raises(RuntimeError, match=r"on_pre_optimizer_step.*tested with"):
+        fit(trainer)

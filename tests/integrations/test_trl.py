@@ -1,0 +1,130 @@
+from collections import defaultdict
+from math import comb
+from statistics import fmean
+
+import pytest
+
+import raytrack
+from tests.integrations.tiny import OneTrial, language_model, prompts, reinforced, says_yes, tokenizer, weights
+
+pytest.importorskip("trl")
+fit = raytrack.integrations.trl.fit
+EVERY_THIRD = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3}
+
+
+def counted(passes, k):
+    """pass@k by its definition, from each prompt's passes."""
+    return fmean(1 - comb(len(one) - sum(one), k) / comb(len(one), k) for one in passes)
+
+
+class Witness:
+    """A reward function that notes what it was shown."""
+
+    __name__ = "right"
+
+    def __init__(self):
+        self.calls = defaultdict(lambda: defaultdict(list))
+
+    def __call__(self, prompts, completions, completion_ids, number, trainer_state, log_extra, log_metric):
+        for at, text in zip(number, completions, strict=True):
+            self.calls[self.trainer.model.training, trainer_state.global_step][at].append("yes" in text)
+        return says_yes(completions)
+
+
+def run(tmp_path, trainer, plan=None, **options):
+    trial = OneTrial(tmp_path / "trial", plan)
+    with trial.attempt_from():
+        fit(trainer, **options)
+    return trial
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_pass_k_is_that_of_the_completions_and_every_resume_is_exact(tmp_path, kind):
+    def trainer():
+        witness = Witness()
+        options = EVERY_THIRD | {"save_steps": 2, "reward_weights": [0.5, 2.0], "max_steps": 7}
+        witness.trainer = reinforced(tmp_path, [lambda prompts, **_: [0.25] * len(prompts), witness], kind, **options)
+        return witness.trainer, witness.calls
+
+    bare, _ = trainer()
+    bare.train()
+    whole, calls = trainer()
+    trial = run(tmp_path, whole, k=[2, 4], reward="right")
+    assert weights(whole.model) == weights(bare.model) and trial.steps_with("val") == [3, 6, 7]
+    for step, row in enumerate(trial.rows, 1):
+        assert row["train"]["pass@2"] == pytest.approx(counted(calls[True, step - 1].values(), 2))
+        assert row["train"]["prompts"] == 2 and row["timing/train_step/generate/mean"] > 0
+        if "val" in row:
+            assert row["val"]["pass@2"] == pytest.approx(counted(calls[False, step].values(), 2))
+            assert (row["val"]["prompts"], row["val"]["rollouts"], row["val"]["k"]) == (5, 20, 4)
+            assert row["eval_rewards/right/mean"] is not None
+    for start in (2, 4, 6):
+        again, _ = trainer()
+        with trial.attempt_from(start):
+            fit(again, reward="right")
+        assert weights(again.model) == weights(bare.model), start
+
+
+@pytest.mark.parametrize("option", ["steps_per_generation", "num_iterations"])
+def test_a_save_in_the_middle_of_a_generation_is_put_off_with_its_evaluation(tmp_path, said, option):
+    whole = reinforced(tmp_path, **{option: 2}, **EVERY_THIRD, max_steps=7)
+    trial = run(tmp_path, whole)
+    assert list(trial.saves) == trial.steps_with("val") == [4, 6, 7] and trial.steps_with("train") == [1, 3, 5, 7]
+    assert said("Step 3", "wait for the end") and said("Step 7", "as it is the last")
+    again = reinforced(tmp_path, **{option: 2}, **EVERY_THIRD, max_steps=7)
+    with trial.attempt_from(4):
+        fit(again)
+    assert weights(again.model) == weights(whole.model)
+
+
+def test_the_plan_sets_the_rollouts_of_each_dataset_and_k_stays(tmp_path):
+    plan = {"metric": "val/pass_k", "at": (1, 3), "early_factor": 0.5, "late_factor": 3, "late_from": 2}
+    trainer = reinforced(tmp_path, validation={"a": prompts(3), "b": prompts(2)}, max_steps=3)
+    scores = [row["val"] for row in run(tmp_path, trainer, plan, k=2).rows if "val" in row]
+    assert [(one["k"], one["rollouts"], one["datasets"]["b"]["rollouts"]) for one in scores] == [
+        (2, 10, 4),
+        (2, 60, 24),
+    ]
+    assert trainer.num_generations_eval == 4 and len(trainer.eval_dataset["a"]) == 3
+
+
+def test_a_threshold_judges_the_weighted_sum_of_async_and_partly_missing_rewards(tmp_path):
+    async def odd(number, **_):
+        return [None if at == 4 else at % 2 for at in number]
+
+    def always(number, **_):
+        return [None if at == 4 else 1 for at in number]
+
+    trainer = reinforced(tmp_path, [odd, always], reward_weights=[0.7, 0.2], max_steps=1, **EVERY_THIRD)
+    scores = run(tmp_path, trainer, threshold=0.9).rows[0]["val"]
+    assert (scores["prompts"], scores["pass_k"], scores["accuracy"]) == (4, 0.5, pytest.approx(0.55))
+
+
+def test_a_reward_model_alone_is_scored(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lambda *_, **__: tokenizer())
+    trainer = reinforced(
+        tmp_path, language_model("GPT2ForSequenceClassification", num_labels=1), max_steps=1, **EVERY_THIRD
+    )
+    row = run(tmp_path, trainer, threshold=-100).rows[0]
+    assert (row["val"]["pass_k"], row["val"]["prompts"], len(trainer.reward_funcs)) == (1, 5, 1)
+    assert row["train"]["accuracy"] == pytest.approx(row["reward"], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "options", "message"),
+    [
+        ([says_yes, says_yes], {}, "Say which one decides"),
+        ([says_yes], {"reward": "other"}, "exactly one of the trainer's: says_yes"),
+        ([says_yes], {"threshold": "high"}, "threshold must be a number"),
+        ([says_yes], {"k": 0}, "k must be"),
+        ([says_yes], {"save_every": "often"}, "save_every must be"),
+        ([lambda prompts, **_: [0.5] * len(prompts)], {}, "threshold=0.8"),
+    ],
+)
+def test_what_cannot_be_scored_is_named(tmp_path, rewards, options, message):
+    with pytest.raises(ValueError, match=message):
+        run(tmp_path, reinforced(tmp_path, rewards), **options)
+
+
+def test_outside_ray_it_only_trains(tmp_path):
+    assert fit(reinforced(tmp_path, max_steps=1), k=2).global_step == 1 and (tmp_path / "checkpoint-1").is_dir()
