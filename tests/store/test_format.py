@@ -1,4 +1,4 @@
-"""The fixture was written by format version 1, and is never regenerated: every later version must open it."""
+"""Each fixture was written by its format version, and is never regenerated: every later version must open it."""
 
 import json
 import math
@@ -14,6 +14,7 @@ import raytrack
 from raytrack.store.experiment import open_sweep
 from tests.store.sweeps import Loop, by, local, steps_on_disk
 
+FIXTURES = Path(__file__).parent / "fixtures"
 EVERY_TYPE = {
     "numbers": [math.nan, -math.inf, 2**70, 1j, np.float32(0.5)],
     "collections": [(1, None), {2}, frozenset({3}), OrderedDict(a=True), {4: "int key", "$": "tag"}],
@@ -24,7 +25,7 @@ EVERY_TYPE = {
 
 @pytest.fixture
 def stored(tmp_path):
-    return shutil.copytree(Path(__file__).parent / "fixtures/format1", tmp_path / "format1")
+    return shutil.copytree(FIXTURES / "format1", tmp_path / "format1")
 
 
 def test_it_opens_whole(stored, said):
@@ -46,3 +47,27 @@ def test_its_crashed_trial_resumes_with_its_estimate(stored):
     loop = Loop(local(stored / "crashed"), by("val/score", per_trial=1)).start()
     loop.report({"val": {"score": 0.45}})
     assert steps_on_disk(stored / "crashed") == [1, 4]
+
+
+def test_format_2_opens_whole(tmp_path, said):
+    experiment = raytrack.load(shutil.copytree(FIXTURES / "format2", tmp_path / "format2"))
+    kept = [(one.trial_id, one.global_step, one.score("val/score")) for one in experiment.checkpoints()]
+    assert kept == [
+        *[("crashed", 100, 0.5), ("crashed", 200, None), ("crashed", 300, 0.2)],
+        *[("finished", 200, 0.9), ("finished", 400, 0.3)],
+    ]
+    assert repr(experiment.checkpoints()[3].metrics["types"]) == repr(EVERY_TYPE)
+    assert experiment.best("val/score").trial_id == "crashed"  # The winner of revalidate.
+    assert experiment.history()["val/score"].to_pylist() == [0.5, None, 0.2, 0.99, 0.1, 0.9, 0.95, 0.3]
+    bill = experiment.costs().to_pylist()[1]
+    assert [bill[name] for name in ("gpus", "held_seconds", "validating_seconds")] == [2, 51, 8]
+    assert open_sweep(experiment).trials[1].state.stop.global_step == 400
+    assert not experiment.verify() and not said()
+
+
+def test_format_2_resumes_from_before_its_unfinished_save(tmp_path):
+    trial = shutil.copytree(FIXTURES / "format2/crashed", tmp_path / "crashed")
+    loop = Loop(local(trial), by("val/score", per_trial=1)).start()
+    assert (loop.step, steps_on_disk(trial)) == (3, [1, 2, 3])
+    loop.report({"val": {"score": 0.6}})
+    assert steps_on_disk(trial) == [2, 4]  # Step 2 still waits for its score.
