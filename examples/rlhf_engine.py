@@ -69,6 +69,9 @@ class Reference(Component):
         with self.timer("load"):
             self.weights = weights
 
+    def state(self):
+        return self.weights
+
 
 @ray.remote(num_cpus=0)
 class Reward(Component):

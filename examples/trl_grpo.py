@@ -19,7 +19,7 @@ import raytrack
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FULL = {"steps": 90, "rung": 10, "batch": 64, "group": 8, "val_prompts": 128, "k": 4, "rates": 9}
-SMALL = {"steps": 2, "rung": 1, "batch": 4, "group": 4, "val_prompts": 4, "k": 2, "rates": 3}
+SMALL = {"steps": 2, "rung": 1, "batch": 4, "group": 4, "val_prompts": 3, "k": 2, "rates": 3}
 
 
 def problems(config):
@@ -54,6 +54,7 @@ def train(config):
         per_device_eval_batch_size=4 * config["batch"],
         num_generations=config["group"],
         max_completion_length=4,
+        gradient_checkpointing=False,
         use_cpu=config["small"],
         bf16=not config["small"],
         model_init_kwargs={"dtype": "float32"},
@@ -82,7 +83,7 @@ if __name__ == "__main__":
     halving = raytrack.PassKHalvingScheduler(max_t=size["steps"], grace_period=size["rung"])
     keep = tune.CheckpointConfig(num_to_keep=1, checkpoint_score_attribute="val/pass_k")
     tuner = tune.Tuner(
-        tune.with_resources(train, {"cpu": 2} if args.small else {"gpu": 1}),
+        tune.with_resources(train, {"cpu": 1, "gpu": 0 if args.small else 1}),
         param_space=space,
         tune_config=tune.TuneConfig(scheduler=halving, reuse_actors=True),
         run_config=tune.RunConfig("trl_grpo", args.storage_path, checkpoint_config=keep, verbose=0),

@@ -23,6 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def slow(*values):
+    """Cases of a parametrised test that only ``make test-slow`` runs."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"cluster", "own_cluster"} & set(getattr(item, "fixturenames", ())):

@@ -1,7 +1,6 @@
 """Ray's hooks, turned into the engine's events, for one run of a sweep."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,26 +14,26 @@ from raytrack._ray.channel import Brief, Note
 from raytrack._ray.manager import TrackedManager
 from raytrack._ray.run import TuneRun
 from raytrack._ray.trials import key_of
-from raytrack.engine.events import Abandoned, Committed, Decided, Event, Named, Reported, Scored, Started, StateChanged
-from raytrack.engine.pins import CLONED, OFFERED, Pins, Place
+from raytrack.engine.events import Abandoned, Committed, Decided, Event, Named, Reported, Scored, Started
+from raytrack.engine.pins import Pins, Place
 from raytrack.engine.rows import CHECKPOINT_NAME, Row, global_step_of, index_of, step_of, without_config
 from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import Checkpoint, TrialState
-from raytrack.store import overview, settings
+from raytrack.store import settings
 from raytrack.store.lease import Lease, LeaseLost
 from raytrack.store.reconcile import reconcile
 from raytrack.store.snapshots import RAY_STATES
 from raytrack.store.writer import Writer
 from raytrack.tune import resuming
 from raytrack.tune.background import BackgroundSaves
+from raytrack.tune.clones import Clones, source_of
 from raytrack.tune.evaluators import Evaluations, Evaluator
 from raytrack.tune.late import LateReports
 from raytrack.tune.notices import Notices
 from raytrack.tune.opening import open_session
 from raytrack.tune.scheduler import PassKScheduler
 from raytrack.tune.scores import ScoreAdvice
-
-_SWEEP_STATE = "store the sweep's state"
+from raytrack.tune.sweep_files import SweepFiles
 
 
 class Tracker:
@@ -49,15 +48,16 @@ class Tracker:
         self._attempts: set[str] = set()  # The trials that had an actor when last looked at.
         self._changed: set[str] = set()  # Others whose status may have changed.
         self._held_since: dict[Trial, float] = {}
-        self._clones: dict[str, str] = {}
+        self._clones = Clones(run)
         self._winners: set[Place] = set()
         self._finished = False
 
         names = [evaluator.name for evaluator in evaluators]
-        self._engine = Engine(Pins(names, self._winners, self._in_use), run.names.missing, self._committed)
+        self._engine = Engine(Pins(names, self._winners, self._clones.in_use), run.names.missing, self._committed)
         self._evaluations = Evaluations(evaluators, self._engine, run.folder)
         self._writer = Writer(run.folder, self._engine, lease)
         self._opening = open_session(run, keep_overall, names)
+        self._files = SweepFiles(run, self._opening, lease, self._writer.retries)
         self._advice = ScoreAdvice(self._opening.retention.objective)
         self._background = BackgroundSaves(run, self._engine, grace_seconds)
         self._late = LateReports(self._engine, self._scored)
@@ -76,12 +76,11 @@ class Tracker:
         if not folder.is_bucket and len(ray.nodes()) > 1 and not trials.sees_file(trial, self._lease.claim):
             self._lease.renew()  # Unless the file is gone because the lease is.
             raise channel.not_shared(self._run.folder, f"The node of trial {trial.trial_id}")
-        if not self._opening.snapshot.covers(trial.trial_id):
-            self._store_sweep(whole=self._writer.retries.failed(_SWEEP_STATE, self._run.folder.path))
+        self._files.name_trial(trial.trial_id)
         if state.latest is not None and manager.foreign is None:
             self._engine.check_resume_point(key)
             self._flush(key)
-        source = self._source(manager)
+        source = source_of(manager, self._engine)
         step = step_of(latest.metrics) if (latest := manager.latest_checkpoint_result) else 0
         if state.last_row is not None:
             self._opening.snapshot.wait_for_sync()
@@ -169,9 +168,7 @@ class Tracker:
                 self._engine.save_began(key, state.next_name, time.time())
         self._writer.step()
         self._notices.step()
-        retries, where = self._writer.retries, self._run.folder.path
-        if (retries.failed(_SWEEP_STATE, where) or self._opening.snapshot.due) and not retries.resting(where):
-            self._store_sweep()
+        self._files.store_if_due()
         self._complete = self._run.controller.is_finished()
 
     def finish(self) -> None:
@@ -206,18 +203,9 @@ class Tracker:
             stored = self._writer.drain()
             for trial in self._trials.values():
                 trials.changed(self._run.controller, trial)
-            if (
-                stored
-                and self._store_sweep()
-                and self._attempt_for_sweep("mark the sweep as finished", self._mark_finished)
-            ):
-                write = partial(overview.write, self._run.folder, self._opening.objectives.metrics)
-                self._attempt_for_sweep("write the overview", write)
+            if stored and self._files.finish():
                 return
         logger.error(f"Storage still fails, so the last reports may be missing from {self._run.folder.path}.")
-
-    def _mark_finished(self) -> None:
-        self._opening.journal.append([StateChanged("finished", time.time())])
 
     def _restore(self) -> None:
         run, engine, opening = self._run, self._engine, self._opening
@@ -237,7 +225,7 @@ class Tracker:
             self._flush(key)
         for trial in run.trials.values():
             trials.changed(run.controller, trial)
-        self._store_sweep()
+        self._files.store()
 
     def _resume(self, trial: Trial) -> None:
         run, engine, key, stock = self._run, self._engine, key_of(trial), trials.manager_of(trial)
@@ -278,7 +266,7 @@ class Tracker:
         self._trials[key] = trial
         on_register = partial(self._registered, key)
         trials.set_manager(
-            trial, TrackedManager(config, trials.folder_of(trial), state, objective, on_register, self._clones)
+            trial, TrackedManager(config, trials.folder_of(trial), state, objective, on_register, self._clones.paths)
         )
         return state
 
@@ -350,36 +338,6 @@ class Tracker:
         with suppress(LeaseLost):  # Ray would take it for a fault of the trial's. The step's end raises it.
             self._writer.flush(key)
 
-    def _in_use(self) -> dict[Place, str]:
-        paths = dict.fromkeys(self._run.offered_for_cloning(), OFFERED) | dict.fromkeys(self._clones.values(), CLONED)
-        return {_place(path): reason for path, reason in paths.items()}
-
-    def _source(self, manager: TrackedManager) -> Row | None:
-        """The other trial's checkpoint that this attempt starts from, if any."""
-        if manager.foreign is None:
-            return None
-        path = manager.foreign.checkpoint.path
-        key, name = _place(path)
-        if key not in self._engine or name not in self._engine[key].checkpoints:
-            return None
-        metrics = self._engine[key].checkpoints[name].metrics
-        manager.resume_from(path, dict(metrics))  # PBT's own copy of them is flattened.
-        return {"trial": key, "name": name, "metrics": metrics}
-
-    def _store_sweep(self, whole: bool = True) -> bool:
-        """Store Ray's snapshot, or only its new trials."""
-        snapshot = self._opening.snapshot
-        return not self._run.trials or self._attempt_for_sweep(
-            _SWEEP_STATE, snapshot.save if whole else snapshot.add_new_trials
-        )
-
-    def _attempt_for_sweep(self, what: str, operation: Callable[[], None]) -> bool:
-        def checked() -> None:
-            self._lease.check()
-            operation()
-
-        return self._writer.retries.attempt(what, self._run.folder.path, checked)
-
     def _take_scores(self, timeout: float = 0) -> None:
         if not self._evaluations:
             return
@@ -398,8 +356,3 @@ class Tracker:
 
 def _identity(trial: Trial) -> Named:
     return Named(trial.trial_id, str(trial), trial.experiment_tag)
-
-
-def _place(path: str) -> Place:
-    parent, _, name = path.rpartition("/")
-    return parent.rpartition("/")[2], name

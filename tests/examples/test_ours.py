@@ -58,7 +58,8 @@ def test_the_trl_example_survives_a_kill_and_its_pass_k_is_that_of_its_completio
     command = [sys.executable, ROOT / "examples/trl_grpo.py", "--small"]
     with subprocess.Popen(command, cwd=tmp_path) as first:
         try:
-            eventually(lambda: len(list(tmp_path.glob("completions/*"))) == 2, 500)
+            eventually(lambda: list(tmp_path.glob("results/*/*/checkpoint_*")), 500)
+            eventually(lambda: raytrack.load(tmp_path / "results/trl_grpo").checkpoints())
         finally:
             kill_tree(first.pid)
     subprocess.run(command, cwd=tmp_path, check=True)

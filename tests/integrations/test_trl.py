@@ -5,6 +5,7 @@ from statistics import fmean
 import pytest
 
 import raytrack
+from tests.conftest import slow
 from tests.integrations.tiny import OneTrial, language_model, prompts, reinforced, says_yes, tokenizer, weights
 
 pytest.importorskip("trl")
@@ -38,7 +39,7 @@ def run(tmp_path, trainer, plan=None, **options):
     return trial
 
 
-@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+@pytest.mark.parametrize("kind", ["GRPO", *slow("RLOO")])
 def test_pass_k_is_that_of_the_completions_and_every_resume_is_exact(tmp_path, kind):
     def trainer():
         witness = Witness()

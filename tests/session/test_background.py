@@ -13,6 +13,7 @@ import raytrack
 from raytrack import PassKHalvingScheduler, PassKScheduler, TrackingCallback, session
 from raytrack.state import load
 from raytrack.store import uploads
+from tests.conftest import slow
 from tests.loops import eventually, first_time, keeping, last_steps, note, notes, sweep, vals
 from tests.store.faults import Faulty
 
@@ -79,7 +80,7 @@ def test_two_saves_overlap_a_third_waits_and_each_keeps_its_own_report(tmp_path)
     assert waits == [1, 1, None, None, 1]
 
 
-@pytest.mark.parametrize("end", ["stop", "stop_all", "error", "stop_trial"])
+@pytest.mark.parametrize("end", ["stop", *slow("stop_all", "error", "stop_trial")])
 def test_a_save_in_flight_is_kept_however_the_attempt_ends(tmp_path, end):
     class StopAll(tune.Stopper):
         def __call__(self, trial_id, result):
@@ -106,6 +107,7 @@ def test_a_save_in_flight_is_kept_however_the_attempt_ends(tmp_path, end):
     assert kept(analysis) == [(1, 0.1)] and last_steps(analysis)[0] <= 3
 
 
+@pytest.mark.slow
 def test_a_sweep_that_halts_waits_for_a_stuck_save_only_for_the_grace_period(tmp_path, said):
     class Open(tune.Callback):
         def on_step_end(self, **info):
@@ -150,6 +152,7 @@ def test_halving_asks_for_a_save_at_each_rung_and_redoes_no_step(tmp_path):
     assert all(row["saving_seconds"] > 0 for row in costs)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using `CheckpointConfig.num_to_keep")
 def test_pbt_clones_a_state(tmp_path):
     scheduler = PopulationBasedTraining("training_iteration", "val/pass_k", "max", 2, 0, {"x": [1, 2]}, synch=True)
@@ -184,6 +187,7 @@ def test_move_takes_the_folder_and_leaves_no_copy(tmp_path, same_disk):
     assert not same_disk or [[file.stat().st_ino] for file in files] == notes(tmp_path / "inodes")
 
 
+@pytest.mark.slow
 def test_ranks_save_together_and_resume_after_a_failure(tmp_path):
     def train(config):
         torch.manual_seed(0)

@@ -1,0 +1,35 @@
+"""The checkpoints that PBT passes from one trial to another."""
+
+from raytrack._ray.manager import TrackedManager
+from raytrack._ray.run import TuneRun
+from raytrack.engine.pins import CLONED, OFFERED, Place
+from raytrack.engine.rows import Row
+from raytrack.engine.sweep import Engine
+
+
+class Clones:
+    def __init__(self, run: TuneRun) -> None:
+        self._run = run
+        self.paths: dict[str, str] = {}  # By trial: the checkpoint that it has been given. Its manager writes here.
+
+    def in_use(self) -> dict[Place, str]:
+        paths = dict.fromkeys(self._run.offered_for_cloning(), OFFERED) | dict.fromkeys(self.paths.values(), CLONED)
+        return {_place(path): reason for path, reason in paths.items()}
+
+
+def source_of(manager: TrackedManager, engine: Engine) -> Row | None:
+    """The other trial's checkpoint that this attempt starts from, if any."""
+    if manager.foreign is None:
+        return None
+    path = manager.foreign.checkpoint.path
+    key, name = _place(path)
+    if key not in engine or name not in engine[key].checkpoints:
+        return None
+    metrics = engine[key].checkpoints[name].metrics
+    manager.resume_from(path, dict(metrics))  # PBT's own copy of them is flattened.
+    return {"trial": key, "name": name, "metrics": metrics}
+
+
+def _place(path: str) -> Place:
+    parent, _, name = path.rpartition("/")
+    return parent.rpartition("/")[2], name

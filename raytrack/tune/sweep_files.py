@@ -1,0 +1,49 @@
+"""What is stored for the sweep as a whole: Ray's snapshot, the mark that it has finished, and the overview."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from raytrack._ray.run import TuneRun
+from raytrack.engine.events import StateChanged
+from raytrack.store import overview
+from raytrack.store.lease import Lease
+from raytrack.store.writer import Retries
+from raytrack.tune.opening import Opening
+
+_SNAPSHOT = "store the sweep's state"
+
+
+class SweepFiles:
+    def __init__(self, run: TuneRun, opening: Opening, lease: Lease, retries: Retries) -> None:
+        self._run, self._opening, self._lease, self._retries = run, opening, lease, retries
+        self._snapshot, self._where = opening.snapshot, run.folder.path
+
+    def name_trial(self, trial_id: str) -> None:
+        """A trial starts only once storage names it."""
+        if not self._snapshot.covers(trial_id):
+            failed = self._retries.failed(_SNAPSHOT, self._where)
+            self._attempt(_SNAPSHOT, self._snapshot.save if failed else self._snapshot.add_new_trials)
+
+    def store_if_due(self) -> None:
+        due = self._retries.failed(_SNAPSHOT, self._where) or self._snapshot.due
+        if due and not self._retries.resting(self._where):
+            self.store()
+
+    def store(self) -> bool:
+        return not self._run.trials or self._attempt(_SNAPSHOT, self._snapshot.save)
+
+    def finish(self) -> bool:
+        """False if storage failed. The overview is only a copy, and may be missing."""
+        mark = partial(self._opening.journal.append, [StateChanged("finished", time.time())])
+        if not (self.store() and self._attempt("mark the sweep as finished", mark)):
+            return False
+        self._attempt("write the overview", lambda: overview.write(self._run.folder, self._opening.objectives.metrics))
+        return True
+
+    def _attempt(self, what: str, operation: Callable[[], None]) -> bool:
+        def checked() -> None:
+            self._lease.check()
+            operation()
+
+        return self._retries.attempt(what, self._where, checked)
