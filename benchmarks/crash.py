@@ -3,7 +3,8 @@
 A sweep has 4 trials, two at a time, which save every second step and keep 2 checkpoints by score. Under raytrack, two
 save by tune.report, one by session.report and one in the background, by state=. It is killed up to ten times, by turns
 in the whole cluster, the driver and a worker. Most kills come a random number of reports and milliseconds after the
-last; one in six comes while the driver starts up or restores. On S3, half of the kills follow an outage of up to 4 s.
+last; one in six comes while the driver starts up or restores. On S3 it is killed twice as often, and half of the kills
+follow an outage of up to 4 s.
 What counts as committed is noted by a callback that is the same for both, and does not read the journal.
 """
 
@@ -157,7 +158,7 @@ def run_sweep(root, s3, cluster, tracked, kills, rng, made):
         kind = ["cluster", "driver", "worker"][killed(made) % 3]
         fresh, driver = driver is None, driver or launch()
         early = fresh and kind != "worker" and rng.random() < 0.5
-        wait_for(rng.randint(3, 110), rng.uniform(1.5, 4) if early else 120)
+        wait_for(rng.randint(3, 55 if s3 else 110), rng.uniform(1.5, 4) if early else 120)
         if s3 and not early and rng.random() < 0.6:
             (root / "outage").touch()
             s3.down = True
@@ -251,7 +252,9 @@ def measure(s3, tracked, kills, seed):
             root = Path(tempfile.mkdtemp(prefix="raytrack-crash-"))
             if sweeps % 2:  # Every second sweep stores its new trials as a large one does.
                 (root / "large").touch()
-            run_sweep(root, s3, cluster, tracked, min(KILLS_A_SWEEP, kills - killed(made)), rng, made)
+            run_sweep(
+                root, s3, cluster, tracked, min(KILLS_A_SWEEP * (2 if s3 else 1), kills - killed(made)), rng, made
+            )
             found = audit(root, tracked, s3 is not None)
             faults.update(found)
             sweeps += 1

@@ -23,7 +23,7 @@ _INEXACT = {
 
 
 class _NothingLeft(Exception):
-    """``Trainer`` would take one step beyond ``max_steps`` from the checkpoint of its last."""
+    """``Trainer`` would train on from the checkpoint of its last step."""
 
 
 class Reporting(TrainerCallback):
@@ -40,28 +40,33 @@ class Reporting(TrainerCallback):
             )
         self.trainer, self.steps, self.once = trainer, Steps(save_every), Once()
         self._download = ExitStack()
-        self._save_owed = self._evaluation_owed = False
+        self._save_owed = self._evaluation_owed = self._resumed = False
         self._evaluated_at: int | None = None
         self._evaluations_left = 0
         self.warn_of_inexact(_INEXACT)
 
     def train(self, options: dict[str, Any]) -> Any:
         trainer, args = self.trainer, self.trainer.args
+        if options.get("resume_from_checkpoint") is True:
+            raise ValueError(
+                "fit resumes by itself; leave out resume_from_checkpoint=True, or give a folder to start from"
+            )
         with ExitStack() as undo:
             undo.enter_context(self._download)
-            undo.callback(setattr, args, "eval_on_start", args.eval_on_start)
+            for name in ("eval_on_start", "restore_callback_states_from_checkpoint", "output_dir"):
+                undo.callback(setattr, args, name, getattr(args, name))
             if checkpoint := session.get_checkpoint():
                 folder = self._download.enter_context(checkpoint.as_directory())
-                options, args.eval_on_start = {**options, "resume_from_checkpoint": folder}, False
+                options, self._resumed = {**options, "resume_from_checkpoint": folder}, True
+                args.eval_on_start, args.restore_callback_states_from_checkpoint = False, True
             trainer.add_callback(self)
             undo.callback(trainer.remove_callback, self)
-            undo.callback(setattr, args, "output_dir", args.output_dir)
             args.output_dir = self.steps.own_folder(args.output_dir)
             self.prepare(undo)
             try:
                 return trainer.train(**options)
             except _NothingLeft:
-                return TrainOutput(trainer.state.global_step, 0.0, {})
+                return TrainOutput(trainer.state.global_step, 0.0, {"train_loss": 0.0})
 
     def warn_of_inexact(self, options: dict[str, str]) -> None:
         for name, why in options.items():
@@ -81,7 +86,8 @@ class Reporting(TrainerCallback):
         """The row of ``steps`` is about to go."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if state.global_step >= state.max_steps:
+        stopped = self._resumed and state.stateful_callbacks["TrainerControl"]["args"]["should_training_stop"]
+        if stopped or state.global_step >= state.max_steps:
             raise _NothingLeft
         periods = {EVALUATE: (args.eval_strategy, state.eval_steps), "save": (args.save_strategy, state.save_steps)}
         self.steps.begin(state.max_steps, {name: n for name, (how, n) in periods.items() if how == "steps" and n})
@@ -98,10 +104,10 @@ class Reporting(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._download.close()  # The random state is the last to be read, as the first step begins.
-        step = self.steps.step = state.global_step
+        self.steps.took(state.global_step)
         control.should_save |= self.steps.should_save()
-        if self.trainer.eval_dataset is not None:
-            control.should_evaluate |= self.steps.is_planned(step, args.eval_strategy != "no")
+        if self.trainer.eval_dataset is not None and self.steps.is_planned(args.eval_strategy != "no"):
+            control.should_evaluate = control.should_save = True
         self._settle(state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -132,12 +138,12 @@ class Reporting(TrainerCallback):
     def _settle(self, state: Any, control: Any) -> None:
         """A save that could not be resumed from exactly is put off, with its evaluation, to a step that can."""
         step = state.global_step
-        control.should_save |= self._save_owed
+        control.should_save |= self._save_owed or (control.should_training_stop and self.steps.folder is None)
         control.should_evaluate |= self._evaluation_owed
         self._save_owed = self._evaluation_owed = False
         if control.should_save and not self.resumes_exactly_from(step):
             why = f"Step {step} is in the middle of a batch of generations, from where TRL cannot resume exactly."
-            if control.should_training_stop or self.steps.is_last(step):
+            if control.should_training_stop or self.steps.is_last():
                 self.once.warn("last", f"{why} It is saved as it is the last.")
             else:
                 self.once.warn("put off", f"{why} Such a save, and its evaluation, wait for the end of the batch.")

@@ -24,7 +24,17 @@ class Numbered(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self._dataset) * self.repeats
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getattr__(self, name: str) -> Any:
+        """A user's callback may use the trainer's dataset. Python and torch must find none of its special methods."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, int):
+            return self._dataset[index]
+        if index >= len(self):
+            raise IndexError(index)
         index %= len(self._dataset)
         return {**self._dataset[index], _PROMPT: (self._name, index)}
 

@@ -11,6 +11,7 @@ from typing import Any
 from raytrack import session
 from raytrack._ranks import gather
 from raytrack.session import destinations
+from raytrack.session.attempt import attempt_of
 from raytrack.session.prompts import check_period
 from raytrack.timing.timer import Timer
 
@@ -53,6 +54,8 @@ class Steps:
         self.metrics: dict[str, Any] = {}
         self.folder: str | None = None
         self._plan = destination.plan or {}
+        self._prompts = attempt_of(destination).prompts
+        self._span: tuple[float, float] | None = None  # Of the last step, as the scheduler counts.
         self._save_every = save_every
         self._phase = ExitStack()
 
@@ -73,14 +76,23 @@ class Steps:
     def should_save(self) -> bool:
         return session.should_save(self._save_every)
 
-    def is_last(self, step: int) -> bool:
-        """Whether the scheduler ends the trial here."""
-        return bool(self._plan.get("at")) and step >= self._plan["at"][-1]
+    def took(self, step: int) -> None:
+        """Open the row of an optimizer step. By default a scheduler counts rows, which need not be the same."""
+        self.step, rows = step, self._prompts.t if self._plan.get("time_attr") == "training_iteration" else None
+        before = step - 1 if self._span is None else self._span[1]
+        self._span = (before, step) if rows is None else (rows, rows + 1)
 
-    def is_planned(self, step: int, has_own_period: bool) -> bool:
-        """Whether the scheduler wants a validation here. A trainer's own period replaces the plan's."""
+    def is_last(self) -> bool:
+        """Whether the scheduler ends the trial at this step."""
+        return bool(self._span and self._plan.get("at") and self._span[1] >= self._plan["at"][-1])
+
+    def is_planned(self, has_own_period: bool) -> bool:
+        """Whether the scheduler wants a validation at this step. A trainer's own period replaces the plan's."""
+        before, now = self._span or (0, 0)
         every = None if has_own_period else self._plan.get("every")
-        return step in self._plan.get("at", ()) or bool(every and step % every == 0)
+        return any(before < t <= now for t in self._plan.get("at", ())) or bool(
+            every and now // every > before // every
+        )
 
     def report(self, final: bool = False) -> None:
         self.phase(None)

@@ -18,7 +18,8 @@ from raytrack.timing.timings import EVALUATE
 __all__ = ["fit"]
 
 _FILE = "checkpoint.ckpt"
-_RANDOM = "raytrack_random"
+_OURS = "raytrack"
+_VALIDATE_NOW = {"val_check_batch": 1, "check_val_every_n_epoch": 1, "_val_check_time_interval": None}
 
 
 def fit(trainer: Any, module: Any, *arguments: Any, save_every: float | str | None = None, **options: Any) -> None:
@@ -56,6 +57,7 @@ def fit(trainer: Any, module: Any, *arguments: Any, save_every: float | str | No
         trainer.callbacks = [*(one for one in trainer.callbacks if one not in savers), reporting]
         if checkpoint := session.get_checkpoint():
             options["ckpt_path"] = os.path.join(download.enter_context(checkpoint.as_directory()), _FILE)
+            options["weights_only"] = False  # The trial wrote it, with whatever hyperparameters it has.
         trainer.fit(module, *arguments, **options)
 
 
@@ -69,30 +71,39 @@ class _Reporting:
         self._every_steps = [one["_every_n_train_steps"] for one in states if one.get("_every_n_train_steps")]
         self._every_seconds = [one["_train_time_interval"] for one in states if one.get("_train_time_interval")]
         self._every_epochs = [one.every_n_epochs for one in savers if one.every_n_epochs] if savers else [1]
+        self._at_epoch_end = any(one.get("_save_on_train_epoch_end") for one in states)
         self._saved_at = time.monotonic()
+        self._saved_step: int | None = None
         self._last_step = 0
         self._save_owed = False
         self._seen: dict[str, Any] = {}
-        self._usual_validation: tuple[Any, Any] | None = None
+        self._usual_validation: dict[str, Any] = {}
         self._at_epoch_start: Any = None
         self._resumed: Any = None
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._save_owed:  # Ours, and so made by every rank.
-            checkpoint[_RANDOM] = from_all_ranks((self._at_epoch_start, _random_state(module)))
+            checkpoint[_OURS] = {
+                "random": from_all_ranks((self._at_epoch_start, _random_state(module))),
+                "metrics": self._seen,
+                "stopped": trainer.should_stop,
+            }
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if len(ranks := checkpoint.get(_RANDOM, ())) == trainer.world_size:
-            self._resumed = ranks[trainer.global_rank]
+        if _OURS in checkpoint and session.get_checkpoint():
+            self._resumed = checkpoint[_OURS]
+            trainer.should_stop = self._resumed["stopped"]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._download.close()
         self._last_step = trainer.global_step
         if self._resumed is not None:
-            self._at_epoch_start, now = self._resumed
+            ranks, self._seen = self._resumed["random"], self._resumed["metrics"]
+            self._at_epoch_start, now = ranks[trainer.global_rank % len(ranks)]
+            trainer.callback_metrics.update(self._seen)
             _wind_forward(trainer, module, self._at_epoch_start)
             _set_random_state(module, now)
-        interval = trainer.val_check_batch * (trainer.check_val_every_n_epoch or 1)
+        interval = (trainer.val_check_batch or np.inf) * (trainer.check_val_every_n_epoch or 1)
         period = interval // trainer.accumulate_grad_batches if trainer.enable_validation and interval < np.inf else 0
         self._steps.begin(trainer.estimated_stepping_batches, {EVALUATE: int(period)} if period else {})
 
@@ -100,6 +111,9 @@ class _Reporting:
         self._at_epoch_start = _random_state(module)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        if self._resumed is not None:
+            self._resumed = None
+            trainer.fit_loop.on_iteration_done()  # Else Lightning skips this epoch's step of ReduceLROnPlateau.
         self._steps.report()
         self._steps.phase("train_step")
 
@@ -109,44 +123,46 @@ class _Reporting:
         steps.phase(DATA)
         if step == self._last_step:
             return
-        steps.step = self._last_step = step
+        self._last_step = step
+        steps.took(step)
         self._save_owed |= steps.should_save() or any(step % every == 0 for every in self._every_steps)
         if self._every_seconds:
             waited = time.monotonic() - self._saved_at
             self._save_owed |= from_all_ranks(waited >= min(self._every_seconds).total_seconds())[0]
-        if trainer.enable_validation and steps.is_planned(step, has_own_period=True):
-            self._usual_validation = trainer.val_check_batch, trainer.check_val_every_n_epoch
-            trainer.val_check_batch = trainer.check_val_every_n_epoch = 1
+        if trainer.enable_validation and steps.is_planned(has_own_period=True):
+            self._usual_validation = {name: getattr(trainer, name) for name in _VALIDATE_NOW}
+            vars(trainer).update(_VALIDATE_NOW)
         elif not trainer.is_last_batch:
             self._save(trainer)
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        if self._usual_validation is not None:
-            (trainer.val_check_batch, trainer.check_val_every_n_epoch), self._usual_validation = (
-                self._usual_validation,
-                None,
-            )
+        vars(trainer).update(self._usual_validation)
+        self._usual_validation = {}
         if not trainer.sanity_checking:
             self._steps.phase(EVALUATE)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if trainer.sanity_checking:
             return
+        steps = self._steps
         self._note_logs(trainer)
-        self._steps.phase(DATA)
-        # A checkpoint of this step is made again, so that a resume neither repeats the validation nor skips it.
-        self._save_owed |= bool(self._steps.folder) or self._epoch_is_due(trainer)
+        steps.phase(DATA)
+        if steps.step is None:  # Gradients are being accumulated, so these are still the last step's weights.
+            steps.step = trainer.global_step
+            self._save_owed |= self._saved_step != steps.step and self._epoch_is_due(trainer)
+        else:  # A checkpoint of this step is made again, so that a resume neither repeats the validation nor skips it.
+            self._save_owed |= bool(steps.folder) or self._epoch_is_due(trainer)
         if not trainer.is_last_batch:
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        if self._steps.step is not None:
-            self._note_logs(trainer)
-            self._save_owed |= not trainer.enable_validation and self._epoch_is_due(trainer)
-            self._save(trainer)
+        self._note_logs(trainer)
+        self._save_owed |= (self._at_epoch_end or not trainer.enable_validation) and self._epoch_is_due(trainer)
+        self._save(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._save_owed |= self._steps.folder is None
+        if self._saved_step != trainer.global_step:
+            self._steps.step, self._save_owed = trainer.global_step, True
         self._save(trainer)
         self._steps.report(final=True)
 
@@ -156,7 +172,8 @@ class _Reporting:
     def _note_logs(self, trainer: Any) -> None:
         """Lightning keeps each metric until it is logged again, which would give every step the last validation."""
         metrics = dict(trainer.callback_metrics)
-        self._steps.metrics |= {name: value for name, value in metrics.items() if value is not self._seen.get(name)}
+        old = {name: _identity(value) for name, value in self._seen.items()}
+        self._steps.metrics |= {name: value for name, value in metrics.items() if _identity(value) != old.get(name)}
         self._steps.metrics["epoch"], self._seen = trainer.current_epoch, metrics
 
     def _save(self, trainer: Any) -> None:
@@ -165,8 +182,13 @@ class _Reporting:
             steps.phase("save")
             steps.folder = self._folder
             trainer.save_checkpoint(os.path.join(self._folder, _FILE), weights_only=False)
-            self._save_owed, self._saved_at = False, time.monotonic()
+            self._save_owed, self._saved_at, self._saved_step = False, time.monotonic(), steps.step
             steps.phase(DATA)
+
+
+def _identity(value: Any) -> int:
+    """Lightning hands out a new view of an old metric's tensor."""
+    return int(value.data_ptr()) if isinstance(value, torch.Tensor) else id(value)
 
 
 def _wind_forward(trainer: Any, module: Any, at_epoch_start: Any) -> None:
@@ -175,6 +197,7 @@ def _wind_forward(trainer: Any, module: Any, at_epoch_start: Any) -> None:
     progress, fetcher = loop.epoch_loop.batch_progress, loop._data_fetcher
     loaders = fetcher.combined_loader.flattened
     if progress.is_last_batch:
+        loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)  # That follows the save.
         # Left alone, it keeps an iterator from before the random state, and with max_steps adds a batch to the epoch.
         loop.epoch_progress.current.completed = loop.epoch_progress.current.processed
         loop.epoch_progress.total.completed = loop.epoch_progress.total.processed
@@ -195,7 +218,7 @@ def _wind_forward(trainer: Any, module: Any, at_epoch_start: Any) -> None:
 
 
 def _random_state(module: Any) -> dict[str, Any]:
-    """In types that ``torch.load`` takes with ``weights_only``."""
+    """In types that ``torch.load`` takes with ``weights_only``, for those who load the checkpoint later."""
     kind, keys, *rest = np.random.get_state()
     state = {
         "python": random.getstate(),

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from contextlib import ExitStack
 from numbers import Real
 from typing import Any
@@ -147,6 +147,16 @@ class _Reporting(Reporting):
         super().on_train_begin(args, state, control, **given)
         # TRL's sampler shuffles each epoch with a generator that no checkpoint holds, so it is wound forward.
         loader = given["train_dataloader"]
+        if (
+            isinstance(loader.dataset, Sized)
+            and len(loader) % args.gradient_accumulation_steps
+            and not self.resumes_exactly_from(1)
+        ):
+            self.once.warn(
+                "uneven",
+                "gradient_accumulation_steps does not divide an epoch's batches, so TRL loses its place among the "
+                "generations. After the first epoch, a resumed trial can differ from one that ran through.",
+            )
         if sampler := state.global_step and _shuffling_sampler(loader):
             for _ in range(state.global_step // math.ceil(len(loader) / args.gradient_accumulation_steps)):
                 next(iter(sampler))

@@ -46,7 +46,7 @@ class SavePrompts:
         self._calls, self._holds_for = 0, 1
         plan = (trial and trial.plan) or {}
         self._rungs, self._time_attr = plan.get("at", ()), plan.get("time_attr")
-        self._t = self._brief.t if self._brief else None
+        self.t = self._brief.t if self._brief else None
         self._stride = 1.0
         self.saved_steps = {self._brief.global_step} if self._brief else set()
 
@@ -75,8 +75,8 @@ class SavePrompts:
         """Call it as the report is made, which may be well before it is sent."""
         if step is not None and (step == 0 or step in self.saved_steps):
             return  # A validation before training, or metrics for an earlier checkpoint.
-        if self._time_attr == "training_iteration" and self._t is not None:
-            self._t += 1
+        if self._time_attr == "training_iteration" and self.t is not None:
+            self.t += 1
         elif self._time_attr == GLOBAL_STEP and step is not None:
             self._advance(step)
 
@@ -85,8 +85,8 @@ class SavePrompts:
             self._advance(score(self._time_attr, metrics))
 
     def _advance(self, t: float | None) -> None:
-        if t is not None and (self._t is None or t > self._t):
-            self._t, self._stride = t, self._stride if self._t is None else t - self._t
+        if t is not None and (self.t is None or t > self.t):
+            self.t, self._stride = t, self._stride if self.t is None else t - self.t
 
     def saved(self, stalled: float, is_state: bool, write_seconds: float) -> None:
         """A loop that writes its own folder began to when it was told to."""
@@ -97,7 +97,7 @@ class SavePrompts:
 
     def _at_rung(self) -> bool:
         """Whether the next report reaches a rung, where the scheduler may want to pause."""
-        t = self._t
+        t = self.t
         return t is not None and any(t < rung <= t + self._stride for rung in self._rungs)
 
     def _agree(self, ranks: Ranks) -> bool:

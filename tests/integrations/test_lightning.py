@@ -11,7 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("options", "scored"),
     [
-        ({}, [3, 6, 9]),
+        ({"plateau": True}, [3, 6, 9]),
         ({"val_check_interval": 4}, [2, 5, 8]),
         ({"limit_val_batches": 0}, []),
         ({"package": "pytorch_lightning", "max_steps": 8, "check_val_every_n_epoch": 2}, [6]),
@@ -54,3 +54,27 @@ def test_rays_own_callback_beside_it_is_refused(tmp_path):
 
     with OneTrial(tmp_path).attempt_from(), pytest.raises(ValueError, match="remove TuneReportCheckpointCallback"):
         fit(*lightning_run(tmp_path, callbacks=[TuneReportCheckpointCallback()]))
+
+
+def test_a_validation_between_steps_is_saved_with_the_weights_that_it_scored(tmp_path):
+    trial = OneTrial(tmp_path / "trial")
+    trainer, module, data, held_out = lightning_run(tmp_path, accumulate_grad_batches=4, val_check_interval=5)
+    with trial.attempt_from():
+        fit(trainer, module, data, held_out)
+    scored = {row["global_step"]: row["val/loss"] for row in trial.rows if "val/loss" in row}
+    assert (list(scored), list(trial.saves)) == ([1, 3, 5], [1, 3, 5, 6])
+    for step, loss in scored.items():
+        path = f"{trial.saves[step]}/checkpoint.ckpt"
+        assert trainer.validate(module, held_out, path, verbose=False, weights_only=False) == [{"val/loss": loss}]
+
+
+def test_a_trainer_that_stopped_early_stays_stopped_and_may_validate_by_the_clock(tmp_path):
+    trial = OneTrial(tmp_path / "trial", {"metric": "val/loss", "at": (1, 2, 9)})
+    for start in (None, 2):
+        stopper = lightning.pytorch.callbacks.EarlyStopping(
+            "val/loss", min_delta=9, patience=1, check_on_train_epoch_end=False
+        )
+        trainer, *others = lightning_run(tmp_path, callbacks=[stopper], val_check_interval={"hours": 1})
+        with trial.attempt_from(start):
+            fit(trainer, *others)
+        assert (trainer.global_step, list(trial.saves)) == (2, [1, 2])

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def run_of(kind, folder, kill):
-    """The final weights. ``kill`` is called with each step."""
+    """The final weights. ``kill`` is called with each step. Without it, the bare trainer runs."""
     from tests.integrations import tiny
 
     ranks = int(os.environ.get("WORLD_SIZE", 1))
@@ -25,11 +25,15 @@ def run_of(kind, folder, kill):
         import lightning
         from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment
 
-        killer = lightning.pytorch.callbacks.LambdaCallback(on_before_backward=lambda one, *_: kill(one.global_step))
+        killer = lightning.pytorch.callbacks.LambdaCallback(
+            on_before_backward=lambda one, *_: kill and kill(one.global_step)
+        )
         spread = {"strategy": RayDDPStrategy(), "plugins": [RayLightningEnvironment()]} if ranks > 1 else {}
         options = {"max_epochs": 2, "accumulate_grad_batches": 2 // ranks, "callbacks": [killer], **spread}
         trainer, module, *data = tiny.lightning_run(folder, **options)
-        raytrack.integrations.lightning.fit(trainer, module, *data, save_every=0)
+        raytrack.integrations.lightning.fit(trainer, module, *data, save_every=0) if kill else trainer.fit(
+            module, *data
+        )
         return tiny.weights(module)
     from transformers import TrainerCallback
 
@@ -39,8 +43,11 @@ def run_of(kind, folder, kill):
 
     options = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 2, "max_steps": 6}
     trainer = (tiny.reinforced if kind == "trl" else tiny.supervised)(folder, **options)
-    trainer.add_callback(Killer)
-    getattr(raytrack.integrations, kind).fit(trainer)
+    if kill:
+        trainer.add_callback(Killer)
+        getattr(raytrack.integrations, kind).fit(trainer)
+    else:
+        trainer.train()
     return tiny.weights(trainer.model)
 
 
@@ -50,19 +57,19 @@ def run_of(kind, folder, kill):
 def test_a_run_that_is_killed_ends_with_the_weights_of_one_that_is_not(tmp_path, kind, workers):
     def train(config):
         def kill(step):
-            if config["i"] == 1 and step == 4 and first_time(tmp_path / "killed"):
+            if step == 4 and first_time(tmp_path / "killed"):
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        note(tmp_path / "weights", run_of(kind, tmp_path / "output", kill))
+        note(tmp_path / "weights", run_of(kind, tmp_path / "output", kill), run_of(kind, tmp_path / "bare", None))
 
     trainable = raytrack.as_trainable(train, ScalingConfig(num_workers=workers)) if workers else train
-    experiment = raytrack.load(sweep(trainable, tmp_path, 2, max_failures=1))
-    whole, *others = notes(tmp_path / "weights")
-    assert others == [whole] * (2 * (workers or 1) - 1) and (tmp_path / "killed").exists()
+    experiment = raytrack.load(sweep(trainable, tmp_path, max_failures=1))
+    assert [resumed == bare for resumed, bare in notes(tmp_path / "weights")] == [True] * (workers or 1)
+    assert (tmp_path / "killed").exists()
     history = experiment.history()
-    assert history["global_step"].to_pylist() == [1, 2, 3, 4, 5, 6] * 2 and not experiment.verify()
+    assert history["global_step"].to_pylist() == [1, 2, 3, 4, 5, 6] and not experiment.verify()
     if kind == "trl":
-        assert history["val/rollouts"].to_pylist() == [None, None, 20] * 4
+        assert history["val/rollouts"].to_pylist() == [None, None, 20] * 2
         assert set(history["train/prompts"].to_pylist()) == {workers * 2 or 2}
 
 

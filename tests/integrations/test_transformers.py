@@ -32,11 +32,11 @@ def test_a_row_a_step_and_the_same_weights_from_every_checkpoint(tmp_path, optio
     assert trainer.args.output_dir == str(tmp_path / "output")
 
 
-def test_the_plan_adds_evaluations_and_a_period_adds_saves(tmp_path):
+def test_the_plan_adds_evaluations_with_their_saves(tmp_path):
     trial = OneTrial(tmp_path / "trial", {"metric": "eval_loss", "every": 5, "at": (2, 8)})
     with trial.attempt_from():
-        fit(supervised(tmp_path, save_strategy="no"), save_every=0)
-    assert (trial.steps_with("eval_loss"), list(trial.saves)) == ([2, 5, 8], list(range(1, 9)))
+        fit(supervised(tmp_path, save_strategy="no"))
+    assert (trial.steps_with("eval_loss"), list(trial.saves)) == ([2, 5, 8], [2, 5, 8])
 
 
 @pytest.mark.parametrize("name", ["load_best_model_at_end", "push_to_hub", "save_strategy"])
@@ -52,3 +52,15 @@ def test_a_version_without_a_hook_is_named(tmp_path, monkeypatch):
     monkeypatch.delattr("transformers.TrainerCallback.on_pre_optimizer_step")
     with OneTrial(tmp_path).attempt_from(), pytest.raises(RuntimeError, match=r"on_pre_optimizer_step.*tested with"):
         fit(trainer)
+
+
+def test_early_stopping_ends_with_a_checkpoint_and_at_the_same_step_after_a_resume(tmp_path):
+    from transformers import EarlyStoppingCallback
+
+    trial = OneTrial(tmp_path / "trial")
+    for start in (None, 4, 6):
+        trainer = supervised(tmp_path, eval_strategy="steps", eval_steps=2, save_steps=4, metric_for_best_model="loss")
+        trainer.add_callback(EarlyStoppingCallback(2, 100))
+        with trial.attempt_from(start):
+            result = fit(trainer)
+        assert (result.global_step, list(trial.saves)) == (6, [4, 6]) and "train_loss" in result.metrics

@@ -62,7 +62,7 @@ def reinforced(folder, rewards=says_yes, kind="GRPO", validation=None, **options
     return getattr(trl, f"{kind}Trainer")(model=language_model(), reward_funcs=rewards, args=arguments, **data)
 
 
-def lightning_run(folder, package="lightning.pytorch", **options):
+def lightning_run(folder, package="lightning.pytorch", plateau=False, **options):
     """A trainer, a module with dropout, and shuffled data of three optimizer steps an epoch."""
     from importlib import import_module
 
@@ -71,6 +71,7 @@ def lightning_run(folder, package="lightning.pytorch", **options):
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
+            self.save_hyperparameters({"folder": Path("data")})
             self.layers = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
 
         def training_step(self, batch):
@@ -83,6 +84,9 @@ def lightning_run(folder, package="lightning.pytorch", **options):
 
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), 0.05)
+            if plateau:
+                scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.99)
+                return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "val/loss"}
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
     torch.manual_seed(0)
