@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import sys
 from collections import Counter
 
 from benchmarks.common import table
@@ -28,6 +29,8 @@ def main():
     logging.getLogger("raytrack").disabled = True
     seen, failed = Counter(), []
     for seed in seeds:
+        if seed % 10_000 == 0:
+            print(f"schedule {seed:,}", file=sys.stderr, flush=True)
         try:
             seen += World(seed).run()
         except Violation as violation:

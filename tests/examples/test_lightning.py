@@ -5,6 +5,7 @@ from raytrack import TrackingCallback
 from tests.loops import KillDriver, first_time, keeping, logged_steps, run_until_killed, sweep
 
 
+@pytest.mark.slow
 def test_a_metric_beside_its_own_prefix_through_a_failure_and_a_restore(tmp_path, cluster):
     pytest.importorskip("lightning")
 

@@ -94,6 +94,7 @@ def test_a_stop_ends_workers_that_run_ahead_or_are_stuck(tmp_path):
     nothing_is_left_running(tmp_path / "log")
 
 
+@pytest.mark.slow
 def test_halving_pauses_worker_groups_and_a_killed_driver_loses_nothing(tmp_path):
     def train(config):
         for step in range(resumed_step() + 1, 9):
