@@ -143,7 +143,7 @@ def audit(log):
 def sweep(lives, tracked):
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
     head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 10**8, "_system_config": quick}
-    cluster = Cluster(True, head_node_args=head)
+    cluster = Cluster(True, head_node_args=head, shutdown_at_exit=False)  # Or only the main thread could add a node.
     try:
         ray.init(address=cluster.address, log_to_driver=False)
         for _ in range(TRIALS):
@@ -171,7 +171,7 @@ def sweep(lives, tracked):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--drains", type=int, default=20)
-    parser.add_argument("--life", type=float, default=12, help="the mean seconds from a loop's beginning to its notice")
+    parser.add_argument("--life", type=float, default=8, help="the mean seconds from a loop's beginning to its notice")
     args, rng = parser.parse_args(), random.Random(0)
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     lives = [[args.life * rng.uniform(0.5, 1.5) for _ in range(args.drains // TRIALS)] for _ in range(TRIALS)]
