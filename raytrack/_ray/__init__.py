@@ -12,7 +12,6 @@ _NEEDED = {
         "_FutureTrainingResult",
         "_TrainingResult",
         "_TrainSession._auto_fill_metrics",
-        "_TrainSession._report_training_result",
         "_TrainSession.get_state",
         "get_session",
     ],

@@ -1,7 +1,9 @@
 """Where a training loop is running, and how it reports from there."""
 
+import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,8 @@ from raytrack._ray.trials import PLAN
 from raytrack.store.folder import Folder
 
 _OURS = "raytrack"
+# A loop that goes on without Tune's answer hears of a stop one step late. Past this, that costs more than the wait.
+_QUICK_STEP_SECONDS = 3.0
 
 
 class FunctionDestination:
@@ -34,8 +38,9 @@ class FunctionDestination:
         self.loop_thread: threading.Thread = session.training_thread
         self.attempt: Any = None
         self.handle: Any = None
-        self._one_at_a_time = threading.Lock()  # A handle's reports come on another thread.
-        self._ended = False
+        self._one_at_a_time = threading.RLock()  # A handle's reports come on another thread.
+        self._ended = self._unanswered = False
+        self._reported_at = time.monotonic()
         self._saved_steps = {self.brief.global_step} if self.brief else set()
         self._late_reports = 0
 
@@ -45,6 +50,7 @@ class FunctionDestination:
     def next_folder(self) -> Folder:
         storage = self._session.storage
         with self._one_at_a_time:
+            self.wait_for_tune()
             storage._update_checkpoint_index({})
             return self.folder / storage.checkpoint_dir_name
 
@@ -52,10 +58,12 @@ class FunctionDestination:
         self._session.loaded_checkpoint = Checkpoint(folder.path, folder.filesystem)
 
     def deliver(self, metrics: dict[str, Any], note: Note | None) -> None:
-        """As ``tune.report``, but for a checkpoint that is in the trial's folder already, or on its way there."""
+        """As ``tune.report``, but for a checkpoint that is in the trial's folder already, or on its way there.
+
+        A loop's quick step without a checkpoint leaves ``wait_for_tune`` to the caller, or else to the next report.
+        """
         with self._one_at_a_time:
-            if self._ended:
-                sys.exit(0)
+            self.wait_for_tune()
             if note and self.brief and note.step is not None:
                 if note.name:
                     self._saved_steps.add(note.step)
@@ -63,11 +71,21 @@ class FunctionDestination:
                     channel.post(channel.late_report(self.folder, self._late_reports), (note.step, metrics))
                     self._late_reports += 1
                     return
-            try:
-                self._send(metrics, note)
-            except SystemExit:
-                self._ended = True
-                raise
+            self._send(metrics, note)
+            quick = time.monotonic() - self._reported_at < _QUICK_STEP_SECONDS
+            if not (quick and self.attempt and threading.current_thread() is self.loop_thread) or (note and note.name):
+                self.wait_for_tune()
+            self._reported_at = time.monotonic()
+
+    def wait_for_tune(self) -> None:
+        """The second half of Ray's report: return if the trial goes on, else end the thread."""
+        with self._one_at_a_time:
+            if self._unanswered:
+                self._session.continue_lock.acquire()
+                self._unanswered, self._ended = False, self._session.stop_event.is_set()
+                self._session.stop_event.clear()
+            if self._ended:
+                sys.exit(0)
 
     def own(self, group: Any) -> None:
         where = channel.groups(self.folder)
@@ -84,7 +102,9 @@ class FunctionDestination:
         session.storage.persist_artifacts(
             force=bool(checkpoint) and session.storage.sync_config.sync_artifacts_on_checkpoint
         )
-        session._report_training_result(_TrainingResult(checkpoint, metrics))
+        session.loaded_checkpoint = checkpoint or session.loaded_checkpoint
+        session.result_queue.put(_TrainingResult(checkpoint, metrics), block=True)
+        self._unanswered = True
 
     def watch_results(self, before_any: Callable[[], None], before_last: Callable[[], None]) -> None:
         """Ray has no hook for a function's end. But it then puts a last result, or the error, on a queue, from the
@@ -97,7 +117,11 @@ class FunctionDestination:
             before_any()
             if result.checkpoint or RESULT_DUPLICATE in result.metrics:
                 before_last()
+            self.wait_for_tune()
 
+        # Ray fails the next trial of a reused actor unless this thread ends within 2 s, and it may be in a step.
+        os.environ.setdefault("TUNE_FUNCTION_THREAD_TIMEOUT_S", "3600")
+        setattr(self.loop_thread, _OURS, self)
         self._session.result_queue = _Watched(self._session.result_queue, before_result)
         thread = self._session.training_thread
         thread._error_queue = _Watched(thread._error_queue, lambda error: before_last())
@@ -148,6 +172,8 @@ class TrainV2Destination:
 
 
 def destination() -> FunctionDestination | TrainV1Destination | TrainV2Destination | None:
+    if (own := getattr(threading.current_thread(), _OURS, None)) is not None:
+        return own  # Ray drops the session of a stopped trial, whose loop may have yet to hear of that.
     if (session := get_session()) is None:
         try:
             return TrainV2Destination(get_train_context())

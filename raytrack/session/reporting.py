@@ -45,8 +45,8 @@ def report(
         step: The training step, recorded as ``global_step``; 0 is before training. Metrics for a step whose
             checkpoint was already reported join that checkpoint and its row.
         scored_later: This checkpoint's score will come in such a report. It is not deleted until then.
-        wait: False returns ``None`` without waiting for the GPU. The report goes, in order, once its tensors and
-            spans are ready. One with a checkpoint on any rank still goes before the call returns.
+        wait: False returns ``None`` without waiting for the GPU or for Tune. The report goes, in order, once its
+            tensors and spans are ready. One with a checkpoint on any rank still goes before the call returns.
         final: Send this report and all before it now, even with ``wait=False``.
         timeout: Seconds to wait for the other ranks before failing; 30 minutes unless set.
     """
@@ -79,6 +79,8 @@ def report(
         reporter.cut()
     with reporter.blocking() if reporter else nullcontext():
         sent = backlog.add(held, destinations.connect(destination, timeout), urgent)
+        if urgent and hasattr(destination, "wait_for_tune"):
+            destination.wait_for_tune()
     return sent if wait else None
 
 

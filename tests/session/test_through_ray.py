@@ -1,10 +1,13 @@
 """Reports that are held back reach real Tune. The stand-in GPU never catches up by itself."""
 
+import time
+
 import pytest
 from ray import tune
 from ray.train import ScalingConfig
 
 from raytrack import Timer, as_trainable, reduce, session
+from tests.loops import eventually, note, notes
 from tests.timing.fake_gpu import FakeGpu
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -46,3 +49,21 @@ def test_a_stop_drops_the_rest_and_leaves_none_for_the_next_trial(tmp_path):
 def test_they_go_when_the_loops_of_as_trainable_return(tmp_path):
     trainable = as_trainable(train, ScalingConfig(num_workers=2))
     assert results(trainable, tmp_path) == [[[2 * step, step, 0] for step in range(1, 5)]]
+
+
+def test_the_loop_goes_on_while_tune_thinks_and_hears_of_a_stop_at_its_next_report(tmp_path):
+    def train(config):
+        session.report({"n": 0}, wait=False)
+        note(tmp_path / "log", "went on")
+        time.sleep(2.5)  # Longer than Ray waits before it reuses an actor.
+        session.report({"n": 1}, wait=False)
+        note(tmp_path / "log", "missed the stop")
+
+    def stop(trial_id, result):
+        stopped.append(trial_id)
+        eventually(lambda: len(notes(tmp_path / "log")) == len(stopped))
+        return True
+
+    stopped = []
+    assert results(train, tmp_path, stop=stop, num_samples=2, reuse_actors=True) == [[[0, None, None]]] * 2
+    assert notes(tmp_path / "log") == [["went on"]] * 2
