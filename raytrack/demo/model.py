@@ -50,12 +50,12 @@ class Policy(nn.Module):
         return logits.log_softmax(-1).gather(-1, answers[..., None]).sum((1, 2))
 
     @torch.no_grad()
-    def sample(self, prompts: Tensor) -> Tensor:
+    def sample(self, prompts: Tensor, temperature: float = 1.0) -> Tensor:
         caches: list[list[Tensor]] = [[], []]
         tokens = [prompts]
         for position in (0, *range(DIGITS, 2 * DIGITS - 1)):
             logits = self._logits(tokens[-1], position, caches)[:, -1]
-            tokens.append(torch.multinomial(logits.softmax(-1), 1))
+            tokens.append(torch.multinomial((logits / temperature).softmax(-1), 1))
         return torch.cat(tokens[1:], 1)
 
     def _logits(self, tokens: Tensor, position: int, caches: list[list[Tensor]]) -> Tensor:
