@@ -12,6 +12,7 @@ import builtins
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,22 +35,39 @@ class _Share:
 
 
 def mean(value: Any, weight: Any = 1) -> Any:
-    """The mean over ranks, weighted for example by each rank's tokens."""
+    """The mean over ranks.
+
+    Args:
+        value: This rank's number, or a tensor of one element.
+        weight: This rank's weight, such as its tokens.
+    """
     return now_or_later(_mean_share, _single(value), _single(weight))
 
 
 def sum(value: Any) -> Any:
-    """The sum over ranks."""
+    """The sum over ranks.
+
+    Args:
+        value: This rank's number, or a tensor of one element.
+    """
     return now_or_later(_share, "sum", _single(value))
 
 
 def min(value: Any) -> Any:
-    """The least over ranks."""
+    """The least over ranks.
+
+    Args:
+        value: This rank's number, or a tensor of one element.
+    """
     return now_or_later(_share, "min", _single(value))
 
 
 def max(value: Any) -> Any:
-    """The greatest over ranks."""
+    """The greatest over ranks.
+
+    Args:
+        value: This rank's number, or a tensor of one element.
+    """
     return now_or_later(_share, "max", _single(value))
 
 
@@ -61,10 +79,22 @@ def rollouts(
     passed: Any = None,
     rollout_ids: Any = None,
     datasets: Any = None,
+    keep_outcomes: bool = False,
 ) -> Any:
-    """``score_rollouts`` over the rollouts of all ranks. ``rollout_ids`` removes a sampler's padding."""
-    k = list(k) if isinstance(k, Iterable) else k
-    return now_or_later(_rollouts_share, rewards, passed, prompt_ids, rollout_ids, datasets, k)
+    """``score_rollouts`` over the rollouts of all ranks.
+
+    Args:
+        rewards: This rank's: flat, or with a row for each prompt.
+        prompt_ids: Which prompt each answers. An id means the same prompt on every rank.
+        k: As for ``score_rollouts``.
+        passed: As for ``score_rollouts``.
+        rollout_ids: A pair of prompt id and rollout id that a lower rank has too is left out, which removes a sampler's
+            padding.
+        datasets: As for ``score_rollouts``.
+        keep_outcomes: As for ``score_rollouts``.
+    """
+    options = {"k": list(k) if isinstance(k, Iterable) else k, "keep_outcomes": keep_outcomes}
+    return now_or_later(partial(_rollouts_share, options), rewards, passed, prompt_ids, rollout_ids, datasets)
 
 
 def _share(how: str, value: Any) -> _Share:
@@ -78,7 +108,9 @@ def _mean_share(value: Any, weight: Any) -> _Share:
     return _Share("mean", None if value is None or weight is None else (value, weight))
 
 
-def _rollouts_share(rewards: Any, passed: Any, prompt_ids: Any, rollout_ids: Any, datasets: Any, k: Any) -> _Share:
+def _rollouts_share(
+    options: Any, rewards: Any, passed: Any, prompt_ids: Any, rollout_ids: Any, datasets: Any
+) -> _Share:
     columns, sizes, masked = rewards_and_passes(rewards, passed)
     total = columns["rewards"].size
     if rollout_ids is None:
@@ -86,7 +118,7 @@ def _rollouts_share(rewards: Any, passed: Any, prompt_ids: Any, rollout_ids: Any
     for name, labels in (("prompt_ids", prompt_ids), ("rollout_ids", rollout_ids), ("datasets", datasets)):
         if labels is not None:
             columns[name] = per_rollout(name, labels, total, sizes)
-    return _Share("rollouts", {name: column[~masked] for name, column in columns.items()}, (k, list(columns)))
+    return _Share("rollouts", {name: column[~masked] for name, column in columns.items()}, (options, list(columns)))
 
 
 def _single(value: Any) -> Any:
@@ -132,7 +164,7 @@ def _reduced(share: _Share, parts: list[Any]) -> Any:
         if "rollout_ids" in parts[0]:
             filled = _without_padding(filled)
         columns: dict[str, Any] = {name: _joined([part[name] for part in filled]) for name in parts[0]}
-        return score_rollouts(k=share.options[0], **columns)
+        return score_rollouts(**share.options[0], **columns)
     parts = [part for part in parts if part is not None]
     if not parts:
         return None

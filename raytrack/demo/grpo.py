@@ -51,7 +51,7 @@ def train(config: dict[str, Any]) -> None:
         with timer("evaluate"):
             share = torch.arange(rank, len(VALIDATION_PROMPTS), ranks)
             passed = attempt(policy, VALIDATION_PROMPTS[share], rollouts)
-            metrics["val"] = reduce.rollouts(passed, prompt_ids=share, k=K)
+            metrics["val"] = reduce.rollouts(passed, prompt_ids=share, k=K, keep_outcomes=True)
 
         with tempfile.TemporaryDirectory() as folder:
             with timer("save"):

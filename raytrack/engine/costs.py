@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from raytrack.engine.events import Committed, Event, Reported, Started, StateChanged
+from raytrack.engine.events import Committed, Decided, Event, Reported, Started, StateChanged
 from raytrack.engine.history import History
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import as_score, score
@@ -41,10 +41,11 @@ class _Step:
     validating: float
     stands: bool
     by_ray: float
+    waited: float
 
 
 @dataclass
-class _Attempt:
+class Attempt:
     gpus: float | None
     since: float
     until: float
@@ -52,10 +53,17 @@ class _Attempt:
     ended: str | None = None
     tail: float = 0.0  # From its last report to its end.
     saved_in_tail: bool = False
+    noticed: bool = False  # It paused because its machine was about to go.
+    waiting_since: float | None = None  # At a rung, with its resources.
+    waited: float = 0.0  # Since its last report.
+
+    @property
+    def interrupted(self) -> bool:
+        return self.noticed or self.ended in ("queued", "failed")
 
 
 def cost_of(events: Sequence[Event]) -> Cost:
-    attempts = _attempts(events)
+    attempts = attempts_in(events)
     later = [step.seconds - step.saving - step.validating for attempt in attempts for step in attempt.steps[1:]]
     cost = Cost(attempts[-1].gpus if attempts else None)
     for attempt in attempts:
@@ -71,7 +79,7 @@ def cost_of(events: Sequence[Event]) -> Cost:
         _add_steps(cost, attempt.steps)
         if attempt.ended not in ("paused", "finished") and attempt is not attempts[-1]:
             cost.redone += attempt.tail
-        elif attempt.saved_in_tail:
+        elif attempt.saved_in_tail and not attempt.waited:
             cost.saving += attempt.tail
         else:
             cost.other += attempt.tail
@@ -84,28 +92,35 @@ def _add_steps(cost: Cost, steps: list[_Step]) -> None:
     seconds = sum(step.seconds for step in kept)
     saving = min(seconds, sum(step.saving for step in kept))
     validating = min(seconds - saving, sum(step.validating for step in kept))
+    cost.other += sum(step.waited for step in steps)
     cost.saving += saving
     cost.validating += validating
     cost.training += seconds - saving - validating
     cost.redone += sum(step.seconds for step in steps if not step.stands)
 
 
-def _attempts(events: Sequence[Event]) -> list[_Attempt]:
+def attempts_in(events: Sequence[Event]) -> list[Attempt]:
     history, position = History(events), 0
-    attempts: list[_Attempt] = []
+    attempts: list[Attempt] = []
     for event in events:
         attempt = attempts[-1] if attempts and attempts[-1].ended is None else None
         if isinstance(event, Started):
             since = min(event.held_since or event.time, event.time)
-            attempts.append(_Attempt(event.gpus, since, since))
+            attempts.append(Attempt(event.gpus, since, since))
         elif attempt and isinstance(event, Reported):
             metrics = event.metrics
             until = max(attempt.until, event.time or score("timestamp", metrics) or 0.0)
             saving = (event.saving or 0.0) + _span(_SAVING, metrics)
             validating = _span(_VALIDATING, metrics) or max(0.0, (event.validating or 0.0) - _span(_SAVING, metrics))
             by_ray = score("time_this_iter_s", metrics) or 0.0
-            attempt.steps.append(_Step(until - attempt.until, saving, validating, history.stands(position), by_ray))
-            attempt.until, attempt.saved_in_tail = until, False
+            waited = min(attempt.waited, until - attempt.until)
+            seconds = until - attempt.until - waited
+            attempt.steps.append(_Step(seconds, saving, validating, history.stands(position), by_ray, waited))
+            attempt.until, attempt.saved_in_tail, attempt.waited = until, False, 0.0
+        elif attempt and isinstance(event, Decided):
+            attempt.noticed |= event.cause == "notice"
+            attempt.waited += max(0.0, event.time - (attempt.waiting_since or event.time))
+            attempt.waiting_since = event.time if event.action == "wait" else None
         elif attempt and isinstance(event, Committed):
             attempt.saved_in_tail = True
         elif attempt and isinstance(event, StateChanged):

@@ -104,6 +104,20 @@ class Scored:
 
 
 @dataclass(frozen=True)
+class Counted:
+    """The per-prompt outcomes of the last report, or of a late score of the checkpoint ``name``.
+
+    ``prompt_set`` stands for the prompts' ids, which only its first event has. ``store/outcomes.py`` packs the bytes.
+    """
+
+    metric: str
+    prompt_set: str = ""
+    counts: bytes = b""
+    prompts: bytes | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
 class Decided(Decision):
     """``t`` is in the units of the scheduler's ``time_attr``."""
 
@@ -154,7 +168,9 @@ class Revalidated:
     tied: bool
     mode: str = "max"
     name: str | None = None
+    k: int | None = None
 
 
 CheckpointEvent = SaveBegan | Committed | Abandoned | Evicted | Deleted | FoundDamaged
-Event = Named | Started | Reported | CheckpointEvent | Scored | Decided | StateChanged | SessionBegan | Revalidated
+SweepEvent = SessionBegan | Revalidated
+Event = Named | Started | Reported | CheckpointEvent | Scored | Counted | Decided | StateChanged | SweepEvent

@@ -3,8 +3,9 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from raytrack.engine.events import Committed, Event, Reported, SaveBegan, Scored, Started
+from raytrack.engine.events import Committed, Counted, Event, Reported, SaveBegan, Scored, Started
 from raytrack.engine.rows import Row, step_of
 from raytrack.metrics.shape import merged
 
@@ -60,6 +61,20 @@ class History:
                 position += 1
             elif isinstance(event, Started):
                 config = event.config
+
+    def outcomes(self, events: Iterable[Event], saved: str | None = None) -> Iterator[tuple[Counted, Any, bool]]:
+        """From the same ``events`` again: each with its row's step, and whether that row stands.
+
+        With ``saved``, whether it is the row of that checkpoint, even if a restore has rolled it back.
+        """
+        steps: list[Any] = []
+        for event in events:
+            if isinstance(event, Reported):
+                steps.append(step_of(event.metrics))
+            elif isinstance(event, Counted):
+                position = self._saved_at.get(event.name, -1) if event.name else len(steps) - 1
+                wanted = self.stands(position) if saved is None else position == self._saved_at.get(saved)
+                yield event, steps[position] if wanted else None, wanted
 
 
 def rows_of(events: list[Event], superseded: bool = False) -> list[Row]:

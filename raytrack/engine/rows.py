@@ -32,7 +32,9 @@ def without_config(metrics: Row) -> Row:
 
 
 def index_of(name: str) -> int:
-    return int(name.rpartition("_")[2])
+    """-1 for the folders of a plain Train run, which are only ever read."""
+    digits = name.rpartition("_")[2]
+    return int(digits) if digits.isdecimal() else -1
 
 
 def checkpoint_name(index: int) -> str:

@@ -6,7 +6,7 @@ deleted while an event that it rests on could still be lost.
 """
 
 import math
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from raytrack.engine.commands import Command, Compact, Delete, ListCheckpoints, 
 from raytrack.engine.events import (
     Abandoned,
     Committed,
+    Counted,
     Deleted,
     Event,
     Evicted,
@@ -87,6 +88,10 @@ class Engine:
     def is_stored(self, key: str) -> bool:
         return not (self._trials[key].unstored or self._trials[key].uploads)
 
+    def unstored(self, key: str) -> Sequence[Event]:
+        """The newest events, which a crash would lose."""
+        return self._trials[key].unstored
+
     def add(self, key: str, state: TrialState, retention: Retention, identity: Named, compacted: bool = False) -> None:
         """Track a trial, new or with the ``state`` that its journal gave."""
         self._trials[key] = _Trial(state, retention, None if state.trial_id else identity, compacted)
@@ -109,9 +114,9 @@ class Engine:
             trial.identity = None
         trial.unstored.append(event)
         self._busy[key] = None
-        if not isinstance(event, Reported | SaveBegan) or len(trial.unstored) >= BATCH_ROWS:
+        if not isinstance(event, Reported | SaveBegan | Counted) or len(trial.unstored) >= BATCH_ROWS:
             trial.store_at = -math.inf
-        if isinstance(event, Reported | Started | Scored):
+        if isinstance(event, Reported | Started | Scored | Counted):
             trial.compacted = False
         if isinstance(event, Committed | Scored | StateChanged):
             trial.needs_review = True

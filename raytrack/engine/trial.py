@@ -10,6 +10,7 @@ from raytrack.engine.events import (
     Abandoned,
     CheckpointEvent,
     Committed,
+    Counted,
     Decided,
     Deleted,
     Event,
@@ -75,6 +76,8 @@ class TrialState:
         self.last_row: Row | None = None
         self.done = False  # Whether the present attempt has made its last report.
         self.unsaved = False  # Whether the present attempt's last report has begun no save.
+        self.counted: set[str] = set()  # The metrics that have outcomes.
+        self.prompt_sets: set[str] = set()
         self.decisions: list[Decided] = []
         self.stop: Decided | None = None  # The decision that ended the present attempt.
         self.saving: dict[str, Checkpoint] = {}
@@ -169,6 +172,9 @@ class TrialState:
             case Scored() if checkpoint := self.checkpoints.get(event.name):
                 checkpoint.evaluated[event.evaluator] = event.problem
                 checkpoint.metrics = merged(checkpoint.metrics, event.metrics)
+            case Counted():
+                self.counted.add(event.metric)
+                self.prompt_sets.update([event.prompt_set] if event.prompts else [])
             case Started():
                 self._start(event)
             case Decided():
@@ -245,4 +251,4 @@ class TrialState:
 
 
 def _newest(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
-    return max(checkpoints, key=lambda one: index_of(one.name), default=None)
+    return max(checkpoints, key=lambda one: (index_of(one.name), one.time), default=None)

@@ -1,16 +1,23 @@
 """See the reward of each rollout that a TRL trainer scores, and the prompt that it answers."""
 
+import hashlib
 import inspect
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 _PROMPT = "raytrack_prompt"  # A column of the evaluation's data, which the user's reward functions never see.
+
+
+class Prompt(NamedTuple):
+    dataset: str | None
+    row: int
+    label: str
 
 
 class Numbered(torch.utils.data.Dataset):
@@ -36,7 +43,22 @@ class Numbered(torch.utils.data.Dataset):
         if index >= len(self):
             raise IndexError(index)
         index %= len(self._dataset)
-        return {**self._dataset[index], _PROMPT: (self._name, index)}
+        row = self._dataset[index]
+        return {**row, _PROMPT: Prompt(self._name, index, _label(row["prompt"]))}
+
+
+def _label(prompt: Any) -> str:
+    """The start of what the user asks, and a digest of all the text. It is the same in any sweep and in any order."""
+    turns = [prompt] if isinstance(prompt, str) else [_text(turn.get("content")) for turn in prompt]
+    asked = [
+        text for text, turn in zip(turns, prompt, strict=False) if isinstance(turn, dict) and turn["role"] == "user"
+    ]
+    digest = hashlib.sha256(ascii(turns).encode()).hexdigest()[:8]
+    return f"{' '.join((asked or turns)[-1].split())[:48]} #{digest}"
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else " ".join(part.get("text") or "" for part in content or ())
 
 
 @dataclass
@@ -46,7 +68,7 @@ class Batch:
     training: bool
     began: float
     ended: float
-    prompts: list[tuple[str | None, int]] | None = None
+    prompts: list[Prompt] | None = None
     rewards: dict[int, np.ndarray] = field(default_factory=dict)  # By reward function. NaN where it gave None.
 
 

@@ -49,6 +49,7 @@ class Steps:
     def __init__(self, save_every: float | str | None) -> None:
         destination = destinations.current()
         self.takes_folders = hasattr(destination, "folder")  # A plain Ray trainer copies them.
+        self.tracked = getattr(destination, "brief", None) is not None
         self.timer = Timer()
         self.step: int | None = None
         self.metrics: dict[str, Any] = {}

@@ -28,8 +28,11 @@ def fit(trainer: Any, module: Any, *arguments: Any, save_every: float | str | No
     Outside Ray it only trains.
 
     Args:
+        trainer: A ``Trainer`` of ``lightning`` or ``pytorch_lightning``.
+        module: The ``LightningModule``.
         save_every: Seconds, or ``"auto"``, as for ``session.should_save``. It adds to the saves after validations.
-        arguments, options: For ``Trainer.fit``. A ``ckpt_path`` is used until the trial has a checkpoint of its own.
+        arguments: For ``Trainer.fit``, such as the data loaders.
+        options: For ``Trainer.fit``. A ``ckpt_path`` is used until the trial has a checkpoint of its own.
     """
     homes = [kind.__module__ for kind in type(trainer).__mro__ if kind.__module__.endswith(".trainer.trainer")]
     if not homes or "lightning" not in homes[-1]:

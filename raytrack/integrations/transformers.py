@@ -16,6 +16,7 @@ def fit(trainer: Any, *, save_every: float | str | None = None, **options: Any) 
     Outside Ray it only trains. Returns what ``train`` returns.
 
     Args:
+        trainer: A ``transformers.Trainer``, or any subclass.
         save_every: Seconds, or ``"auto"``, as for ``session.should_save``. It adds to the trainer's own saves.
         options: For ``train``. A ``resume_from_checkpoint`` is used until the trial has a checkpoint of its own.
     """

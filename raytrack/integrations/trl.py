@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sized
 from contextlib import ExitStack
 from numbers import Real
@@ -34,6 +34,7 @@ def fit(
     reward: str | Callable[..., Any] | None = None,
     threshold: float | None = None,
     save_every: float | str | None = None,
+    keep_outcomes: bool = True,
     **options: Any,
 ) -> Any:
     """In place of ``trainer.train()``. It does all that ``integrations.transformers.fit`` does.
@@ -42,11 +43,13 @@ def fit(
     training rollouts under ``train``.
 
     Args:
+        trainer: Any of TRL's trainers.
         k: One or several. By default, the trainer's ``num_generations_eval``.
         reward: The reward function that decides a pass, or its name. By default the only one, or with a
             ``threshold`` the weighted sum of all.
         threshold: The least reward that passes. Without it, rewards must be all-or-nothing.
         save_every: Seconds, or ``"auto"``, as for ``session.should_save``. It adds to the trainer's own saves.
+        keep_outcomes: Under ``TrackingCallback``, keep each validation prompt's counts, for ``raytrack.compare``.
         options: For ``train``.
     """
     if not hasattr(trainer, "reward_funcs") or not hasattr(trainer, "num_generations"):
@@ -60,7 +63,7 @@ def fit(
     rule = _PassRule(trainer, k, reward, threshold)
     if not in_ray(save_every):
         return trainer.train(**options)
-    return _Reporting(trainer, save_every, rule).train(options)
+    return _Reporting(trainer, save_every, rule, keep_outcomes).train(options)
 
 
 class _PassRule:
@@ -95,8 +98,13 @@ class _PassRule:
         parts = np.array([weight * batch.rewards[at] for at, weight in self._weights.items()])
         return np.where(np.isnan(parts).all(0), np.nan, np.nansum(parts, 0))
 
-    def score(self, groups: list[Any], ks: list[int], datasets: list[Any] | None = None) -> dict[str, Any] | None:
-        """A prompt that has no reward at all is left out. Any other rollout without one fails."""
+    def score(
+        self, groups: list[Any], ks: list[int], datasets: list[Any] | None = None, ids: list[str] | None = None
+    ) -> dict[str, Any] | None:
+        """A prompt that has no reward at all is left out. Any other rollout without one fails.
+
+        With ``ids``, the outcomes are kept.
+        """
         judged = [at for at, group in enumerate(groups) if not np.isnan(group).all()]
         if not judged:
             return None
@@ -109,13 +117,16 @@ class _PassRule:
             )
         # Weights come as float32, so that 0.7 + 0.3 falls short of 1.
         passed = rewards >= (1 if self._threshold is None else self._threshold) - 1e-6
-        names = datasets and [datasets[at] for at in judged]
-        return score_rollouts(np.nan_to_num(rewards), k=ks, passed=passed, datasets=names)
+        names, ids = (labels and [labels[at] for at in judged] for labels in (datasets, ids))
+        return score_rollouts(
+            np.nan_to_num(rewards), prompt_ids=ids, k=ks, passed=passed, datasets=names, keep_outcomes=bool(ids)
+        )
 
 
 class _Reporting(Reporting):
-    def __init__(self, trainer: Any, save_every: float | str | None, rule: _PassRule) -> None:
+    def __init__(self, trainer: Any, save_every: float | str | None, rule: _PassRule, keep_outcomes: bool) -> None:
         super().__init__(trainer, save_every)
+        self._keep_outcomes = keep_outcomes and self.steps.tracked
         self._rule, self._usual = rule, trainer.num_generations_eval
         self._wanted = self._usual  # Rollouts of each prompt, in the present evaluation.
         self._step_began = 0.0
@@ -205,8 +216,13 @@ class _Reporting(Reporting):
             for prompt, reward in zip(prompts, rewards, strict=True):
                 by_prompt[prompt].append(reward)
         fewest = min([self._wanted, *map(len, by_prompt.values())])  # dataloader_drop_last may cut a pass short.
-        names = [name for name, _ in by_prompt] if isinstance(self.trainer.eval_dataset, dict) else None
-        return self._rule.score([rewards[:fewest] for rewards in by_prompt.values()], self._rule.ks, names)
+        prompts, seen, ids = sorted(by_prompt), Counter[Any](), []
+        for dataset, _, label in prompts:
+            seen[dataset, label] += 1
+            ids.append(label if seen[dataset, label] == 1 else f"{label} ({seen[dataset, label]})")
+        names = [prompt.dataset for prompt in prompts] if isinstance(self.trainer.eval_dataset, dict) else None
+        groups = [by_prompt[prompt][:fewest] for prompt in prompts]
+        return self._rule.score(groups, self._rule.ks, names, ids if self._keep_outcomes else None)
 
 
 def _shuffling_sampler(loader: Any) -> Any:

@@ -21,6 +21,12 @@ def unflattened_lookup(flat_key: str, lookup: Any, delimiter: str = "/", default
     The longest literal key wins, and a dead end falls back to a shorter one. A name that fits two
     values gives a warning. A miss returns ``default``, or raises a ``KeyError`` with the nearest names.
 
+    Args:
+        flat_key: A name such as ``val/loss``.
+        lookup: The metrics.
+        delimiter: What separates the levels of the name.
+        default: What a miss returns.
+
     >>> unflattened_lookup("val/math/pass@4", {"val": {"math/pass@4": 0.5}})
     0.5
     >>> unflattened_lookup("by_k/1", {"by_k": [0.1, 0.3]})

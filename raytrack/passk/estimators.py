@@ -15,6 +15,11 @@ _EXACT_TERMS = 128
 def pass_at_k(n: Any, c: Any, k: Any) -> Any:
     """The chance that at least one of ``k`` rollouts passes. Scalars give a float, arrays an array.
 
+    Args:
+        n: How many rollouts of the prompt were drawn.
+        c: How many of them passed.
+        k: From 1 to ``n``.
+
     >>> pass_at_k(5, 1, 2)
     0.4
     """
@@ -23,6 +28,11 @@ def pass_at_k(n: Any, c: Any, k: Any) -> Any:
 
 def pass_all_k(n: Any, c: Any, k: Any) -> Any:
     """The chance that all of ``k`` rollouts pass. Scalars give a float, arrays an array.
+
+    Args:
+        n: How many rollouts of the prompt were drawn.
+        c: How many of them passed.
+        k: From 1 to ``n``.
 
     >>> pass_all_k(4, 3, 2)
     0.5

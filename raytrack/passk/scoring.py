@@ -10,6 +10,7 @@ from raytrack.metrics.checks import whole_number
 from raytrack.passk.estimators import pass_at_k
 from raytrack.passk.grouping import Prompts, group
 from raytrack.passk.intervals import interval, rollout_error
+from raytrack.passk.outcomes import KEY, Outcomes, storable_ids
 
 
 def score_rollouts(
@@ -21,6 +22,7 @@ def score_rollouts(
     passed: Any = None,
     rollout_ids: Any = None,
     datasets: Any = None,
+    keep_outcomes: bool = False,
 ) -> dict[str, Any]:
     """Score several rollouts of each prompt. Input that cannot be scored is a ``ValueError``.
 
@@ -33,6 +35,8 @@ def score_rollouts(
         rollout_ids: A repeated pair of prompt id and rollout id counts once, which removes padding. Its
             rewards must agree.
         datasets: The dataset of each rollout. Adds the groups ``datasets``, ``pooled`` and ``macro``.
+        keep_outcomes: Add the entry ``outcomes``, with each prompt's counts. ``TrackingCallback`` takes it out of the
+            report and stores it, for ``Experiment.outcomes`` and ``compare``.
 
     >>> scores = score_rollouts([0, 1, 0, 0, 0, 0, 0, 0], rollouts_per_prompt=4)
     >>> scores["accuracy"], scores["pass_k"]
@@ -50,6 +54,9 @@ def score_rollouts(
         scores["pooled"] = {name: scores[name] for name in means}
         scores["macro"] = {name: math.fsum(one[name] for one in each.values()) / len(each) for name in means}
         scores["datasets"] = each
+    if keep_outcomes:
+        names = [prompts.dataset_names[code] for code in prompts.dataset] if datasets is not None else []
+        scores[KEY] = Outcomes(storable_ids([prompts.ids[code] for code in prompts.label], names), prompts.n, prompts.c)
     return scores
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytrack._log import Once
 from raytrack._ranks import Ranks
+from raytrack.passk.outcomes import take_outcomes
 from raytrack.session import destinations
 from raytrack.session.prompts import SavePrompts
 
@@ -60,6 +61,12 @@ class Attempt:
         """Every rank calls this once for each report, in order. ``save`` is ``None`` if no rank saves."""
         began = time.monotonic()
         self.prompts.reported(metrics)
+        if destination and not getattr(destination, "brief", None) and take_outcomes(metrics):
+            _once.warn(
+                "outcomes",
+                "keep_outcomes=True needs TrackingCallback, and a Tune function or raytrack.as_trainable. These "
+                "outcomes are not kept.",
+            )
         if self.saves is not None:
             self.saves.send(metrics, step, save, ranks, validating)
         elif destination is not None:

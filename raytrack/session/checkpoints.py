@@ -24,6 +24,9 @@ def load_state(state: dict[str, Any]) -> bool:
     """Fill ``state`` and its objects, in place, from the checkpoint to resume from. Returns whether there was one.
 
     That checkpoint must have been saved by ``report(state=...)``, on any number of workers.
+
+    Args:
+        state: A dict with the same keys as the one that was saved.
     """
     _check_state(state)
     if (checkpoint := get_checkpoint()) is None:

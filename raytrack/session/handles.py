@@ -20,7 +20,10 @@ def _for_its_trial(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Handle:
-    """The functions of ``session``, for the trial that made it."""
+    """The functions of ``session``, for the trial that made it.
+
+    It has ``report``, ``get_checkpoint``, ``load_state``, ``should_save`` and ``validation_rollouts``.
+    """
 
     def __init__(self, destination: Any) -> None:
         self._destination = destination
@@ -32,7 +35,11 @@ class Handle:
     validation_rollouts = _for_its_trial(validation.validation_rollouts)
 
     def own(self, placement_group: Any) -> Any:
-        """Have the driver remove this placement group when the trial's attempt ends, however it ends. Returns it."""
+        """Have the driver remove this placement group when the trial's attempt ends, however it ends. Returns it.
+
+        Args:
+            placement_group: What ``ray.util.placement_group`` returned.
+        """
         if not hasattr(placement_group, "bundle_specs"):
             raise TypeError(f"own takes what ray.util.placement_group returned, got {placement_group!r:.80}")
         if self._destination is not None:

@@ -14,7 +14,16 @@ from raytrack.store.folder import Folder
 
 @dataclass(frozen=True)
 class TrackedCheckpoint:
-    """``metrics`` are as reported, never flattened, with any late scores. ``step`` is their ``training_iteration``."""
+    """A checkpoint, with what was reported beside it.
+
+    Attributes:
+        trial_id: Its trial.
+        step: The ``training_iteration`` of its report.
+        path: Its folder, on ``filesystem``.
+        metrics: As they were reported, never flattened, with any late scores.
+        config: The trial's config when it was saved.
+        filesystem: The ``pyarrow.fs.FileSystem`` that holds it.
+    """
 
     trial_id: str
     step: int
@@ -40,7 +49,11 @@ class TrackedCheckpoint:
         return self.checkpoint.as_directory()
 
     def score(self, name: str) -> float | None:
-        """The metric ``name``, or ``None`` if it is missing, NaN or not a number."""
+        """A metric's value, or ``None`` if it is missing, NaN or not a number.
+
+        Args:
+            name: Such as ``val/pass_k``.
+        """
         return as_score(unflattened_lookup(name, self.metrics, default=None))
 
 

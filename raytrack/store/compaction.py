@@ -1,4 +1,4 @@
-"""Fold an ended trial's records into an archive, a summary and a Parquet file, a few thousand rows at a time."""
+"""Fold an ended trial's records into an archive, a summary and Parquet files, a few thousand rows at a time."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -7,11 +7,11 @@ from typing import IO
 
 import pyarrow as pa
 
-from raytrack.engine.events import Committed, Event, Reported, SaveBegan, Scored
+from raytrack.engine.events import Committed, Counted, Event, Reported, SaveBegan, Scored
 from raytrack.engine.history import History
 from raytrack.engine.rows import without_config
 from raytrack.engine.trial import TrialState
-from raytrack.store import format, table
+from raytrack.store import format, outcomes, table
 from raytrack.store.folder import Folder
 from raytrack.store.journal import ARCHIVE, RECORD, SUMMARY, Contents, File, Journal, opened
 from raytrack.store.location import JOURNAL
@@ -39,6 +39,8 @@ def compact(trial: Folder, last: int, may_write: Callable[[], None]) -> None:
         may_write()
         if history and not (damaged and trial.has(table.HISTORY)):
             table.write(trial, state.trial_id, history.rows(_events(archive, frames)))
+        if state.counted and not (damaged and trial.has(outcomes.file_name(min(state.counted)))):
+            outcomes.Journalled(state.trial_id, history.outcomes(_events(archive, frames))).write(trial, may_write)
         if damaged:
             return
         summary = format.record(format.encode(event)[0] for event in _summary(_events(archive, frames), state))
@@ -75,7 +77,8 @@ def _summary(events: Iterable[Event], state: TrialState) -> Iterator[Event]:
     """Events that give the same ``state``, without the rows before the last or the checkpoints that are gone."""
     for event in events:
         gone = isinstance(event, SaveBegan | Committed | Scored) and event.name not in state.checkpoints
-        if not (gone or isinstance(event, Reported)):
+        if not (gone or isinstance(event, Reported | Counted)):
             yield event
+    yield from map(Counted, sorted(state.counted))
     if state.last_row is not None:
         yield Reported(without_config(state.last_row))

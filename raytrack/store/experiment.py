@@ -18,8 +18,11 @@ from raytrack.store.stored_sweep import StoredSweep
 def load(source: Any, *, filesystem: FileSystem | None = None) -> "Experiment":
     """Open a running, finished, crashed or moved experiment, without starting Ray.
 
-    ``source`` is its folder or URI, or what ``tune.run`` or ``Tuner.fit`` returned. Experiments of plain
-    Ray open too. Nothing is unpickled.
+    Experiments of plain Ray Tune and runs of plain Ray Train open too. Nothing is unpickled.
+
+    Args:
+        source: Its folder or URI, or what ``tune.run`` or ``Tuner.fit`` returned.
+        filesystem: A ``pyarrow.fs.FileSystem``, for a path that is neither local nor a URI.
     """
     return source if isinstance(source, Experiment) else Experiment(open_sweep(source, filesystem))
 
@@ -42,7 +45,14 @@ def open_sweep(source: Any, filesystem: FileSystem | None = None) -> StoredSweep
 
 @dataclass(frozen=True)
 class Problem:
-    """What is wrong with the checkpoint at ``path``. For a trial's journal, ``step`` is ``None``."""
+    """What ``verify`` found wrong with a checkpoint, or with a trial's journal.
+
+    Attributes:
+        trial_id: Its trial.
+        step: The checkpoint's step, or ``None`` for a journal.
+        path: The folder.
+        problem: What is wrong, in a sentence.
+    """
 
     trial_id: str
     step: int | None
@@ -54,7 +64,11 @@ class Problem:
 
 
 class Experiment:
-    """Made by ``raytrack.load``. Load again to see what a running sweep has added."""
+    """Made by ``raytrack.load``. Load again to see what a running sweep has added.
+
+    Attributes:
+        path: The experiment's folder, on its filesystem.
+    """
 
     def __init__(self, sweep: StoredSweep) -> None:
         self._sweep = sweep
@@ -70,8 +84,11 @@ class Experiment:
     def best(self, metric: str, mode: str | None = None) -> TrackedCheckpoint:
         """The best checkpoint over all trials and steps; a ``ValueError`` if none has that score.
 
-        ``mode`` is the sweep's own for this metric by default, else ``"max"``. After ``revalidate``, the best is its
-        winner.
+        After ``revalidate``, the best is its winner.
+
+        Args:
+            metric: The score's name.
+            mode: ``"max"`` or ``"min"``. By default the sweep's own for this metric, else ``"max"``.
         """
         best = self._sweep.best(self._sweep.objectives.choose(metric, mode))
         best.score(metric)  # Warns if the name fits two of its values.
@@ -97,6 +114,17 @@ class Experiment:
         ``estimated_seconds_saved`` is how much longer a trial that was stopped early would have run.
         """
         return bill.costs(self._sweep)
+
+    def outcomes(self, metric: str = "val") -> pa.Table:
+        """A row for each prompt of each validation that was scored with ``keep_outcomes=True``.
+
+        The columns are ``trial_id``, ``training_iteration``, ``prompt_id``, ``n`` and ``passes``. If the sweep kept
+        none, it is a ``ValueError``.
+
+        Args:
+            metric: The name that the scores were reported under, or ``"revalidate"`` for the newest ``revalidate``.
+        """
+        return self._sweep.outcomes(metric)
 
     def history(
         self, columns: Sequence[str] | None = None, trials: Sequence[str] | None = None, superseded: bool = False

@@ -45,10 +45,13 @@ _KINDS = {
     "abandon": _Kind(events.Abandoned, {"name": str, "reason": str, "cut_short": bool}, {}),
     "evict": _Kind(events.Evicted, {"name": str}, {}),
     "evaluation": _Kind(events.Scored, {"name": str, "evaluator": str, "metrics": dict}, {"problem": str}),
+    "outcomes": _Kind(
+        events.Counted, {"metric": str, "prompt_set": str, "counts": bytes}, {"prompts": bytes, "name": str}
+    ),
     "decision": _Kind(
         events.Decided,
         {"action": str, "cause": str, "reason": str, "peers": dict},
-        dict.fromkeys(("score", "rung", "cutoff", "t", "time", "global_step"), object),
+        dict.fromkeys(("score", "rung", "cutoff", "t", "time", "global_step", "outlook"), object),
     ),
     "state": _Kind(events.StateChanged, {"state": str, "time": _NUMBER}, {}),
     "session": _Kind(
@@ -82,7 +85,7 @@ _KINDS = {
             "rollouts_per_prompt": object,
             "tied": bool,
         },
-        {"mode": str, "name": str},
+        {"mode": str, "name": str, "k": int},
     ),
 }
 _NAMES = {kind.event: name for name, kind in _KINDS.items()}

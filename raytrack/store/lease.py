@@ -248,3 +248,18 @@ def _parsed(claim: bytes) -> dict[str, Any]:
 def _described(claim: bytes) -> str:
     fields = _parsed(claim)
     return "{purpose} (process {pid} on {host})".format(**fields) if fields else "a process whose claim is unreadable"
+
+
+def is_unheld(experiment: Folder) -> bool:
+    """Whether no live process has a claim, as far as one look tells. False for a sweep that never had a lease."""
+    folder, host = experiment / SWEEP / "lease", Host()
+    own, entries = host.process(), folder.entries()
+    for entry in [entry for entry in entries if entry.base_name.endswith(_CLAIM)]:
+        with suppress(FileNotFoundError):
+            fields, token = _parsed(folder.read(entry.base_name)), entry.base_name.removesuffix(_CLAIM)
+            if (fields.get("host"), fields.get("machine")) == (own.host, own.machine):
+                if host.is_alive(Process(*(fields[name] for name in vars(own))), token):
+                    return False
+            elif time.time() - ((entry.mtime_ns or 0) / 1e9 or fields.get("at", 0)) < TAKEOVER_SECONDS:
+                return False
+    return bool(entries)

@@ -7,13 +7,16 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
 
 from raytrack._log import logger
 from raytrack.engine.events import Event
-from raytrack.engine.rows import GLOBAL_STEP
+from raytrack.engine.rows import GLOBAL_STEP, Row, step_of
 from raytrack.metrics.lookup import sibling
-from raytrack.store import format, table
+from raytrack.policy.objective import Objective, Objectives
+from raytrack.store import format, outcomes, table
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Contents, Journal
 from raytrack.store.location import JOURNAL, SWEEP
@@ -29,18 +32,21 @@ def curve_columns(metric: str) -> list[str]:
     return [metric, f"{metric}_low", f"{metric}_high", *beside, GLOBAL_STEP]
 
 
-def write(experiment: Folder, metrics: Sequence[str]) -> None:
-    """``metrics`` are those that the sweep ranks by."""
+def write(experiment: Folder, objectives: Objectives) -> None:
+    metrics = objectives.metrics
     columns = [column for metric in metrics for column in curve_columns(metric)]
 
     def gather(name: str) -> tuple[StoredTrial, bytes, bool]:
         trial = StoredTrial(experiment / name)
         parquet = trial.folder.read(table.HISTORY) if trial.has_parquet else b""
         whole = len(parquet) <= _SMALL
+        if parquet and trial.state.counted:
+            _read_best_outcomes(trial, table.read(parquet, columns).to_pylist(), objectives.choose())
         return trial, parquet if whole else table.to_parquet(table.read(parquet, columns)), whole
 
     sweep, folders = Journal(experiment / SWEEP / JOURNAL).read(), experiment.folders()
-    trials = {}
+    trials: dict[str, dict[str, Any]] = {}
+    best: list[pa.Table] = []
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("sweep.jsonl", _record(sweep.events))
@@ -49,6 +55,9 @@ def write(experiment: Folder, metrics: Sequence[str]) -> None:
                 trials[trial.folder.name] = {"at": at, "whole": whole}
                 archive.writestr(f"{at}.jsonl", _record(trial.contents.events))
                 archive.writestr(f"{at}.parquet", parquet)
+                trials[trial.folder.name]["outcomes"] = [[*key, len(one)] for key, one in trial.outcomes_at.items()]
+                best += trial.outcomes_at.values()
+        archive.writestr("outcomes.parquet", outcomes.to_parquet(outcomes.join(best)) if best else b"")
         index = {"last": sweep.last, "folders": folders, "metrics": list(metrics), "trials": trials}
         archive.writestr("index.json", json.dumps(index))
     (experiment / SWEEP).write(OVERVIEW, buffer.getvalue())
@@ -66,17 +75,27 @@ def read(
             if (index["last"], index["folders"]) != (last, folders):
                 return None
             covered = metric in index["metrics"] if metric else bool(index["metrics"])
-            trials = {}
+            trials, best, first = {}, None, 0
             for name, entry in index["trials"].items():
                 contents = Contents(_events(archive.read(f"{entry['at']}.jsonl"), where), brief=True)
                 parquet = archive.read(f"{entry['at']}.parquet") if covered or entry["whole"] else None
                 trials[name] = StoredTrial(experiment / name, contents, parquet)
+                for group, step, rows in entry.get("outcomes", ()):
+                    best = outcomes.read(archive.read("outcomes.parquet")) if best is None else best
+                    trials[name].outcomes_at[group, step], first = best.slice(first, rows), first + rows
             return _events(archive.read("sweep.jsonl"), where), trials
     except FileNotFoundError:
         return None
     except (zipfile.BadZipFile, zlib.error, format.DamagedRecord, KeyError):
         logger.warning(f"{where} is damaged, so each trial is read.")
         return None
+
+
+def _read_best_outcomes(trial: StoredTrial, rows: list[Row], objective: Objective) -> None:
+    """Those of its best step, by which ``status`` marks ties."""
+    group = outcomes.group_of(objective.metric or "", trial.state.counted)
+    if rows and group in trial.state.counted:
+        trial.outcomes(group, step_of(max(rows, key=lambda row: objective.rank(row, step_of(row)))))
 
 
 def _record(events: list[Event]) -> bytes:

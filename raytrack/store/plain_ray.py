@@ -59,7 +59,7 @@ def events_for(
             continue
         if previous is None or step <= previous or row.get("config", config) != config:
             config = row["config"] if isinstance(row.get("config"), dict) else config
-            events.append(Started(step - 1, config, _time(row)))
+            events.append(Started(step - 1, config, time_of(row)))
         events.append(Reported(without_config(row)))
         previous = step
 
@@ -68,7 +68,7 @@ def events_for(
     saved_at = max((saved.time for saved in state.checkpoints.values()), default=0.0)
     for name in filter(is_new, present):
         metrics = known.get(name, {"training_iteration": _likely_step(index_of(name), steps)})
-        saved_at = max(_time(metrics), saved_at + 1e-6)
+        saved_at = max(time_of(metrics), saved_at + 1e-6)
         protected = None if name in known else UNKNOWN
         resumable = name in known or _looks_whole(folder, name, present, bool(steps))
         events.append(Committed(name, without_config(metrics), saved_at, None, protected, resumable))
@@ -79,7 +79,7 @@ def _origin(row: Row) -> list[object]:
     return [row.get(key) for key in ("training_iteration", "timestamp", "pid")]
 
 
-def _time(row: Row) -> float:
+def time_of(row: Row) -> float:
     return as_score(row.get("timestamp")) or time.time()
 
 

@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping
 
+import pyarrow as pa
+
 from raytrack.engine.events import Revalidated, SessionBegan
 from raytrack.engine.pins import Place
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import TrialState
 from raytrack.policy.objective import Objective, Objectives
 from raytrack.policy.retention import Retention
+from raytrack.store import outcomes
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Journal
 from raytrack.store.location import FINALISTS, SWEEP
+
+REVALIDATE = "revalidate"  # The metric under which its outcomes are read.
 
 
 def retention_fields(retention: Retention) -> Row:
@@ -40,6 +45,19 @@ def finalists(experiment: Folder) -> list[list[Revalidated]]:
         if isinstance(event, Revalidated):
             rounds.setdefault(event.round, []).append(event)
     return list(rounds.values())
+
+
+def write_fresh_outcomes(experiment: Folder, round_: int, table: pa.Table) -> None:
+    (experiment / SWEEP).create()
+    (experiment / SWEEP).write(outcomes.file_name(f"{REVALIDATE}-{round_}"), outcomes.to_parquet(table))
+
+
+def fresh_outcomes(experiment: Folder, finalist: Revalidated | None = None) -> tuple[pa.Table, int | None]:
+    """Those of a ``finalist``'s round of ``revalidate``, by default the newest, and its k."""
+    finalist = finalist or next((standings[0] for standings in reversed(finalists(experiment))), None)
+    if finalist is None or finalist.k is None:
+        return outcomes.join([]), None
+    return outcomes.read((experiment / SWEEP).read(outcomes.file_name(f"{REVALIDATE}-{finalist.round}"))), finalist.k
 
 
 def winners(rounds: list[list[Revalidated]], trials: Mapping[str, TrialState]) -> dict[Revalidated, Place]:

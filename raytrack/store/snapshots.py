@@ -23,13 +23,6 @@ from raytrack.store.location import JOURNAL, SWEEP, locate
 STATE_FILE = re.compile(
     r"(experiment_state|basic-variant-state|search_gen_state|searcher-state|callback-states)-([^/\\]+)\.(?:json|pkl)"
 )
-RAY_STATES = {
-    "PENDING": "queued",
-    "RUNNING": "running",
-    "PAUSED": "paused",
-    "TERMINATED": "finished",
-    "ERROR": "failed",
-}
 _COPY, _ADDITION = "snapshot", "added"
 
 
@@ -89,6 +82,10 @@ def recover(path: str | os.PathLike[str], *, filesystem: FileSystem | None = Non
     """Mend an experiment whose Ray snapshot is torn, and return the names of the torn files.
 
     They are kept under ``raytrack/torn``. Resuming with ``TrackingCallback`` does this by itself.
+
+    Args:
+        path: The experiment's folder or URI.
+        filesystem: A ``pyarrow.fs.FileSystem``, for a path that is neither local nor a URI.
     """
     experiment = locate(path, filesystem)
     if not (sessions(experiment) or experiment.has(SWEEP)):
@@ -127,16 +124,6 @@ def mend(experiment: Folder) -> list[str]:
     else:
         logger.warning(f"Recovered {experiment.path} from a torn {', '.join(torn)}.")
     return torn
-
-
-def trial_states(experiment: Folder) -> dict[str, str]:
-    """The state of each trial's folder, from the plain JSON of the newest snapshot; empty if it is torn."""
-    try:
-        snapshot = json.loads(experiment.read(_trials_file(sessions(experiment)[-1])))
-        trials = [json.loads(state) for state, _ in snapshot["trial_data"]]
-        return {trial["relative_logdir"]: RAY_STATES[trial["status"]] for trial in trials}
-    except (ValueError, LookupError, TypeError):
-        return {}
 
 
 def has_progress(experiment: Folder) -> bool:

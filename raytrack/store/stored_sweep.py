@@ -1,7 +1,7 @@
 """A sweep as it stands in storage. ``Experiment``, the commands and ``revalidate`` all read it through this."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
@@ -13,10 +13,12 @@ from raytrack.engine.pins import Pins, Place, clone_sources
 from raytrack.engine.trial import Checkpoint
 from raytrack.metrics.lookup import MISSING, find, names, suggest
 from raytrack.policy.objective import Objective
-from raytrack.store import overview, settings, snapshots, table
+from raytrack.store import outcomes, overview, settings, snapshots, table, untracked
 from raytrack.store.checkpoint import TrackedCheckpoint, tracked
 from raytrack.store.folder import Folder
-from raytrack.store.journal import Journal
+from raytrack.store.journal import Contents, Journal
+from raytrack.store.lease import is_unheld
+from raytrack.store.listed import Listed, listed_trials
 from raytrack.store.location import JOURNAL, SWEEP
 from raytrack.store.stored_trial import StoredTrial
 
@@ -41,13 +43,18 @@ class StoredSweep:
         self.retention = settings.retention_in(self.session)
         self.objectives = settings.objectives_in(self.session)
         keys = [name for name in trial_folders or folder.folders() if name != SWEEP]
-        found = folder.each(lambda key: trials.get(key) or StoredTrial(folder / key), keys)
+        if not sessions and folder.has(untracked.TRAIN_RUN):
+            self.trials, self.finished = [StoredTrial(folder)], True
+            return
+        found = folder.each(lambda key: trials.get(key) or StoredTrial(folder / key, listed=self._listed_as), keys)
         self.trials = [trial for trial in found if trial.is_trial]
-        if untracked := [trial for trial in self.trials if not trial.tracked]:
-            states = snapshots.trial_states(folder)
-            for trial in untracked:
-                trial.state.state = states.get(trial.folder.name, "unknown")
-            self.finished |= not sessions and bool(states) and {*states.values()} <= {"finished", "failed"}
+        if not sessions:
+            # Ray makes a trial's folder only when it starts, and a copy of an experiment may leave empty ones out.
+            listed, newest = self._listed
+            ids = {name for trial in self.trials for name in (trial.state.trial_id, trial.folder.name)}
+            unmade = [] if trial_folders else [key for key in newest if ids.isdisjoint([key, listed[key].trial_id])]
+            self.trials += [StoredTrial(folder / key, Contents(), listed=listed.get) for key in unmade]
+            self.finished = bool(newest) and {listed[key].state for key in newest} <= {"finished", "failed"}
         if not (self.trials or sessions or snapshots.sessions(folder)):
             inside = [key for key in keys if snapshots.sessions(folder / key)]
             hint = f" These are in it: {', '.join(inside[:5])}." if inside else ""
@@ -57,7 +64,26 @@ class StoredSweep:
     def for_leaderboard(cls, folder: Folder, metric: str | None) -> "StoredSweep":
         """Fit only to rank the trials by ``metric``, or by the sweep's own."""
         folders = folder.folders()
-        return cls(folder, folders, None if folder.is_local else overview.read(folder, folders, metric))
+        known = None if folder.is_local else overview.read(folder, folders, metric)
+        return cls(folder, known and folders, known)
+
+    @cached_property
+    def _listed(self) -> tuple[dict[str, Listed], list[str]]:
+        return listed_trials(self.folder)
+
+    def _listed_as(self, key: str) -> Listed | None:
+        """Some versions of Ray keep a trial's folder only in a pickle. Its name then holds the trial's id."""
+        listed = self._listed[0]
+        return listed.get(key) or next((one for one in listed.values() if f"_{one.trial_id}_" in f"{key}_"), None)
+
+    @cached_property
+    def driver_is_gone(self) -> bool:
+        """Whether the sweep is unfinished, and no process is running it."""
+        if self.finished:
+            return False
+        if self.tracked and not snapshots.ran_without_raytrack(self.folder):
+            return is_unheld(self.folder)
+        return untracked.is_stale(self.folder)
 
     @cached_property
     def finalists(self) -> list[list[Revalidated]]:
@@ -106,6 +132,12 @@ class StoredSweep:
             logger.warning(f"The best checkpoint, {_tracked(best).path}, may be incomplete: {best[1].doubt}.")
         return _tracked(best)
 
+    def round_won_by(self, winner: TrackedCheckpoint, objective: Objective) -> list[Revalidated]:
+        """The finalists of the newest ``revalidate`` on this objective, if this checkpoint is its winner."""
+        rounds = [one for one in self.finalists if (one[0].metric, one[0].mode) == (objective.metric, objective.mode)]
+        won = rounds and (rounds[-1][0].trial_id, rounds[-1][0].step) == (winner.trial_id, winner.step)
+        return rounds[-1] if won else []
+
     def history(
         self,
         columns: Sequence[str] | None = None,
@@ -113,9 +145,7 @@ class StoredSweep:
         superseded: bool = False,
     ) -> pa.Table:
         chosen = self.trials if trials is None else trials
-        # Arrow decodes Parquet without the GIL.
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1) if self.folder.is_local else 16) as pool:
-            tables = list(pool.map(lambda trial: trial.history(columns), chosen))
+        tables = self._tables(lambda trial: trial.history(columns), chosen)
         if superseded:
             old = [trial.superseded(columns) for trial in chosen]
             tables = [
@@ -124,6 +154,19 @@ class StoredSweep:
                 for part, flag in zip(pair, (False, True), strict=True)
             ]
         return table.join([part for part in tables if len(part)])
+
+    def outcomes(self, metric: str) -> pa.Table:
+        counted = {name for trial in self.trials for name in trial.state.counted}
+        if metric == settings.REVALIDATE and len(fresh := settings.fresh_outcomes(self.folder)[0]):
+            return fresh
+        if (group := outcomes.group_of(metric, counted)) not in counted:
+            raise ValueError(f"{self.folder.path} has no outcomes of {metric!r}. {outcomes.advice(metric, counted)}")
+        return outcomes.join(self._tables(lambda trial: trial.outcomes(group), self.trials))
+
+    def _tables(self, read: Callable[[StoredTrial], pa.Table], trials: Sequence[StoredTrial]) -> list[pa.Table]:
+        # Arrow decodes Parquet without the GIL.
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1) if self.folder.is_local else 16) as pool:
+            return list(pool.map(read, trials))
 
     def _ranked(self, objective: Objective) -> Iterator[Held]:
         scored = [held for held in self.committed() if objective.score(held[1].metrics) is not None]

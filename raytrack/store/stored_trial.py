@@ -1,44 +1,55 @@
 """One trial's folder, read from outside the sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
 from raytrack._log import logger
 from raytrack.engine import manifests
 from raytrack.engine.events import Event, FoundDamaged
-from raytrack.engine.history import rows_of
+from raytrack.engine.history import History, rows_of
 from raytrack.engine.manifests import Files
 from raytrack.engine.pins import protect_if_damaged
 from raytrack.engine.rows import Row, step_of
 from raytrack.engine.trial import Checkpoint, TrialState
-from raytrack.store import plain_ray, table
+from raytrack.store import outcomes, table, untracked
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Contents, Journal
+from raytrack.store.listed import Listed
 from raytrack.store.location import JOURNAL
+from raytrack.store.outcomes import Journalled
 
 
 class StoredTrial:
-    """Made from the ``contents`` of its journal and its ``parquet`` where the caller has them, else from storage."""
+    """Made from the ``contents`` of its journal and its ``parquet`` where the caller has them, else from storage.
 
-    def __init__(self, folder: Folder, contents: Contents | None = None, parquet: bytes | None = None) -> None:
+    For a trial that has no journal, ``listed`` gives what Ray's snapshot says of it.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        contents: Contents | None = None,
+        parquet: bytes | None = None,
+        listed: Callable[[str], Listed | None] = lambda name: None,
+    ) -> None:
         self.folder = folder
         self.contents = contents or self._read(brief=True)
         self.tracked = bool(self.contents.events)
         self._parquet = parquet
-        self._events = self.contents.events or plain_ray.events_for(
-            folder, TrialState(), plain_ray.read_results(folder), {}
-        )
+        self._events = self.contents.events or untracked.events_of(folder, listed)
         self.state = TrialState(self._events)
         self.state.damage += self.contents.damage
         self.state.trial_id = self.state.trial_id or (self.state.last_row or {}).get("trial_id") or folder.name
         protect_if_damaged(self.state)
         self._files: dict[str, Files] = {}
+        self.outcomes_at: dict[tuple[str, Any], pa.Table] = {}  # Those of single steps, by metric and step.
 
     @property
     def is_trial(self) -> bool:
-        return self.tracked or self.state.last_row is not None or bool(self.state.checkpoints)
+        return bool(self._events)
 
     @property
     def has_parquet(self) -> bool:
@@ -71,11 +82,35 @@ class StoredTrial:
                 logger.warning(f"Reading the journal in place of {self.folder.path}/{table.HISTORY}: {error}")
         return self._table(rows_of(self.all_events()), columns)
 
+    def outcomes(self, metric: str, step: Any = None, checkpoint: str | None = None) -> pa.Table:
+        """Of every step that stands, or of one. A ``checkpoint`` has its own even if its step has been redone."""
+        if metric not in self.state.counted:
+            return outcomes.join([])
+        if (saved := self.state.checkpoints.get(checkpoint or "")) and saved.left_behind:
+            return outcomes.join(self._journalled(checkpoint).tables(metric))
+        if step is None:
+            return self._outcomes(metric, None)
+        if (metric, step) not in self.outcomes_at:
+            self.outcomes_at[metric, step] = self._outcomes(metric, step)
+        return self.outcomes_at[metric, step]
+
     def superseded(self, columns: Sequence[str] | None = None) -> pa.Table:
         return self._table(sorted(rows_of(self.all_events(), superseded=True), key=step_of), columns)
 
     def all_events(self) -> list[Event]:
         return self._read(brief=False).events if self.contents.brief else self._events
+
+    def _outcomes(self, metric: str, step: Any) -> pa.Table:
+        if self.has_parquet:
+            try:
+                return outcomes.read(self.folder.read(outcomes.file_name(metric)), step)
+            except (OSError, pa.ArrowException) as error:
+                logger.warning(f"Reading the journal in place of the outcomes in {self.folder.path}: {error}")
+        return outcomes.join(self._journalled(None).tables(metric, step))
+
+    def _journalled(self, checkpoint: str | None) -> Journalled:
+        events = self.all_events()
+        return Journalled(self.state.trial_id, History(events).outcomes(events, checkpoint))
 
     def _table(self, rows: list[Row], columns: Sequence[str] | None) -> pa.Table:
         found = table.from_rows(self.state.trial_id, rows)

@@ -18,6 +18,10 @@ _STALL = 2.5
 def evaluation_period(total_steps: int, times: int) -> int:
     """The period that evaluates ``times`` times in ``total_steps``, or as few times more as a period can.
 
+    Args:
+        total_steps: The length of the run.
+        times: The fewest evaluations that it should have.
+
     >>> evaluation_period(300, 12)
     25
     """
@@ -31,6 +35,11 @@ class RuntimeEstimator:
 
     It leaves out warm-up, follows drift, expects stalls to recur at their rate so far, and counts the
     periodic phases still due. A phase that has not run yet counts as free.
+
+    Args:
+        total_steps: The length of the run.
+        every: The period of each phase that does not run at every step, as in ``{"evaluate": 25}``.
+        unit: Of the estimate: seconds, minutes, hours or days.
 
     >>> estimator = RuntimeEstimator(10, every={"evaluate": 5})
     >>> for step in range(1, 6):
@@ -55,10 +64,12 @@ class RuntimeEstimator:
         self._phases: dict[str, list[float]] = {}
 
     def update(self, step: int, seconds: float, phases: Mapping[str, float] | None = None) -> None:
-        """Take step ``step`` (from 1): ``seconds`` of its own work, then the periodic ``phases``.
+        """Take the times of one step.
 
-        Where steps were skipped since the last update, ``seconds`` is still the time of one step.
-        Step 0 gives only the phases that ran before training.
+        Args:
+            step: Counted from 1. Step 0 gives only the phases that ran before training.
+            seconds: The step's own work. It is the time of one step, even if steps were skipped since the last update.
+            phases: The seconds of each periodic phase that ran at this step.
         """
         step = whole_number("step", step, least=0)
         for name, value in (("seconds", seconds), *(phases or {}).items()):
@@ -114,7 +125,11 @@ class RuntimeEstimator:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from ``state_dict``. The steps that follow may be warm-up again."""
+        """Continue from ``state_dict``. The steps that follow may be warm-up again.
+
+        Args:
+            state: What ``state_dict`` returned.
+        """
         if state.get("version") != 1:
             raise ValueError(f"this raytrack reads estimator state of version 1, got {state.get('version')!r}")
         self.step, self._stalled = state["step"], state["stalled"]

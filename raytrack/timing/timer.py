@@ -70,26 +70,44 @@ class Timer:
         self._device = DeviceClock(source, clock) if source else None
 
     def __call__(self, name: str) -> AbstractContextManager[None]:
-        """Time a ``with`` block. The name ``evaluate`` also gives the ``eval/`` figures."""
+        """Time a ``with`` block. The name ``evaluate`` also gives the ``eval/`` figures.
+
+        Args:
+            name: It is reported under ``timing/<name>``.
+        """
         if compiling():
             return self._untimed(name)
         span = Span(self._spans.get(name) or self._tally(name, False))
         return self._evaluation(span) if name == EVALUATE else span
 
     def wait(self, name: str) -> AbstractContextManager[None]:
-        """Time a block in which this process only waits. One that spans a report is split there."""
+        """Time a block in which this process only waits. One that spans a report is split there.
+
+        Args:
+            name: It is reported under ``wait/<name>``.
+        """
         if compiling():
             return self._untimed(name)
         return Span(self._waits.get(name) or self._tally(name, True))
 
     def record(self, name: str, seconds: float) -> None:
-        """Add a span that was measured elsewhere."""
+        """Add a span that was measured elsewhere.
+
+        Args:
+            name: As for a span.
+            seconds: How long it took.
+        """
         if not 0 <= seconds < math.inf:
             raise ValueError(f"seconds must be finite and not negative, got {seconds!r} for {name!r}")
         self.add(Timings({name: Total(float(seconds), 1)}))
 
     def count(self, name: str, amount: Any) -> None:
-        """Add tokens or samples, to be reported as ``throughput/<name>_per_second``. Never waits for the GPU."""
+        """Add tokens or samples, to be reported as ``throughput/<name>_per_second``. Never waits for the GPU.
+
+        Args:
+            name: What is counted.
+            amount: A number, or a tensor of one element.
+        """
         if is_tensor(amount) and math.prod(amount.shape) != 1:
             raise ValueError(f"the count of {name!r} must be one number, got a tensor of shape {tuple(amount.shape)}")
         amount = whole(amount)
@@ -103,14 +121,20 @@ class Timer:
                 self._counts[name] = self._counts.get(name, 0.0) + arrived.value()
 
     def add(self, timings: Timings) -> None:
-        """Add what another process collected, usually as ``timings.under("policy")``."""
+        """Add what another process's timer collected.
+
+        Args:
+            timings: From its ``collect``, usually as ``timings.under("policy")``.
+        """
         with self._lock:
             self._added = (self._added or Timings()) + (replace(timings, elapsed=0.0) if timings.elapsed else timings)
 
     def collect(self, drain: bool = False) -> Timings:
-        """Return the totals since the last call and clear them.
+        """Return the ``Timings`` since the last call, and clear them.
 
-        If the GPU has not finished those spans, all of these totals come with a later call. ``drain`` waits for it.
+        Args:
+            drain: Wait for the GPU to finish those spans. Otherwise, if it has not, all of these totals come with a
+                later call.
         """
         intervals, timings = deque(self._cut()), Timings()
         while intervals and (drain or intervals[0].ready(to_its_end=False)):

@@ -60,7 +60,11 @@ class Timings:
         )
 
     def under(self, prefix: str) -> "Timings":
-        """These totals as ``<prefix>/<name>``, to add to those of a process that ran at the same time."""
+        """These totals as ``<prefix>/<name>``, to add to those of a process that ran at the same time.
+
+        Args:
+            prefix: Such as the name of the model.
+        """
         spans, waits, counts = (
             {f"{prefix}/{name}": value for name, value in group.items()}
             for group in (self.spans, self.waits, self.counts)

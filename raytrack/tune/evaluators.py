@@ -15,8 +15,10 @@ from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import Checkpoint
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.plain import plain
+from raytrack.passk.outcomes import take_outcomes
 from raytrack.store.checkpoint import TrackedCheckpoint, tracked
 from raytrack.store.folder import Folder
+from raytrack.store.outcomes import record_outcomes
 from raytrack.tune import tasks
 
 
@@ -25,6 +27,7 @@ class Evaluator:
     """A function from a ``TrackedCheckpoint`` to a dict of metrics, which join that checkpoint's own.
 
     Args:
+        function: It runs as a Ray task, while training goes on.
         name: Tells evaluators apart in the journal. Defaults to the function's.
         resources: For each evaluation, by Ray's names.
         max_backlog: A trial's checkpoints are evaluated one at a time, oldest first. When more than
@@ -144,6 +147,7 @@ class Evaluations:
                 f"The evaluator {name!r} on {(self._experiment / lane.key / checkpoint.name).path} {problem}"
             )
             return Scored(checkpoint.name, name, {}, problem)
+        record_outcomes(self._engine, lane.key, take_outcomes(metrics), checkpoint.name)
         metrics["eval/queue_seconds"] = max(0.0, began - checkpoint.time)
         metrics["eval/staleness_steps"] = max(0, step_of(self._engine[lane.key].last_row or {}) - checkpoint.step)
         return Scored(checkpoint.name, name, metrics)

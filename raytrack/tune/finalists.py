@@ -1,30 +1,42 @@
 """Validate a sweep's best checkpoints again, to pick the winner on rollouts that did not select it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import ray
 
 from raytrack.engine.events import Revalidated
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.lookup import sibling
-from raytrack.metrics.plain import to_numpy
+from raytrack.metrics.plain import is_tensor, to_numpy
 from raytrack.passk.grouping import group
+from raytrack.passk.outcomes import storable_ids
 from raytrack.policy.finalists import play_off
+from raytrack.store import outcomes
 from raytrack.store.checkpoint import TrackedCheckpoint
 from raytrack.store.experiment import open_sweep
-from raytrack.store.settings import finalists_journal
+from raytrack.store.settings import finalists_journal, write_fresh_outcomes
 from raytrack.tune import tasks
 
 
 @dataclass(frozen=True)
 class Finalist:
-    """A checkpoint's pass@k on fresh rollouts, with its 95% interval for unseen prompts."""
+    """A checkpoint on fresh rollouts.
+
+    Attributes:
+        checkpoint: Its ``TrackedCheckpoint``.
+        score: Its pass@k.
+        low: The lower end of the 95% interval, for unseen prompts.
+        high: The upper end.
+        rollouts_per_prompt: Over all its rounds.
+    """
 
     checkpoint: TrackedCheckpoint
     score: float
@@ -35,7 +47,12 @@ class Finalist:
 
 @dataclass(frozen=True)
 class Winner(Finalist):
-    """``tied_with`` are the ``others`` that these rollouts do not tell from the winner."""
+    """The best ``Finalist``, which is what ``revalidate`` returns.
+
+    Attributes:
+        others: The other finalists, best first.
+        tied_with: Those of them that these rollouts do not tell from the winner.
+    """
 
     others: tuple[Finalist, ...]
     tied_with: tuple[Finalist, ...]
@@ -58,6 +75,7 @@ def revalidate(
     finalists: int = 6,
     rollouts: int | None = None,
     resources: Mapping[str, float] | None = None,
+    prompt_ids: Sequence[Any] | None = None,
 ) -> Winner:
     """Draw fresh rollouts for the best checkpoints by ``metric``, as Ray tasks, and return the winner.
 
@@ -65,11 +83,13 @@ def revalidate(
         experiment: Anything that ``raytrack.load`` takes.
         rollout: ``rollout(checkpoint, n)`` samples ``n`` new rollouts of every validation prompt, and returns
             whether each passed, with a row for each prompt. It must not reuse a seed.
+        metric: The score that picks the finalists.
         mode: How ``metric`` picks the finalists; by default as the sweep ranks it, else ``"max"``.
         k: Defaults to the ``k`` that was reported beside ``metric``.
         finalists: How many checkpoints take part. The better half gets a second round.
         rollouts: For each prompt in each round; ``8 * k`` by default.
         resources: For each task, by Ray's names; one CPU by default.
+        prompt_ids: One for each row, for the outcomes that are kept as ``"revalidate"``; the row's number by default.
     """
     sweep = open_sweep(experiment)
     objective = sweep.objectives.choose(metric, mode)
@@ -82,24 +102,39 @@ def revalidate(
     if not ray.is_initialized():
         ray.init()
     tasks.check_feasible("revalidate", needs)
-    prompts: set[int] = set()
+    ids = (
+        None
+        if prompt_ids is None
+        else storable_ids(list(to_numpy(prompt_ids) if is_tensor(prompt_ids) else prompt_ids))
+    )
+    if ids is not None and len(set(ids)) < len(ids):
+        raise ValueError("prompt_ids has an id twice; give each row its own")
+    prompts: set[int] = set() if ids is None else {len(ids)}
+    totals: dict[int, Any] = defaultdict(int)
 
     def draw(chosen: list[int], n: int) -> list[np.ndarray]:
         results = ray.get([tasks.submit(partial(_passes, rollout), needs, entrants[one], n) for one in chosen])
         prompts.update(len(passes) for _, passes in results)
         if len(prompts) > 1:
-            raise ValueError(f"rollout must use the same prompts each time, but returned {sorted(prompts)} rows")
+            asked = "use the same prompts each time" if ids is None else f"give a row for each of {len(ids)} prompt_ids"
+            raise ValueError(f"rollout must {asked}, but returned {sorted(prompts - {len(ids or ())})} rows")
+        for one, (_, passes) in zip(chosen, results, strict=True):
+            totals[one] += passes
         return [passes for _, passes in results]
 
     standings = play_off(len(entrants), draw, k, rollouts)
     journal = finalists_journal(sweep.folder)
     journal.read()
-    events = []
+    events, tables, named = [], [], pa.array(range(max(prompts)) if ids is None else ids)
     for standing in standings:
         entrant = entrants[standing.entrant]
         where = entrant.trial_id, entrant.step, time.time()
         name = entrant.path.rpartition("/")[2]
-        events.append(Revalidated(journal.last + 1, metric, *where, **asdict(standing), mode=objective.mode, name=name))
+        fields = {**asdict(standing), "mode": objective.mode, "name": name, "k": k}
+        events.append(Revalidated(journal.last + 1, metric, *where, **fields))
+        n = np.full(len(named), standing.rollouts_per_prompt)
+        tables.append(outcomes.of(entrant.trial_id, entrant.step, named, n, totals[standing.entrant]))
+    write_fresh_outcomes(sweep.folder, journal.last + 1, outcomes.join(tables))
     journal.append(events)
     first, *others = [Finalist(entrants[s.entrant], s.score, s.low, s.high, s.rollouts_per_prompt) for s in standings]
     tied = [one for one, standing in zip(others, standings[1:], strict=True) if standing.tied]

@@ -13,6 +13,8 @@ from raytrack.engine.rows import GLOBAL_STEP, Row
 from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import Checkpoint
 from raytrack.metrics.shape import merged
+from raytrack.passk.outcomes import take_outcomes
+from raytrack.store.outcomes import record_outcomes
 
 _POLL_SECONDS = 0.25
 _TIMERS = ("timing/", "wait/", "throughput/")
@@ -77,6 +79,7 @@ class LateReports:
             )
         own = checkpoint.metrics if checkpoint else {"training_iteration": step}
         metrics = {name: value for name, value in metrics.items() if not (name in own and name.startswith(_TIMERS))}
+        record_outcomes(self._engine, key, take_outcomes(metrics), name)
         scored = Scored(name, OWN_LOOP, metrics)
         self._engine.record(key, scored)
         self._on_score(trial, scored, merged(own, metrics))

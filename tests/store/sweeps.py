@@ -7,10 +7,12 @@ from pyarrow.fs import LocalFileSystem
 
 from raytrack.engine.events import Named, Reported, SessionBegan, Started, StateChanged
 from raytrack.engine.sweep import Engine
+from raytrack.passk.outcomes import take_outcomes
 from raytrack.policy.objective import Objective
 from raytrack.policy.retention import Retention
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Journal
+from raytrack.store.outcomes import record_outcomes
 from raytrack.store.reconcile import reconcile
 from raytrack.store.settings import retention_fields
 from raytrack.store.writer import Writer
@@ -79,7 +81,9 @@ class Loop:
 
     def report(self, metrics, save=True, files=("weights", "optimizer"), manifest=None):
         self.step += 1
+        outcomes = take_outcomes(metrics)
         self.record(Reported({**metrics, "training_iteration": self.step}))
+        record_outcomes(self.engine, self.key, outcomes)
         if save:
             folder = self.folder / self.state.next_name
             folder.create()

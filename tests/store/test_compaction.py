@@ -3,6 +3,7 @@ import pytest
 import raytrack
 from raytrack.cli.leaderboard import leaderboard
 from raytrack.engine.events import Evicted, Scored
+from raytrack.policy.objective import Objectives
 from raytrack.store import compaction, overview, table
 from raytrack.store.folder import Folder
 from raytrack.store.stored_sweep import StoredSweep
@@ -51,7 +52,7 @@ def test_a_finished_sweeps_leaderboard_takes_as_many_requests_for_many_trials(tm
     for trial in range(8):
         Loop(local(root / f"t{trial}")).start().report({"score": trial, "loss": -trial}).finish()
     describe(root, by("score"))
-    overview.write(local(root), ["score"])
+    overview.write(local(root), Objectives(("score", "max")))
     assert (board(), board("loss")) == (3, 3 if small else 3 + 8)
     Loop(local(root / "t0")).start().scores(99).finish()
     describe(root, by("score"))

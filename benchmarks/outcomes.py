@@ -1,0 +1,82 @@
+"""The paired interval's coverage and width, and what it costs to store and read outcomes."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import raytrack
+from benchmarks.common import table, timed
+from raytrack.passk.intervals import interval
+from raytrack.passk.paired import paired_interval
+from tests.store.sweeps import Loop, by, describe, local
+
+N, K = 8, 4
+# From a prompt's chance under one model, and a uniform draw, to its chance under the other.
+CHANGES = {
+    "no difference": lambda chance, draw: chance,
+    "a small gain": lambda chance, draw: chance**0.8,
+    "gains and losses": lambda chance, draw: chance ** np.exp(3 * draw - 1.7),
+    "a few prompts flip": lambda chance, draw: np.where(draw < 0.08, 1.0, chance),
+}
+
+
+def coverage(prompts, change, repeats=4000):
+    """The share of intervals that hold the truth, their mean width, and that of the two separate ones added."""
+    rng, covered, widths = np.random.default_rng(prompts), 0, []
+
+    def chances(count):
+        before = rng.beta(0.4, 0.6, count)
+        before = before.round() if change == "a few prompts flip" else before
+        return np.array([CHANGES[change](before, rng.random(count)), before])
+
+    truth = np.subtract(*(1 - (1 - chances(400_000)) ** K).mean(1))
+    estimates = raytrack.pass_at_k(N, np.arange(N + 1), K)
+    for _ in range(repeats):
+        a, b = estimates[rng.binomial(N, chances(prompts))]
+        low, high = paired_interval(a - b)
+        covered += low <= truth <= high
+        widths.append([high - low, *(np.ptp(interval(one, np.full(prompts, N), K)) for one in (a, b))])
+    paired, first, second = np.mean(widths, axis=0)
+    return covered / repeats, paired, first + second
+
+
+def storage(root, ids, trials=100, validations=20):
+    rng, retention = np.random.default_rng(0), by("val/pass_k", per_trial=1)
+    chances = rng.beta(0.4, 0.6, len(ids))[:, None]
+    scores = [
+        raytrack.score_rollouts(rng.random((len(ids), N)) < chances, prompt_ids=ids, k=K, keep_outcomes=True)
+        for _ in range(validations)
+    ]
+    for number in range(trials):
+        loop = Loop(local(root / f"trial_{number:05d}"), retention).start()
+        for one in scores:
+            loop.report({"val": dict(one)})
+        loop.finish()
+    describe(root, retention)
+    experiment = raytrack.load(root)
+    a, b = experiment.checkpoints()[:2]
+    size = sum(file.stat().st_size for file in root.rglob("*") if file.is_file())
+    reading = np.median([timed(lambda: raytrack.load(root).outcomes()) for _ in range(3)])
+    comparing = np.median([timed(lambda: raytrack.compare(a, b)) for _ in range(5)])
+    return f"{reading:.2f} s", f"{comparing:.3f} s", f"{size / trials / validations / len(ids):.2f}"
+
+
+def main():
+    rows = []
+    for change in CHANGES:
+        for prompts in (30, 500):
+            covered, paired, separate = coverage(prompts, change)
+            rows.append(
+                [change, prompts, f"{covered:.1%}", f"{paired:.3f}", f"{separate:.3f}", f"{separate / paired:.1f}x"]
+            )
+    table(rows, ["difference", "prompts", "covered", "paired width", "two separate", "narrower"])
+    rng, rows = np.random.default_rng(0), []
+    for kind, ids in (("integers", list(range(5000))), ("32 hex digits", [rng.bytes(16).hex() for _ in range(5000)])):
+        with tempfile.TemporaryDirectory() as root:
+            rows.append([kind, *storage(Path(root), ids)])
+    table(rows, ["prompt ids", "load and outcomes()", "compare", "bytes an outcome"])
+
+
+if __name__ == "__main__":
+    main()

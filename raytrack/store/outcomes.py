@@ -1,0 +1,153 @@
+"""Per-prompt outcomes in storage: as events in a trial's journal, and as Parquet once the trial has ended."""
+
+import hashlib
+import io
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from tempfile import SpooledTemporaryFile
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from raytrack._log import logger
+from raytrack.engine.events import Counted
+from raytrack.engine.sweep import Engine
+from raytrack.metrics.limits import MAX_BYTES
+from raytrack.passk.outcomes import Outcomes
+from raytrack.store.folder import Folder
+from raytrack.store.table import IN_MEMORY
+
+_GROUP_ROWS = 500_000
+_OPTIONS = {"compression": "zstd", "store_schema": False, "dictionary_pagesize_limit": 2**28}
+
+
+def record_outcomes(engine: Engine, key: str, found: Mapping[str, Outcomes], checkpoint: str | None = None) -> None:
+    """Journal those of the trial's last report, or of a late score of its ``checkpoint``."""
+    for metric, outcomes in found.items():
+        ids = orjson.dumps(outcomes.prompt_ids)
+        prompt_set = hashlib.sha256(ids).hexdigest()[:16]
+        prompts = None if prompt_set in engine[key].prompt_sets else zlib.compress(ids, 4)
+        # The low bytes of all counts come first, as the higher ones are nearly all zero.
+        planes = np.concatenate([outcomes.n, outcomes.passes]).astype("<i4").view("u1").reshape(-1, 4).T
+        counts = zlib.compress(planes.tobytes(), 4)
+        if len(counts) + len(prompts or b"") < MAX_BYTES - 2**20:
+            engine.record(key, Counted(metric, prompt_set, counts, prompts, checkpoint))
+        else:
+            logger.warning(
+                f"The outcomes of {metric!r} exceed {MAX_BYTES >> 20} MiB, and are not kept. Shorten the ids."
+            )
+
+
+def of(trial_id: str, step: Any, ids: pa.Array, n: np.ndarray, passes: np.ndarray) -> pa.Table:
+    return pa.table(
+        {
+            "trial_id": pa.repeat(trial_id, len(ids)),
+            "training_iteration": pa.repeat(int(step), len(ids)),
+            "prompt_id": ids,
+            "n": pa.array(n, pa.int32()),
+            "passes": pa.array(passes, pa.int32()),
+        }
+    )
+
+
+def join(tables: Iterable[pa.Table]) -> pa.Table:
+    """Where some ids are integers and others text, all become text."""
+    parts = [part for part in tables if len(part)] or [of("", 0, pa.array([], pa.int64()), np.zeros(0), np.zeros(0))]
+    if len({part["prompt_id"].type for part in parts}) > 1:
+        parts = list(map(with_text_ids, parts))
+    return pa.concat_tables(parts)
+
+
+def at(table: pa.Table, trial_id: str, step: Any) -> pa.Table:
+    return table.filter(pc.and_(pc.equal(table["trial_id"], trial_id), pc.equal(table["training_iteration"], step)))
+
+
+def group_of(metric: str, counted: Collection[str]) -> str:
+    """A score's name, such as ``val/pass_k``, stands for the group that it is in."""
+    group = metric.rpartition("/")[0]
+    return group if metric not in counted and group in counted and ("/" in metric or "pass" in metric) else metric
+
+
+def advice(metric: str, counted: Collection[str]) -> str:
+    if metric in counted:
+        return "Its step has no validation that kept them."
+    if counted:
+        return f"There are outcomes of {', '.join(map(repr, sorted(counted)))}."
+    return "Report score_rollouts(..., keep_outcomes=True) in a sweep with TrackingCallback."
+
+
+def with_text_ids(table: pa.Table) -> pa.Table:
+    return table.set_column(2, "prompt_id", table["prompt_id"].cast(pa.string()))
+
+
+class Journalled:
+    """A trial's outcomes, from its events, each with its row's step and whether that row is wanted."""
+
+    def __init__(self, trial_id: str, events: Iterable[tuple[Counted, Any, bool]]) -> None:
+        self._trial_id = trial_id
+        self._ids: dict[str, pa.Array] = {}
+        self.by_metric: dict[str, dict[Any, Counted]] = defaultdict(dict)
+        for event, step, wanted in events:
+            if event.prompts:
+                self._ids[event.prompt_set] = pa.array(orjson.loads(zlib.decompress(event.prompts)))
+            steps = self.by_metric[event.metric]
+            if wanted and event.prompt_set in self._ids:  # A damaged record may have taken the ids with it.
+                steps[step] = event
+
+    def tables(self, metric: str, step: Any = None) -> Iterator[pa.Table]:
+        for own, event in sorted(self.by_metric.get(metric, {}).items()):
+            if step in (None, own):
+                planes = np.frombuffer(zlib.decompress(event.counts), "u1").reshape(4, -1)
+                n, passes = planes.T.copy().view("<i4").reshape(2, -1)
+                yield of(self._trial_id, own, self._ids[event.prompt_set], n, passes)
+
+    def write(self, folder: Folder, may_write: Callable[[], None]) -> None:
+        for metric, steps in self.by_metric.items():
+            text = any(self._ids[event.prompt_set].type == pa.string() for event in steps.values())
+            shaped = with_text_ids if text else lambda table: table
+            with SpooledTemporaryFile(IN_MEMORY) as file:
+                with pq.ParquetWriter(file, shaped(join([])).schema, **_OPTIONS) as writer:
+                    for group in _grouped(self.tables(metric)):
+                        writer.write_table(shaped(group))
+                file.seek(0)
+                may_write()
+                folder.write(file_name(metric), file)
+
+
+def _grouped(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Parquet stores the ids once for each row group, and a group is held in memory."""
+    group, rows = [], 0
+    for table in tables:
+        group.append(table)
+        if (rows := rows + len(table)) >= _GROUP_ROWS:
+            yield join(group)
+            group, rows = [], 0
+    if group:
+        yield join(group)
+
+
+def file_name(metric: str) -> str:
+    name = quote(metric, safe="", errors="backslashreplace")
+    return f"outcomes-{name if len(name) <= 120 else f'{name[:110]}-{zlib.crc32(name.encode()):08x}'}.parquet"
+
+
+def to_parquet(table: pa.Table) -> bytes:
+    buffer = io.BytesIO()
+    pq.write_table(table, buffer, **_OPTIONS)
+    return buffer.getvalue()
+
+
+def read(data: bytes, step: Any = None) -> pa.Table:
+    if step is None:
+        return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+    file = pq.ParquetFile(pa.BufferReader(data), read_dictionary=["trial_id", "prompt_id"])
+    spans = [file.metadata.row_group(one).column(1).statistics for one in range(file.num_row_groups)]
+    table = file.read_row_groups([one for one, span in enumerate(spans) if span.min <= step <= span.max])
+    table = table.filter(pa.array(table["training_iteration"].to_numpy() == step))
+    return table.cast(pa.schema([(one.name, getattr(one.type, "value_type", one.type)) for one in table.schema]))
