@@ -14,6 +14,7 @@ NAMES = [
     "drains",
     "bookkeeping",
     "history",
+    "outcomes",
     "wandb_cost",
     "timer",
     "reports",
@@ -27,6 +28,7 @@ NAMES = [
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
 parser.add_argument("--large", action="store_true", help="add the runs of 100,000 reports and 1,000 trials")
+parser.add_argument("--tables", help="for the scheduling benchmark")
 parser.add_argument("--curves", help="for the scheduling benchmark")
 parser.add_argument("--prompts", help="for the scheduling benchmark")
 args = parser.parse_args()
@@ -38,7 +40,7 @@ def run(*command):
     """Show the tables, and leave out Ray's banners."""
     output = subprocess.run([sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, check=True).stdout
     for block in output.split("\n\n"):
-        if lines := [line for line in block.splitlines() if line.startswith(("| ", "Curves", "There is no"))]:
+        if lines := [line for line in block.splitlines() if line.startswith(("| ", "Replayed", "There is no"))]:
             print("\n".join(lines), end="\n\n", flush=True)
 
 
@@ -47,7 +49,7 @@ for name in args.names or NAMES:
     with tempfile.TemporaryDirectory() as scratch:
         options = []
         if name == "scheduling":
-            options = [f"--{key}={value}" for key in ("curves", "prompts") if (value := getattr(args, key))]
+            options = [f"--{key}={value}" for key in ("tables", "curves", "prompts") if (value := getattr(args, key))]
         elif name == "remaining":
             run("raytrack", "demo", "--storage-path", scratch, "--name", "demo")
             options = ["--demo", f"{scratch}/demo"]

@@ -32,6 +32,8 @@ TASKS = {
     "times_seven": lambda x: (7 * (x * _PLACES).sum(1, keepdim=True) // _PLACES % 10).flip(1),
     "medians": lambda x: torch.stack([x, x.roll(1, 1), x.roll(-1, 1)]).median(0).values,
     "evens_first": lambda x: x.gather(1, (x % 2).argsort(stable=True)),
+    "pair_sums": lambda x: (x + x.roll(1, 1)) % 10,
+    "counts": lambda x: (x[:, :, None] % 3 == x[:, None, :] % 3).sum(2),
 }
 
 

@@ -1,12 +1,14 @@
-"""Simulated sweeps: true pass@4 for each trial and step, and the noisy validations of it."""
+"""Sweeps to replay: true pass@4 for each trial at each twentieth of training, and noisy validations of it."""
 
 import csv
-from functools import cache
+import zipfile
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 
 from raytrack import pass_at_k
+from raytrack.policy.outlook import outlook
 
 TRIALS, STEPS, K, ROLLOUTS, GAIN = 64, 20, 4, 8, 0.2
 
@@ -65,40 +67,91 @@ def _estimates(n):
     return pass_at_k(n, np.arange(n + 1), K)
 
 
+class Table:
+    """Real GRPO runs, in the layout that ``grpo_tables`` describes."""
+
+    def __init__(self, arrays, name):
+        self.chances = {kind: (arrays[kind][:, 1:] / 255) ** 2 for kind in ("usual", "hard") if kind in arrays}
+        columns = [arrays[key] for key in arrays if key.startswith("config_")]
+        shapes = {one.shape[:2] for one in self.chances.values()}
+        if not columns or shapes != {(len(columns[0]), STEPS)} or len(columns[0]) < 24:
+            raise ValueError(
+                f"{name} needs config_ arrays, and usual or hard with 24 or more rows of {STEPS + 1} steps"
+            )
+        # The search space is the one that the rows were drawn from: a quantile of each number, or one of two levels.
+        self.levels = [2 if len(set(column)) == 2 else 0 for column in columns]
+        places = [((column[:, None] > column).mean(1) + (column[:, None] >= column).mean(1)) / 2 for column in columns]
+        self.points = np.array([one > 0.5 if n else one for one, n in zip(places, self.levels, strict=True)], float).T
+        self._rates = arrays["train_passes"].mean(-1) / ROLLOUTS if "train_passes" in arrays else None
+        self._outlooks = {}
+
+    @classmethod
+    def read(cls, path):
+        try:
+            with np.load(path) as file:
+                arrays = dict(file)
+        except (ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+            raise ValueError(f"{path} is not an .npz file of arrays") from error
+        return cls(arrays, path)
+
+    def outlooks(self, step):
+        if step not in self._outlooks and self._rates is not None:
+            times = (np.arange(1, self._rates.shape[1] + 1) * STEPS / self._rates.shape[1]).tolist()
+            self._outlooks[step] = np.array([outlook(times, rates.tolist(), step) for rates in self._rates])
+        return self._outlooks.get(step, np.zeros(len(self.points)))
+
+
 class World:
     """One sweep's trials and prompts. Every method sees the same rollouts wherever it asks for the same."""
 
-    def __init__(self, curves, difficulties, prompts, seed):
+    def __init__(self, chances, seed, table=None, rows=None):
+        self.seed, self.size, self._chances, self._table, self._rows = seed, len(chances), chances, table, rows
+        self.truth = (1 - (1 - chances) ** K).mean(-1)
+        self.levels, self.points = (table.levels, table.points[rows]) if table else ([], np.zeros((self.size, 0)))
+        self._fresh, self.memo = {}, {}
+
+    @classmethod
+    def from_table(cls, table, prompts, seed):
+        rows = np.random.default_rng(seed).permutation(len(table.points))[: min(TRIALS, 2 * len(table.points) // 3)]
+        return cls(table.chances[prompts][rows], seed, table, rows)
+
+    @classmethod
+    def from_curves(cls, curves, difficulties, prompts, seed):
+        """Training shifts every prompt's log-odds alike, by as much as gives the curve's pass@k."""
         rng = np.random.default_rng(seed)
-        self.seed = seed
-        chances = rng.choice(
-            difficulties[rng.integers(len(difficulties))], prompts, replace=prompts > difficulties.shape[1]
-        )
-        self._logits = np.log(chances / (1 - chances))
-        # Training shifts every prompt's log-odds alike, by as much as gives the curve's pass@k.
+        model = difficulties[rng.integers(len(difficulties))]
+        chances = rng.choice(model, prompts, replace=prompts > len(model))
+
+        def shifted(shifts):
+            return 1 / (1 + np.exp(-np.log(chances / (1 - chances)) - shifts[..., None]))
+
         shifts = np.linspace(-8, 8, 161)
-        levels = (1 - (1 - self._chances(shifts)) ** K).mean(axis=-1)
-        self.truth = np.clip(levels[80], 0.15, 0.7) + GAIN * curves[rng.integers(len(curves), size=TRIALS)]
-        self._shifts = np.interp(self.truth, levels, shifts)
-        self._scores, self._fresh, self.memo = {}, {}, {}
+        levels = (1 - (1 - shifted(shifts)) ** K).mean(axis=-1)
+        truth = np.clip(levels[80], 0.15, 0.7) + GAIN * curves[rng.integers(len(curves), size=TRIALS)]
+        return cls(shifted(np.interp(truth, levels, shifts)), seed)
 
-    def _chances(self, shifts):
-        return 1 / (1 + np.exp(-self._logits - np.asarray(shifts)[..., None]))
+    @cached_property
+    def scores(self):
+        """The validation of every trial and step."""
+        passes = np.random.default_rng([*self.seed, ROLLOUTS]).binomial(ROLLOUTS, self._chances)
+        return _estimates(ROLLOUTS)[passes].mean(axis=-1)
 
-    def scores(self, n):
-        """The validation of every trial and step with ``n`` rollouts a prompt."""
-        if n not in self._scores:
-            passes = np.random.default_rng([*self.seed, n]).binomial(n, self._chances(self._shifts))
-            self._scores[n] = _estimates(n)[passes].mean(axis=-1)
-        return self._scores[n]
+    def outlooks(self, step):
+        return self._table.outlooks(step)[self._rows] if self._table else np.zeros(self.size)
 
-    def fresh_passes(self, checkpoint, n, round_):
-        key = (*checkpoint, n, round_)
-        if key not in self._fresh:
-            self._fresh[key] = np.random.default_rng([*self.seed, *key]).binomial(
-                n, self._chances(self._shifts[checkpoint])
-            )
-        return self._fresh[key]
+    def fresh_score(self, checkpoint, rounds):
+        """Over that many rounds of ``revalidate``."""
+        if checkpoint not in self._fresh:
+            rng = np.random.default_rng([*self.seed, *checkpoint])
+            passes = rng.binomial(8 * K, self._chances[checkpoint], (2, self._chances.shape[-1])).cumsum(0)
+            self._fresh[checkpoint] = [_estimates(8 * K * (at + 1))[passes[at]].mean() for at in (0, 1)]
+        return self._fresh[checkpoint][rounds - 1]
+
+    def nearest(self, point, used):
+        """The unused row that serves a proposal. Each hyperparameter counts in its own standard deviations."""
+        distances = (((self.points - point) / (self.points.std(0) + 1e-9)) ** 2).sum(1)
+        distances[used] = np.inf
+        return int(distances.argmin())
 
     def regret(self, checkpoint):
         return 100 * (self.truth.max() - self.truth[checkpoint])

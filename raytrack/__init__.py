@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from raytrack.passk.estimators import pass_all_k, pass_at_k
     from raytrack.passk.scoring import score_rollouts
     from raytrack.store.checkpoint import TrackedCheckpoint
+    from raytrack.store.comparison import compare
     from raytrack.store.experiment import Experiment, load
     from raytrack.store.snapshots import recover
     from raytrack.timing.estimator import RuntimeEstimator, evaluation_period
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from raytrack.tune.evaluators import Evaluator
     from raytrack.tune.finalists import revalidate
     from raytrack.tune.halving import PassKHalvingScheduler
+    from raytrack.tune.planning import plan_sweep
     from raytrack.tune.scheduler import PassKScheduler
     from raytrack.tune.wandb_callback import WandbCallback
 
@@ -38,11 +40,13 @@ _HOMES = {
     "TrackingCallback": "tune.callback",
     "WandbCallback": "tune.wandb_callback",
     "as_trainable": "train.trainable",
+    "compare": "store.comparison",
     "evaluation_period": "timing.estimator",
     "fit_or_resume": "tune.callback",
     "load": "store.experiment",
     "pass_all_k": "passk.estimators",
     "pass_at_k": "passk.estimators",
+    "plan_sweep": "tune.planning",
     "recover": "store.snapshots",
     "restore": "tune.callback",
     "revalidate": "tune.finalists",
@@ -62,12 +66,14 @@ __all__ = [
     "TrackingCallback",
     "WandbCallback",
     "as_trainable",
+    "compare",
     "evaluation_period",
     "fit_or_resume",
     "integrations",
     "load",
     "pass_all_k",
     "pass_at_k",
+    "plan_sweep",
     "recover",
     "reduce",
     "restore",

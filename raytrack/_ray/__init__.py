@@ -22,6 +22,7 @@ _NEEDED = {
         "TuneController._execute_action",
         "TuneController._requeue_restored_trials",
         "TuneController._restore_trials",
+        "TuneController._schedule_trial_save",
         "TuneController._schedule_trial_stop",
         "TuneController._schedule_trial_task",
         "TuneController._set_trial_status",

@@ -79,3 +79,23 @@ def kill_all(controller: Any) -> None:
 
 def add_last_callback(controller: Any, callback: Any) -> None:
     controller._callbacks._callbacks.append(callback)
+
+
+def unplaced(controller: Any) -> bool:
+    """Whether a pending trial has no resources yet."""
+    return bool(controller._pending_trials) and not controller._pending_trials <= holders(controller).keys()
+
+
+def has_idle(controller: Any) -> bool:
+    return bool(controller._actor_cache.num_cached_objects)
+
+
+def save(controller: Any, trial: Trial) -> None:
+    controller._schedule_trial_save(trial)
+
+
+def carry_out(controller: Any, trial: Trial, action: str) -> None:
+    """For a trial whose last result Tune was told to do nothing about, and which has saved since."""
+    if action == TrialScheduler.STOP:
+        trial.run_metadata.last_result["done"] = True
+    controller._execute_action(trial, action, after_save=True)

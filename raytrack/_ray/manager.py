@@ -11,6 +11,7 @@ from raytrack._log import logger
 from raytrack._ray.channel import NOTE
 from raytrack.engine import trial
 from raytrack.engine.rows import CHECKPOINT_NAME, Row
+from raytrack.passk.outcomes import take_outcomes
 from raytrack.policy.objective import Objective
 from raytrack.store.folder import Folder
 
@@ -46,6 +47,7 @@ class TrackedManager(_CheckpointManager):
         path = checkpoint_result.checkpoint.path
         parent, _, name = path.rpartition("/")
         checkpoint_result.metrics.pop(NOTE, None)
+        take_outcomes(checkpoint_result.metrics)
         if parent == self._folder.path and CHECKPOINT_NAME.fullmatch(name):
             self._on_register(name, checkpoint_result.metrics)
         else:

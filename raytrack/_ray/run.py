@@ -16,16 +16,19 @@ from ray.tune.experiment import Trial
 from ray.tune.logger import JsonLoggerCallback
 from ray.tune.schedulers import PopulationBasedTraining, PopulationBasedTrainingReplay, TrialScheduler
 
+from raytrack._log import Once, logger
 from raytrack._ray import require, trials, wrappers
 from raytrack._ray.channel import NOTE, Note
 from raytrack._ray.wrappers import Result, SchedulerWrapper, SearchWrapper, StopperWrapper
 from raytrack.engine.events import Decided, Event
 from raytrack.engine.rows import step_of
 from raytrack.metrics.watch import NameWatch
+from raytrack.passk.outcomes import Outcomes, take_outcomes
 from raytrack.policy.objective import Objective, Objectives
 from raytrack.store.folder import Folder
 
 _NEEDED = [
+    "_actor_cache.num_cached_objects",
     "_actor_manager._live_actors_to_ray_actors_resources",
     "_actor_to_trial",
     "_cached_trial_decisions",
@@ -36,6 +39,8 @@ _NEEDED = [
     "_live_trials",
     "_max_pending_trials",
     "_metric",
+    "_paused_trials",
+    "_pending_trials",
     "_resumed",
     "_reuse_actors",
     "_scheduler_alg",
@@ -105,19 +110,28 @@ class TuneRun:
         self.trials: dict[str, Trial] = {trial.trial_id: trial for trial in controller.get_trials()}
         self.result: Result = {}  # The one being processed, as it was reported.
         self.note: Note | None = None  # What came with it.
+        self.outcomes: dict[str, Outcomes] = {}
         self.action: str | None = None  # What Tune is to do after it, unless a stopper has spoken.
         self.noticed: dict[str, str] = {}  # The trials that pause at their next save, and why.
         self.paused_on_notice: set[str] = set()
         self.winding_down = False
         self.saves_in_flight: Callable[[Trial], bool] = lambda trial: False
         self.before_halt: Callable[[], None] = lambda: None
+        self.before_closing: Callable[[], object] = bool
+        self.in_use: dict[tuple[str, str], str] = {}  # Checkpoints that a callback still needs, and why.
+        self.stopping: set[str] = set()  # Running trials that end at their next report, whatever the scheduler says.
         self.stopped_by_scheduler: set[str] = set()
         self.parked: Callable[[], int] = int
+        self.promotes = False  # The scheduler brings paused trials back.
+        self.has_tasks: Callable[[], bool] = bool  # Evaluators need resources too.
+        self.held_since: dict[str, float] = {}  # When each trial's attempt got its resources.
+        self.after_step: Callable[[], object] = bool
         self.on_trial_add: Callable[[Trial], None] | None = None
         self.tracker: Any = None  # TrackingCallback's, if there is one.
         self._listeners: list[Callable[[Trial, Event, Result], None]] = []
         self._frame, self._thread = frame, threading.get_ident()
         self._unchecked: list[Trial] = []
+        self._once = Once()
 
         outer = controller._scheduler_alg
         self.scheduler = getattr(outer, "_base_scheduler", outer)  # ResourceChangingScheduler wraps the real one.
@@ -154,7 +168,8 @@ class TuneRun:
         )
 
     def settle(self, trial: Trial, action: str) -> str:
-        """The scheduler's ``action``, unless a notice makes it a pause."""
+        """The scheduler's ``action``, unless a notice makes it a pause, or the trial has been stopped."""
+        action = TrialScheduler.STOP if trial.trial_id in self.stopping else action
         why = self.noticed.get(trial.trial_id)
         self.paused_on_notice.discard(trial.trial_id)
         if why and action == TrialScheduler.CONTINUE and self.can_pause(trial):
@@ -163,6 +178,15 @@ class TuneRun:
             self.publish(trial, Decided("pause", "notice", why, t=step_of(self.result), time=time.time()), self.result)
         self.action = action
         return action
+
+    def stop(self, trial: Trial, cause: str, reason: str) -> None:
+        """End one trial, from outside its scheduler. If it is running, that waits for its next report."""
+        if trial.is_finished() or trial.trial_id in self.stopping:
+            return
+        last = trial.run_metadata.last_result
+        logger.info(f"Stopping trial {trial.trial_id}: {reason}.")
+        self.stopping.add(trial.trial_id)
+        self.publish(trial, Decided("stop", cause, reason, t=step_of(last), time=time.time()), last)
 
     def interrupt(self) -> None:
         self.arguments["experiment_interrupted_event"].set()
@@ -227,7 +251,7 @@ class TuneRun:
     @property
     def yet_to_make(self) -> int:
         """How many trials the searcher has yet to make."""
-        return 0 if self.search.is_finished() else max(0, self.search.total_samples - len(self.trials))
+        return 0 if self.search.inner.is_finished() else max(0, self.search.total_samples - len(self.trials))
 
     def trial_added(self, trial: Trial) -> None:
         if self.trials.get(trial.trial_id) is not trial:
@@ -252,10 +276,13 @@ class TuneRun:
         config = self.resume_config
         if config is None or config.unfinished != ResumeConfig.ResumeType.RESUME or self.halts:
             return False
+        self.requeue_terminated(trial)
+        return True
+
+    def requeue_terminated(self, trial: Trial) -> None:
         self.controller._set_trial_status(trial, Trial.PENDING)
         self.controller._live_trials.add(trial)
         self.controller._cached_trial_decisions.pop(trial.trial_id, None)  # The stop, if it came during a save.
-        return True
 
     @property
     def halts(self) -> bool:
@@ -280,12 +307,19 @@ class TuneRun:
 
     def _saw(self, trial_id: str, result: Result) -> None:
         self.result, self.note, self.action = result, result.pop(NOTE, None), None
+        self.outcomes = take_outcomes(result)
+        if self.outcomes and self.tracker is None:
+            self._once.warn("outcomes", "keep_outcomes=True needs TrackingCallback, so these outcomes are not kept.")
         self.names.observe(result)
         if self.names.missing and self.trials[trial_id] not in self._unchecked:
             self._unchecked.append(self.trials[trial_id])
 
     def _after_step(self, stop_all: bool) -> bool:
         self._check_names()
+        self.after_step()
+        for trial in map(self.trials.__getitem__, self.stopping):
+            if trial.status in (Trial.PENDING, Trial.PAUSED):
+                self.controller.stop_trial(trial)
         if stop_all or self._fails_fast:
             self.before_halt()
         return stop_all

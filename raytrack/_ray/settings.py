@@ -60,7 +60,7 @@ class Settings:
         self._set_samples(old, new["num_samples"])
         for name in _FIXED:
             if new[name] and new[name] != (None, None) and new[name] != old[name]:
-                raise _refusal(name, old[name], new[name])
+                raise refusal(name, old[name], new[name])
         for name in ("max_failures", "stop", "resources_per_trial"):
             if new[name] and new[name] != old[name]:
                 logger.info(f"This resume changes {name} from {old[name]!r} to {new[name]!r}.")
@@ -104,7 +104,7 @@ class Settings:
         changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
         for name in changed:
             if any(str(side.get(name)).startswith("tune.") for side in (before, now)) or name.endswith("grid_search"):
-                raise _refusal(
+                raise refusal(
                     f"the search space of {name.removesuffix('/grid_search')!r}", before.get(name), now.get(name)
                 )
         if changed:
@@ -116,11 +116,11 @@ class Settings:
         if samples in (1, before):
             return
         if samples < before or not isinstance(search, BasicVariantGenerator | SearchGenerator):
-            raise _refusal("num_samples", before, samples)
+            raise refusal("num_samples", before, samples)
         if isinstance(search, BasicVariantGenerator):
             iterator = search._iterators[-1]
             if iterator.num_points_to_evaluate or search._total_samples % before:
-                raise _refusal("num_samples", before, samples)
+                raise refusal("num_samples", before, samples)
             iterator.num_samples_left += samples - before
         search._total_samples = search._total_samples // before * samples
         old["num_samples"] = samples
@@ -160,7 +160,7 @@ def _merged(old: Any, new: Any, complete: bool) -> Any:
     return config
 
 
-def _refusal(name: str, old: object, new: object) -> ValueError:
+def refusal(name: str, old: object, new: object) -> ValueError:
     return ValueError(
         f"a resume cannot change {name} from {old!s:.200} to {new!s:.200}. Resume with the old value, or start an "
         "experiment of another name. Nothing was changed."

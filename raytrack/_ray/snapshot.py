@@ -11,6 +11,7 @@ from ray.tune.search import BasicVariantGenerator
 from raytrack._log import logger
 from raytrack._ray.run import TuneRun
 from raytrack.store import snapshots
+from raytrack.store.listed import listed_trials
 
 # Plain Ray reads only the whole snapshot. So a new trial is an addition to it only in a large sweep, and not for long.
 _FEW_TRIALS = 32
@@ -53,7 +54,7 @@ class Snapshot:
         self._controller._checkpoint_manager._sync_every_n_trial_checkpoints = None
         if self._controller.resumed:
             self._clear_staging()
-            self.listed.update(snapshots.trial_states(self._run.folder) if self._run.restarts else ())
+            self.listed.update(listed_trials(self._run.folder)[1] if self._run.restarts else ())
             self._resume_missing()
 
     def save(self) -> None:

@@ -18,7 +18,7 @@ from raytrack.metrics.shape import flatten
 from raytrack.store.folder import Folder
 from raytrack.store.plain_ray import RESULTS
 
-PLAN = "raytrack_plan"
+PLAN, _REASON = "raytrack_plan", "raytrack_reason"
 
 
 def folder_of(trial: Trial) -> Folder:
@@ -62,6 +62,26 @@ def set_checkpoint_index(trial: Trial, index: int) -> None:
 def send_plan(trial: Trial, plan: dict[str, Any]) -> None:
     """The storage context is the one thing besides the config that reaches every new or reused actor."""
     setattr(trial.storage, PLAN, plan)
+
+
+def set_reason(trial: Trial, reason: str) -> None:
+    """Why the searcher made it. Ray's snapshot carries this until the trial has a journal."""
+    setattr(trial.storage, _REASON, reason)
+
+
+def reason_of(trial: Trial) -> str | None:
+    return getattr(trial.storage, _REASON, None)
+
+
+def unresolved_config(trial: Trial) -> Row:
+    """With Ray's placeholders for objects, as the search space has them."""
+    return dict(trial._Trial__unresolved_config or trial.config)
+
+
+def is_saved(trial: Trial) -> bool:
+    """Whether its last result has a checkpoint."""
+    latest = manager_of(trial).latest_checkpoint_result
+    return latest is not None and step_of(latest.metrics) >= step_of(trial.run_metadata.last_result)
 
 
 def changed(controller: Any, trial: Trial) -> None:

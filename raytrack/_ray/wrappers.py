@@ -30,6 +30,12 @@ def metrics_of(owner: Any) -> list[str]:
     return [name for name in (named if isinstance(named, list) else [named]) if name and name != DEFAULT_METRIC]
 
 
+def max_t_of(scheduler: Any) -> dict[str, Any]:
+    """The ``max_t`` and ``time_attr`` of ASHA or HyperBand."""
+    max_t = getattr(scheduler, "_max_t", None) or getattr(scheduler, "_max_t_attr", None)
+    return {"max_t": max_t, "time_attr": getattr(scheduler, "_time_attr", "training_iteration")} if max_t else {}
+
+
 def stoppers_in(stopper: Any) -> list[Any]:
     if isinstance(stopper, CombinedStopper):
         return [one for part in stopper._stoppers for one in stoppers_in(part)]
@@ -130,6 +136,17 @@ class SearchWrapper(_Wrapper):
             owner = getattr(owner, "searcher", None)
         return owner if owner is not None and owner.max_concurrent else None
 
+    @property
+    def space(self) -> dict[str, Any]:
+        """That of a ``SearchGenerator``, as a resume has restored it."""
+        return dict(self.inner._experiment.spec["config"])
+
+    def is_finished(self) -> bool:
+        """Once a search is over Ray drops every actor that falls idle, though a paused trial could reuse it."""
+        run = self._run
+        spares = run.promotes and run.controller._reuse_actors and run.controller._paused_trials and not run.has_tasks()
+        return bool(self.inner.is_finished()) and not spares
+
     def catch_up(self) -> None:
         """Ray stores its trials and its searcher in separate files, and a crash can leave one behind the other."""
         trials = self._run.trials
@@ -154,6 +171,8 @@ class SearchWrapper(_Wrapper):
         return suppress(KeyError) if trial_id in self.restored else nullcontext()
 
     def next_trial(self) -> Any:
+        if self.inner.is_finished():
+            return None
         # Ray counts paused trials against the limit, so a rung larger than the limit could never fill.
         limiter = self.limiter
         parked = self._run.parked() if limiter else 0

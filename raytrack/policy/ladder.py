@@ -7,6 +7,7 @@ from numbers import Real
 from typing import NamedTuple
 
 from raytrack.policy.objective import rank
+from raytrack.policy.pausing import chance_of_promotion
 from raytrack.policy.stopping import Decision
 
 _PEERS_SHOWN = 32
@@ -38,6 +39,21 @@ class _Entry(NamedTuple):
     shortfall: float
     trial: str
     score: float | None
+    outlook: float | None
+
+    @property
+    def merit(self) -> float | None:
+        return merit_of(self.score, self.outlook)
+
+
+def merit_of(score: float | None, outlook: float | None) -> float | None:
+    return None if score is None else score + (outlook or 0.0)
+
+
+def scored_as(score: float | None, outlook: float | None) -> str:
+    if score is None:
+        return "no score"
+    return f"{score:.4g}, with {outlook:+.3f} for the trend of its training," if outlook else f"{score:.4g}"
 
 
 class Ladder:
@@ -45,29 +61,31 @@ class Ladder:
 
     A trial is promoted once no outcome of the trials still to come could push it out of the quota, and
     stopped once none could bring it in. So verdicts do not depend on the order in which scores arrive.
+    A ``strict`` ladder also counts against the quota those that it promoted before the sweep was extended.
     """
 
-    def __init__(self, rungs: list[float], reduction_factor: float, mode: str = "max") -> None:
+    def __init__(self, rungs: list[float], reduction_factor: float, mode: str = "max", strict: bool = False) -> None:
         self.rungs = rungs
+        self._strict = strict
         self._factor = reduction_factor
         self._mode = mode
         self._entries: dict[float, dict[str, _Entry]] = {rung: {} for rung in rungs}
         self._judged: dict[float, list[_Entry]] = {rung: [] for rung in rungs}  # Kept sorted.
         self._waiting: dict[str, list[float]] = {}
         self._reached: dict[str, float] = {}
-        self._cut: set[str] = set()
+        self._cut: dict[str, float] = {}  # With the rung.
 
     @property
     def waiting(self) -> Collection[str]:
         return self._waiting.keys()
 
-    def record(self, trial: str, t: float, score: float | None) -> bool:
+    def record(self, trial: str, t: float, score: float | None, outlook: float | None = None) -> bool:
         """Enter a validation at the highest rung that it has passed. False if that rung has one already."""
         passed = bisect_right(self.rungs, t)
         if not passed or trial in self._cut or self._reached.get(trial, 0) >= self.rungs[passed - 1]:
             return False
         rung = self._reached[trial] = self.rungs[passed - 1]
-        self._entries[rung][trial] = self._entry(trial, score)
+        self._entries[rung][trial] = self._entry(trial, score, outlook)
         self._waiting.setdefault(trial, []).append(rung)
         return True
 
@@ -83,12 +101,12 @@ class Ladder:
         entries, judged = self._entries[rung], self._judged[rung]
         if trial in entries and rung not in self._waiting.get(trial, ()):  # The journal may hold a verdict twice.
             judged[:] = [entry for entry in judged if entry.trial != trial]
-        entries[trial] = self._entry(trial, decision.score)
+        entries[trial] = self._entry(trial, decision.score, decision.outlook)
         insort(judged, entries[trial])
         self._reached[trial] = max(rung, self._reached.get(trial, 0))
         later = [other for other in self._waiting.pop(trial, []) if other > rung]
         if decision.action == "stop":
-            self._cut.add(trial)
+            self._cut[trial] = rung
         elif later:
             self._waiting[trial] = later
 
@@ -108,32 +126,47 @@ class Ladder:
             to_come = unmade + sum(self._may_enter(trial, rung) for trial in alive)
             ranked = sorted(self._judged[rung] + waiting)
             places = quota(len(ranked) + to_come, self._factor)
+            promoted = [one for one in self._judged[rung] if self._strict and self._cut.get(one.trial) != rung]
             for entry in waiting:
                 place = bisect_left(ranked, entry)
-                if place >= places or place + to_come < places:
-                    decision = _verdict(rung, ranked, place, places)
+                ahead = place + len(promoted) - bisect_left(promoted, entry)
+                if ahead >= places or ahead + to_come < places:
+                    decision = _verdict(rung, ranked, place, places, ahead < places, to_come)
                     self.settle(entry.trial, decision)
                     verdicts.setdefault(entry.trial, []).append(decision)
         return verdicts
 
-    def is_cut(self, trial: str) -> bool:
-        return trial in self._cut
+    def cut_at(self, trial: str) -> float | None:
+        return self._cut.get(trial)
 
     def has_entered(self, trial: str) -> bool:
         return trial in self._reached
 
-    def pause(self, trial: str) -> Decision:
-        """The decision to hold a trial that ``waits_at`` a rung."""
+    def has_passed_all(self, trial: str) -> bool:
+        return self._reached.get(trial, 0) >= max(self.rungs, default=0)
+
+    def chance(self, trial: str) -> float:
+        """That a trial which ``waits_at`` a rung will be promoted from it."""
+        ranked, place = self._standing(trial)
+        return chance_of_promotion(place, len(ranked), self._factor)
+
+    def undecided(self, trial: str, action: str, why: str) -> Decision:
+        """What a trial that ``waits_at`` a rung does meanwhile."""
+        (ranked, place), rung = self._standing(trial), self._waiting[trial][0]
+        reason = f"waiting at rung {rung:g} for the trials still to come; {why}"
+        return Decision(
+            action, "rung", reason, ranked[place].score, rung, None, _peers(ranked, place), ranked[place].outlook
+        )
+
+    def _standing(self, trial: str) -> tuple[list[_Entry], int]:
         rung = self._waiting[trial][0]
         entries = self._entries[rung]
         ranked = sorted(self._judged[rung] + [entries[other] for other, held in self._waiting.items() if rung in held])
-        reason = f"waiting at rung {rung:g} for the trials still to come"
-        peers = _peers(ranked, bisect_left(ranked, entries[trial]))
-        return Decision("pause", "rung", reason, entries[trial].score, rung, None, peers)
+        return ranked, bisect_left(ranked, entries[trial])
 
-    def _entry(self, trial: str, score: float | None) -> _Entry:
-        scored, merit, _ = rank(score, self._mode)
-        return _Entry(not scored, -merit, trial, score)
+    def _entry(self, trial: str, score: float | None, outlook: float | None) -> _Entry:
+        scored, merit, _ = rank(merit_of(score, outlook), self._mode)
+        return _Entry(not scored, -merit, trial, score, outlook)
 
     def _may_enter(self, trial: str, rung: float) -> bool:
         if trial in self._cut:
@@ -142,15 +175,15 @@ class Ladder:
         return held_below or self._reached.get(trial, 0) < rung
 
 
-def _verdict(rung: float, ranked: list[_Entry], place: int, places: int) -> Decision:
-    score, cutoff = ranked[place].score, ranked[min(places, len(ranked)) - 1].score
-    shown = "no score" if score is None else f"{score:.4g}"
-    reason = f"{shown} ranks {place + 1} of {len(ranked)} at rung {rung:g}, where {places} go on"
-    action = "promote" if place < places else "stop"
-    return Decision(action, "rung", reason, score, rung, cutoff, _peers(ranked, place))
+def _verdict(rung: float, ranked: list[_Entry], place: int, places: int, goes_on: bool, to_come: int) -> Decision:
+    own, cutoff = ranked[place], ranked[min(places, len(ranked)) - 1].merit
+    among = f"{len(ranked)} so far" if to_come else len(ranked)
+    reason = f"{scored_as(own.score, own.outlook)} ranks {place + 1} of {among} at rung {rung:g}, where {places} go on"
+    action = "promote" if goes_on else "stop"
+    return Decision(action, "rung", reason, own.score, rung, cutoff, _peers(ranked, place), own.outlook)
 
 
 def _peers(ranked: list[_Entry], place: int) -> dict[str, float | None]:
     """The other entrants; in a large rung, those ranked nearest."""
     first = max(0, min(place - _PEERS_SHOWN // 2, len(ranked) - _PEERS_SHOWN - 1))
-    return {one.trial: one.score for one in ranked[first : first + _PEERS_SHOWN + 1] if one is not ranked[place]}
+    return {one.trial: one.merit for one in ranked[first : first + _PEERS_SHOWN + 1] if one is not ranked[place]}

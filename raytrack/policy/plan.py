@@ -45,3 +45,9 @@ def halving_schedule(rungs: list[float], max_t: float, validation_share: float) 
     if validation_share < 0.3:
         return ValidationPlan(every=math.ceil(max_t / 10), at=at, late_factor=2.0, late_from=max_t / 5)
     return ValidationPlan(every=math.ceil(max_t / 5), at=at, early_factor=0.5, late_factor=0.5)
+
+
+def late_schedule(rungs: list[float], max_t: float) -> ValidationPlan:
+    """Validate at the rungs, and at each twentieth from 70% on, where few trials are left and the best steps are."""
+    late = (math.ceil(round(max_t * twentieths / 20, 6)) for twentieths in range(14, 21))
+    return ValidationPlan(every=math.ceil(max_t), at=tuple(sorted({*map(math.ceil, rungs), *late})))

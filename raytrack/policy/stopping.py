@@ -15,7 +15,7 @@ _BETS = np.log([0.8, 0.2])
 
 @dataclass(frozen=True)
 class Decision:
-    """``action`` is stop, pause or promote; ``cause`` is a word for programs and ``reason`` a sentence."""
+    """``action`` is try, wait, continue, pause, promote or stop. ``cause`` is a word, and ``reason`` a sentence."""
 
     action: str
     cause: str
@@ -24,6 +24,7 @@ class Decision:
     rung: float | None = None
     cutoff: float | None = None
     peers: dict[str, float | None] = field(default_factory=dict)
+    outlook: float | None = None  # What was added to ``score`` to rank it. ``cutoff`` and ``peers`` include theirs.
 
 
 @dataclass(frozen=True)

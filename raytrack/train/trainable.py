@@ -33,6 +33,7 @@ def as_trainable(
     It reports with ``session.report`` or ``ray.train.report``.
 
     Args:
+        train_loop: It runs on every worker, with the trial's config or with no argument.
         scaling_config: Ray's ``ScalingConfig``. The backend is NCCL with ``use_gpu=True``, else gloo. Each trial
             reserves these workers' resources, so Tune starts as many trials as fit and asks for nodes for the rest.
         report_timeout: Seconds that a rank waits in a report for the others before the trial fails.

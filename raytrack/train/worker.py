@@ -4,6 +4,7 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent import futures
 from contextlib import suppress
 from typing import Any
 
@@ -108,7 +109,13 @@ class Worker:
                 ranks.exchange(None)
 
     def _wait_for_tune(self) -> None:
-        goes_on = not self._answers or self._answers[-1].result()
+        """Tune may keep a trial at a rung for longer than the ranks wait for each other, so they meet meanwhile."""
+        answers: list[Any] = [None]
+        while None in answers:
+            pending = futures.wait(list(self._answers)[-1:], min(5.0, self._timeout / 2)).not_done
+            answers = _ranks.gather(
+                self.connect(), None if pending else not self._answers or self._answers[-1].result()
+            )
         self._answers.clear()
-        if not all(_ranks.gather(self.connect(), goes_on)):
+        if not all(answers):
             raise _TrialEnded

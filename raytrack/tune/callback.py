@@ -90,7 +90,11 @@ class TrackingCallback(Callback):
 def restore(path: str, trainable: Any, *, callback: TrackingCallback | None = None, **options: Any) -> Tuner:
     """``Tuner.restore`` for an experiment that was begun without ``TrackingCallback``, which is added.
 
-    ``callback`` replaces the one that the experiment has, if any. ``options`` go to ``Tuner.restore``.
+    Args:
+        path: The experiment's folder or URI.
+        trainable: The one that the experiment was begun with.
+        callback: Replaces the ``TrackingCallback`` that the experiment has, if any.
+        options: For ``Tuner.restore``.
     """
     if ray.util.client.ray.is_connected():
         raise RuntimeError(
@@ -108,6 +112,9 @@ def fit_or_resume(tuner: Tuner) -> ResultGrid:
     """``tuner.fit()`` for a job that may be restarted: it starts the sweep, or resumes the one of the same name.
 
     ``TrackingCallback`` is added if the tuner has none. A resume also runs the trials that had failed.
+
+    Args:
+        tuner: Its ``RunConfig`` needs a ``name``.
     """
     if ray.util.client.ray.is_connected():
         raise RuntimeError("raytrack.fit_or_resume does not work through Ray Client (ray://). Use `ray job submit`.")

@@ -15,7 +15,7 @@ from raytrack.store import snapshots
 from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL, SWEEP
 from raytrack.store.settings import objectives_in, retention_fields
-from raytrack.tune.scheduler import PassKScheduler
+from raytrack.tune.extending import check_scheduler, describe
 
 
 @dataclass
@@ -43,17 +43,17 @@ def open_session(run: TuneRun, keep_overall: int | None, evaluators: list[str]) 
     replaced = []
     if run.controller.resumed:
         settings.apply()
+        check_scheduler(run, sessions)
         current = {trial.relative_logdir for trial in run.trials.values()}
         replaced = sorted({*snapshot.listed, *(previous.replaced if previous else ())} - current)
 
     objectives = _objectives(run, previous)
     retention = _retention(run, objectives, keep_overall)
-    described = run.scheduler.describe() if isinstance(run.scheduler, PassKScheduler) else {}
     metric, mode = objectives.sweep
     session = SessionBegan(
         time=time.time(),
         retention=retention_fields(retention),
-        scheduler={"name": type(run.scheduler).__name__, **described},
+        scheduler=describe(run.scheduler),
         metric=metric,
         mode=mode,
         trials=run.search.total_samples,

@@ -14,8 +14,13 @@ from raytrack.policy.retention import Retention
 from raytrack.store import plain_ray
 
 
-def catch_up(run: TuneRun, trial: Trial, state: TrialState, rows: list[Row], stock: Any, ran_without_us: bool) -> str:
-    """``stock`` is the manager from the snapshot. Returns the state that the journal should now have."""
+def catch_up(
+    run: TuneRun, trial: Trial, state: TrialState, rows: list[Row], stock: Any, ran_without_us: bool, extended: bool
+) -> str:
+    """``stock`` is the manager from the snapshot. Returns the state that the journal should now have.
+
+    An ``extended`` trial ended at a limit that has since been raised.
+    """
     trials.catch_up(trial, rows)
     for row in rows or [checkpoint.metrics for checkpoint in state.checkpoints.values()]:
         run.names.observe(row)
@@ -23,6 +28,9 @@ def catch_up(run: TuneRun, trial: Trial, state: TrialState, rows: list[Row], sto
 
     # A last report whose save was cut short no longer counts as the last.
     ended = state.state == "finished" or (state.done and state.state == "running")
+    if extended and trial.status != Trial.ERROR:
+        ended, trial.run_metadata.last_result["done"] = False, False
+        run.requeue_terminated(trial)
     if ended and not trial.is_finished() and not run.reruns_finished:
         run.finish_restored(trial)
     halted = trial.status == Trial.TERMINATED and state.state == "halted" and not ran_without_us
@@ -35,7 +43,7 @@ def catch_up(run: TuneRun, trial: Trial, state: TrialState, rows: list[Row], sto
     if trial.is_finished():
         return state.state
     _say_where(trial, state, stock)
-    return "queued" if state.state in ("finished", "halted", "failed", "replaced") else state.state
+    return "queued" if extended or state.state in ("finished", "halted", "failed", "replaced") else state.state
 
 
 def fill_results(trial: Trial, state: TrialState, rows: list[Row]) -> None:

@@ -242,6 +242,10 @@ class PassKScheduler(FIFOScheduler):
             if trial.trial_id in self._stopping and (self._winner is not None or trial.status != Trial.RUNNING):
                 tune_controller.stop_trial(trial)
 
+    def outgrows(self, state: TrialState) -> bool:
+        """Whether the trial ended at a limit that this resume has raised."""
+        return False
+
     def replay(self, trial: Trial, state: TrialState, rows: list[Row]) -> None:
         """Rebuild from the journal what was known of ``trial``, and decide nothing new."""
         for row in rows:
@@ -250,5 +254,7 @@ class PassKScheduler(FIFOScheduler):
         if trial.is_finished():
             self._progress.pop(trial.trial_id, None)
         save_failed = state.done and state.state in ("failed", "queued")
-        if state.stop is not None and not (save_failed or (self._run and self._run.reruns_finished)):
+        if state.stop is not None and not (
+            save_failed or self.outgrows(state) or (self._run and self._run.reruns_finished)
+        ):
             self._will_stop(trial, state.stop.cause)

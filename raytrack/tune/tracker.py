@@ -1,6 +1,7 @@
 """Ray's hooks, turned into the engine's events, for one run of a sweep."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,8 +22,9 @@ from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import Checkpoint, TrialState
 from raytrack.store import settings
 from raytrack.store.lease import Lease, LeaseLost
+from raytrack.store.listed import RAY_STATES
+from raytrack.store.outcomes import record_outcomes
 from raytrack.store.reconcile import reconcile
-from raytrack.store.snapshots import RAY_STATES
 from raytrack.store.writer import Writer
 from raytrack.tune import resuming
 from raytrack.tune.background import BackgroundSaves
@@ -53,7 +55,7 @@ class Tracker:
         self._finished = False
 
         names = [evaluator.name for evaluator in evaluators]
-        self._engine = Engine(Pins(names, self._winners, self._clones.in_use), run.names.missing, self._committed)
+        self._engine = Engine(Pins(names, self._winners, self._in_use), run.names.missing, self._committed)
         self._evaluations = Evaluations(evaluators, self._engine, run.folder)
         self._writer = Writer(run.folder, self._engine, lease)
         self._opening = open_session(run, keep_overall, names)
@@ -62,7 +64,7 @@ class Tracker:
         self._background = BackgroundSaves(run, self._engine, grace_seconds)
         self._late = LateReports(self._engine, self._scored)
         run.tracker, run.on_trial_add, run.saves_in_flight = self, self._add, self._background.in_flight
-        run.before_halt = self._background.wait
+        run.before_halt, run.has_tasks = self._background.wait, lambda: bool(self._evaluations)
         run.names.more_may_come = bool(evaluators)
         run.subscribe(self._heard)
         self._restore()
@@ -88,9 +90,11 @@ class Tracker:
                 "store Ray's logs", folder.path, partial(trials.roll_back_results, trial, step)
             )
         gpus = trial.placement_group_factory.required_resources.get("GPU", 0)
-        self._engine.record(
-            key, Started(step, trial.config, time.time(), source, gpus, self._held_since.pop(trial, None))
-        )
+        held_since = self._held_since.pop(trial, None)
+        self._run.held_since[trial.trial_id] = held_since or time.time()
+        if (reason := trials.reason_of(trial)) and not state.started_at:
+            self._engine.record(key, Decided("try", "search", reason, time=time.time()))
+        self._engine.record(key, Started(step, trial.config, time.time(), source, gpus, held_since))
         self._attempts.add(key)
         self._flush(key)
         states = [self._engine[other] for other in self._trials]
@@ -105,6 +109,7 @@ class Tracker:
     def reported(self, trial: Trial, result: Row) -> None:
         key, engine, note = key_of(trial), self._engine, self._run.note or Note()
         engine.record(key, Reported(without_config(result), time.time(), note.saving or None, note.validating or None))
+        record_outcomes(engine, key, self._run.outcomes)
         self._advice.result(trial.trial_id, result)
         if self._scheduler is None and trial.trial_id in self._run.stopped_by_scheduler:
             reason = f"stopped by {type(self._run.scheduler).__name__}"
@@ -153,6 +158,12 @@ class Tracker:
     def evaluating(self, trial: Trial) -> bool:
         return self._evaluations.busy_with(key_of(trial))
 
+    def unstored(self, trial: Trial) -> Sequence[Event]:
+        return self._engine.unstored(key_of(trial))
+
+    def kept(self, trial: Trial) -> list[Checkpoint]:
+        return [one for one in self._engine[key_of(trial)].checkpoints.values() if one.usable]
+
     def step(self) -> None:
         self._lease.raise_if_lost()
         self._take_scores()
@@ -194,7 +205,11 @@ class Tracker:
             self._lease.release()
             self._notices.close()
 
+    def _in_use(self) -> dict[Place, str]:
+        return self._clones.in_use() | self._run.in_use.copy()
+
     def _close(self) -> None:
+        self._run.before_closing()
         for key, trial in self._trials.items():
             if key in self._attempts or key in self._changed or self._engine[key].state != RAY_STATES[trial.status]:
                 self._left_actor(trial)
@@ -233,7 +248,10 @@ class Tracker:
         plain = self._opening.ran_without_us
         rows = reconcile(self._writer, key, _identity(trial), self._opening.retention, in_snapshot, plain)
         state = self._track(trial)
-        after = resuming.catch_up(run, trial, state, rows, stock, plain)
+        extended = self._scheduler is not None and state.latest is not None and self._scheduler.outgrows(state)
+        after = resuming.catch_up(run, trial, state, rows, stock, plain, extended)
+        if state.stop and state.stop.cause == "user" and not run.reruns_finished:
+            run.stopping.add(trial.trial_id)
         if self._scheduler is not None:
             self._scheduler.replay(trial, state, rows)
         if state.state == "running":  # The attempt ended with its driver, not now.

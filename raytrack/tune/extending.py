@@ -1,0 +1,65 @@
+"""What a resume may change about the scheduler."""
+
+from typing import Any
+
+from raytrack._log import logger
+from raytrack._ray import trials
+from raytrack._ray.run import TuneRun
+from raytrack._ray.settings import refusal
+from raytrack._ray.wrappers import max_t_of
+from raytrack.engine.events import SessionBegan
+from raytrack.engine.rows import Row
+from raytrack.metrics.lookup import score
+from raytrack.store.stored_trial import StoredTrial
+from raytrack.tune.halving import PassKHalvingScheduler
+from raytrack.tune.scheduler import PassKScheduler
+
+
+def describe(scheduler: Any) -> Row:
+    own = scheduler.describe() if isinstance(scheduler, PassKScheduler) else max_t_of(scheduler)
+    return {"name": type(scheduler).__name__, **own}
+
+
+def check_scheduler(run: TuneRun, sessions: list[SessionBegan]) -> None:
+    """Refuse a change that the verdicts so far do not allow, before anything is stored."""
+    since = max((at for at, session in enumerate(sessions) if not session.resumed), default=0)
+    before = next((one.scheduler for one in reversed(sessions[since:]) if "max_t" in one.scheduler), None)
+    if before is None or "max_t" not in describe(run.scheduler):
+        return
+    if not isinstance(scheduler := run.scheduler, PassKHalvingScheduler):
+        now = describe(scheduler)
+        ended = [trial.last_result for trial in run.trials.values() if trial.is_finished()]
+        if now["max_t"] > before["max_t"] and any(
+            (score(now["time_attr"], row) or 0) >= before["max_t"] for row in ended
+        ):
+            raise refusal(f"the max_t of {now['name']}", before["max_t"], now["max_t"])
+        return
+    scheduler.continue_from(before)
+    now = describe(scheduler)
+    changed = [name for name in now if name != "name" and now[name] != before.get(name, now[name])]
+    if not changed:
+        return
+    folders = [trials.folder_of(trial) for trial in run.trials.values()]
+    states = [trial.state for trial in run.folder.each(StoredTrial, folders)]
+    if any(decision.cause == "rung" for state in states for decision in state.decisions):
+        for name in {"metric", "mode", "time_attr"}.intersection(changed):
+            raise refusal(f"the scheduler's {name}", before[name], now[name])
+        old, new = (
+            [t for t in one.get("rungs", ()) if t < min(before["max_t"], now["max_t"])] for one in (before, now)
+        )
+        if old != new:
+            raise refusal("the rungs, which grace_period and reduction_factor set,", old, new)
+    if now["max_t"] > before["max_t"]:
+        leaders = list(filter(scheduler.outgrows, states))
+        unfinished = run.search.total_samples > len(states) or any(state.state != "finished" for state in states)
+        if not (unfinished or any(state.latest for state in leaders)):
+            why = "the trials that reached it have no checkpoint" if leaders else "no trial was stopped by it"
+            raise ValueError(
+                f"a resume cannot raise max_t from {before['max_t']:g} to {now['max_t']:g}, as {why}. Resume with "
+                "the old value, or start an experiment of another name. Nothing was changed."
+            )
+        for state in leaders:
+            if state.latest is None:
+                logger.warning(f"Trial {state.trial_id} has no checkpoint, so it cannot go on to the new max_t.")
+    for name in changed:
+        logger.info(f"This resume changes the scheduler's {name} from {before[name]!r} to {now[name]!r}.")

@@ -1,0 +1,92 @@
+"""``plan_sweep``."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from raytrack.metrics.checks import whole_number
+from raytrack.policy.budget import Spending, spend
+from raytrack.tune.planned import TRAINING, PlannedScheduler
+from raytrack.tune.searcher import RungSearcher
+
+_SET_BY_THE_PLAN = {"grace_period", "reduction_factor", "max_paused"}
+
+
+class SweepPlan(Mapping[str, Any]):
+    """Pass it as ``**plan`` to ``tune.run`` or ``TuneConfig``. Printed, it shows its rungs and what each costs.
+
+    Attributes:
+        num_samples: How many trials the budget pays for.
+        search_alg: The searcher.
+        scheduler: The scheduler.
+        finalists: How many the budget leaves room for, to pass to ``revalidate``. It can be 0.
+        cost: Of the whole plan, in whole trainings.
+    """
+
+    def __init__(self, spending: Spending, search_alg: RungSearcher, scheduler: PlannedScheduler) -> None:
+        self._spending = spending
+        self.num_samples, self.search_alg, self.scheduler = spending.trials, search_alg, scheduler
+        self.finalists, self.cost = spending.finalists, spending.cost
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("num_samples", "search_alg", "scheduler"))
+
+    def __len__(self) -> int:
+        return 3
+
+    def __getitem__(self, name: str) -> Any:
+        return {key: getattr(self, key) for key in self}[name]
+
+    def __repr__(self) -> str:
+        spending = self._spending
+        rows = [
+            (f"{'rung' if one.until < spending.max_t else 'end'} at {one.until:g}", one.trials, *one[2:])
+            for one in spending.stages
+        ]
+        rows += [("finalists", self.finalists, 0.0, spending.finalists_cost)] * bool(self.finalists)
+        lines = [
+            f"{self.num_samples} trials for {self.cost:.2f} of a budget of {spending.budget:g} whole trainings "
+            f"of {spending.max_t} steps.",
+            f"{'':<16}{'trials':>7}{'training':>10}{'validation':>12}{'cost':>8}",
+            *(f"{name:<16}{count:>7}{a:>10.2f}{b:>12.2f}{a + b:>8.2f}" for name, count, a, b in rows),
+        ]
+        return "\n".join(lines)
+
+
+def plan_sweep(
+    budget: float,
+    max_t: int,
+    metric: str = "val/pass_k",
+    *,
+    validation_share: float = 0.1,
+    finalists: int | None = None,
+    train_metric: str | None = TRAINING,
+    seed: int | None = None,
+    **options: Any,
+) -> SweepPlan:
+    """Turn what you can afford into the ``num_samples``, ``search_alg`` and ``scheduler`` of a sweep.
+
+    Args:
+        budget: In whole trainings: one is ``max_t`` steps, without validation. Up to 1,000.
+        max_t: The steps of a whole training.
+        metric: The score that ranks the trials.
+        validation_share: Roughly the part of a trial's cost that twenty validations would be.
+        finalists: How many to leave room for. By default six, or fewer where those would take a quarter of the budget.
+        train_metric: The pass rate of the training rollouts, from 0 to 1. Its trend counts in a rung's ranking. The
+            default is used if it is reported and ``metric`` is a pass rate or an accuracy. ``None`` turns it off.
+        seed: For the random configs. By default it comes from the experiment's name.
+        options: Those of ``PassKScheduler``, such as ``mode`` and ``time_attr``.
+    """
+    if taken := _SET_BY_THE_PLAN & options.keys():
+        raise TypeError(f"plan_sweep sets {min(taken)} itself. To choose it, use PassKHalvingScheduler.")
+    if str(options.get("time_attr")).endswith("_s"):
+        raise ValueError(f"plan_sweep counts in steps, so time_attr cannot be {options['time_attr']!r}")
+    if not (train_metric is None or (train_metric and isinstance(train_metric, str))):
+        raise ValueError(f"train_metric must be a reported name or None, got {train_metric!r}")
+    if options.get("mode") == "min" or not re.search(r"(^|[/_])(pass(_k|@\d+)|accuracy)$", str(metric)):
+        if train_metric not in (None, TRAINING):
+            raise ValueError(f"train_metric is added to a pass rate or an accuracy, and the metric is {metric!r}")
+        train_metric = None
+    spending = spend(budget, max_t, validation_share, finalists)
+    searcher = RungSearcher(None if seed is None else whole_number("seed", seed, least=0))
+    return SweepPlan(spending, searcher, PlannedScheduler(spending, metric, train_metric, **options))

@@ -1,0 +1,119 @@
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from ray import tune
+
+import raytrack
+from raytrack.policy import search
+from raytrack.policy.budget import spend
+from raytrack.policy.ladder import Ladder
+from raytrack.policy.outlook import outlook
+from raytrack.policy.pausing import Situation, at_a_rung, chance_of_promotion
+from raytrack.policy.plan import late_schedule
+from raytrack.tune.space import Space
+
+
+@given(st.floats(1, 60), st.integers(1, 60), st.sampled_from([0, 0.1, 0.5]), st.randoms())
+def test_the_ladder_and_the_validation_plan_spend_what_was_planned(budget, max_t, share, rng):
+    assume(budget >= 1 + share)
+    spending = spend(budget, max_t, share)
+    ladder, plan = Ladder(list(spending.rungs), spending.reduction_factor), late_schedule(spending.rungs, max_t)
+    alive, spent = list(map(str, range(spending.trials))), spending.finalists_cost
+    for step in range(1, max_t + 1):
+        spent += len(alive) * (1 / max_t + plan.rollouts(step, 8) / 8 * share / (1 - share) / 20)
+        if step in spending.rungs:
+            for trial in alive:
+                ladder.record(trial, step, rng.random())
+            alive = [trial for trial, (verdict,) in ladder.decide(alive).items() if verdict.action == "promote"]
+    assert spent == pytest.approx(spending.cost) and spent <= budget + 1e-6 and alive
+
+
+def test_the_plan_prints_its_rungs_and_unpacks_into_tune():
+    plan = pickle.loads(pickle.dumps(raytrack.plan_sweep(8, 300)))
+    assert tune.TuneConfig(**plan).num_samples == plan.num_samples == 27
+    assert str(plan).splitlines()[2].split() == ["rung", "at", "30", "27", "2.70", "0.15", "2.85"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"budget": 0.5},
+        {"budget": float("inf")},
+        {"max_t": 2.5},
+        {"validation_share": 1},
+        {"finalists": 1000},
+        {"grace_period": 2},
+        {"time_attr": "time_total_s"},
+        {"train_metric": "reward", "metric": "loss"},
+    ],
+)
+def test_a_plan_that_cannot_work_is_refused_by_name(options):
+    with pytest.raises((ValueError, TypeError), match=next(iter(options))):
+        raytrack.plan_sweep(**{"budget": 4, "max_t": 20, **options})
+
+
+def test_the_model_finds_log_integer_and_categorical_optima():
+    domains = {"lr": tune.loguniform(1e-6, 1), "net": {"depth": tune.randint(1, 11)}, "pair": [0, tune.choice("abc")]}
+    space, rng, configs = Space({**domains, "fixed": 1}), np.random.default_rng(0), []
+
+    def score(one):
+        return -abs(np.log10(one["lr"]) + 5) / 2 + one["net"]["depth"] / 5 + 1.5 * (one["pair"][1] == "b")
+
+    for count in range(60):
+        points, scores = np.array(list(map(space.point_of, configs))), np.array(list(map(score, configs)))
+        model = search.fit(space.levels, points, scores) if count >= search.RANDOM_START else None
+        configs.append(space.config_at(search.draw(space.levels, model, rng)))
+    late = configs[40:]
+    assert np.median([one["lr"] for one in late]) < 1e-4 and np.median([one["net"]["depth"] for one in late]) >= 8
+    assert [one["pair"] for one in late].count([0, "b"]) >= 14
+    assert all(type(one["net"]["depth"]) is int and 1e-6 <= one["lr"] <= 1 and len(one) == 3 for one in configs)
+
+
+@pytest.mark.parametrize(
+    "domain", [tune.grid_search([1]), tune.sample_from(lambda _: 1), tune.choice([{"a": tune.uniform(0, 1)}, 1])]
+)
+def test_a_space_that_cannot_be_searched_is_refused_by_name(domain):
+    with pytest.raises(ValueError, match="'odd'"):
+        Space({"odd": domain})
+
+
+def test_a_rising_trial_overtakes_one_that_has_levelled_off():
+    steps, ladder = list(range(1, 11)), Ladder([10], 3)
+    for trial, score, rise in (("level", 0.5, 0), ("also", 0.45, 0), ("rising", 0.4, 0.02)):
+        ladder.record(trial, 10, score, outlook(steps, [0.1 + rise * step for step in steps], 10))
+    verdicts = ladder.decide([])
+    assert verdicts["also"][0].action == "stop" and "0.4, with +0.200 for the trend" in verdicts["rising"][0].reason
+    assert outlook([1, 2, 3], [0, 0.5, 1], 3) == 0
+
+
+@pytest.mark.parametrize(("strict", "promoted"), [(False, 3), (True, 1)])
+def test_an_extended_ladder_can_keep_to_its_quota(strict, promoted):
+    ladder = Ladder([1], 3, strict=strict)
+    for batch in ([0.1] * 6, [0.9] * 3):
+        for at, score in enumerate(batch):
+            ladder.record(f"{score}{at}", 1, score)
+        verdicts = [one.action for (one,) in ladder.decide([]).values()]
+    assert verdicts.count("promote") == promoted
+
+
+@pytest.mark.parametrize(
+    ("situation", "action"),
+    [
+        (Situation(False, 0.1, 300, 10), "wait"),
+        (Situation(True, 0.9, 300, 600), "continue"),
+        (Situation(True, 0.1, 300, 600), "pause"),
+        (Situation(True, 0.9, 300, 600, affordable=False), "pause"),
+        (Situation(True, 0.9, 2, 0.1), "pause"),
+        (Situation(True, 0.9, None, None), "pause"),
+    ],
+)
+def test_a_pause_is_weighed_against_a_restart(situation, action):
+    assert at_a_rung(situation)[0] == action
+
+
+def test_the_chance_of_promotion_follows_the_rank():
+    assert chance_of_promotion(0, 1, 3) == pytest.approx(1 / 3)
+    assert chance_of_promotion(0, 20, 3) > 0.99 > 0.01 > chance_of_promotion(15, 20, 3)
