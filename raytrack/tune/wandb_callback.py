@@ -1,8 +1,11 @@
 """One W&B run for each trial, from the driver."""
 
+import math
 import os
-import re
-import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +17,32 @@ from raytrack._log import logger
 from raytrack._ray import trials as ray_trials
 from raytrack._ray.run import require_run
 from raytrack.engine.events import Committed, Decided, Event, Scored
-from raytrack.engine.history import rows_of
-from raytrack.engine.rows import GLOBAL_STEP, Row, step_of
-from raytrack.metrics.shape import flatten
-from raytrack.policy.objective import rank
+from raytrack.engine.rows import Row
+from raytrack.store.checkpoint import tracked
+from raytrack.store.folder import Folder
 from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL
-from raytrack.tune.wandb_runs import STEP, Runs
+from raytrack.store.stored_trial import StoredTrial
+from raytrack.tune import wandb_client, wandb_sync
+from raytrack.tune.wandb_receipts import store_settings, stored_settings
+from raytrack.tune.wandb_rows import Shown, best_of, late_row, makes_row, results_in, summary
+from raytrack.tune.wandb_runs import Runs, Subject
 
-_TO_CONFIG = ("trial_id", "experiment_tag", "node_ip", "hostname", "pid")
-_NEVER = ("done", "should_checkpoint", "date", "checkpoint_dir_name", "config/callbacks")
 _SECONDS_ON_INTERRUPT = 8.0
-# The driver's console, machine and code say nothing of a trial, and watching them is most of a run's cost.
-_SETTINGS = {
-    "console": "off",
-    "silent": True,
-    "x_disable_stats": True,
-    "x_disable_meta": True,
-    "disable_git": True,
-    "x_save_requirements": False,
-}
+_UPLOADING = "W&B has yet to copy it"
+
+
+@dataclass
+class _Logged:
+    """A trial with an open run. Its ``waiting`` rows go once the journal has them, so that the two never differ."""
+
+    trial: Trial
+    sent: int | None  # How many of the journal's rows W&B has been given. None without TrackingCallback.
+    best: Row | None
+    waiting: deque[tuple[Row, Row]] = field(default_factory=deque)
+    uploaded: set[str] = field(default_factory=set)
+    ended: str | None = None
+    stop_reason: str | None = None
 
 
 class WandbCallback(Callback):
@@ -42,10 +51,15 @@ class WandbCallback(Callback):
     Args:
         project: Or the ``WANDB_PROJECT`` variable.
         group: Or ``WANDB_GROUP_NAME``; the experiment's name by default.
+        api_key_file: A file that holds the key.
+        api_key: The key itself. Without either, it comes from ``WANDB_API_KEY`` or ``wandb login``.
         excludes: Metrics, groups of metrics, or config keys to leave out.
         log_config: Put the config in each row too.
-        upload_checkpoints: Log each checkpoint as an artifact. ``save_checkpoints`` is Ray's old name for it.
-        upload_timeout: Seconds to wait for uploads when the sweep ends.
+        upload_checkpoints: Log each checkpoint as an artifact.
+        save_checkpoints: Ray's old name for that.
+        upload_timeout: The end of the sweep waits for W&B until it has made no progress for this many seconds.
+        video_kwargs: For ``wandb.Video``, which a reported array of five dimensions becomes.
+        image_kwargs: For ``wandb.Image``, which one of three or four dimensions becomes.
         kwargs: For ``wandb.init``.
     """
 
@@ -72,14 +86,7 @@ class WandbCallback(Callback):
             raise TypeError(f"{min(unknown)!r} is an argument of neither WandbCallback nor wandb.init")
         self._project, self._group = project, group
         self._api_key, self._api_key_file = api_key, api_key_file
-        self._excludes = [excludes] if isinstance(excludes, str) else list(excludes or [])
-        self._left_out = {
-            *self._excludes,
-            *(f"config/{name}" for name in self._excludes),
-            *_NEVER,
-            *_TO_CONFIG,
-            *([] if log_config else ["config"]),
-        }
+        self._left_out = Shown.of([excludes] if isinstance(excludes, str) else excludes or [], log_config).left_out
         self._uploads = upload_checkpoints or save_checkpoints
         self._timeout = upload_timeout
         self._media = image_kwargs or {}, video_kwargs or {}
@@ -90,114 +97,147 @@ class WandbCallback(Callback):
 
     def setup(self, **info: Any) -> None:
         self._tune = require_run()
-        options = dict(self._kwargs)
+        options = {name: value for name, value in self._kwargs.items() if value is not None}
         options["project"] = self._project or os.environ.get("WANDB_PROJECT") or os.environ.get("WANDB_PROJECT_NAME")
         if not options["project"]:
             raise ValueError("WandbCallback needs a project: pass project=..., or set WANDB_PROJECT")
         options["group"] = self._group or os.environ.get("WANDB_GROUP_NAME") or self._tune.folder.name
         own = options.get("settings") or {}
         own = own if isinstance(own, dict) else {name: getattr(own, name) for name in own.model_fields_set}
-        options["settings"] = {**_SETTINGS, "finish_timeout": self._timeout, "finish_timeout_raises": True, **own}
+        options["settings"] = {**wandb_client.SETTINGS, **own}
         if self._api_key or self._api_key_file:
             key = self._api_key or Path(self._api_key_file or "").expanduser().read_text("utf-8-sig").strip()
             options["settings"]["api_key"] = key
-        self._config = options.pop("config", {})
+        self._shown = Shown(frozenset(self._left_out), options.pop("config", {}))
         self._runs = Runs(options, *self._media)
-        self._open: dict[str, Trial] = {}
-        self._best: dict[str, tuple[float, int]] = {}
-        self._ended: dict[str, str] = {}
-        self._uploaded: dict[str, str] = {}
-        self._stop_reasons: dict[str, str] = {}
+        self._open: dict[str, _Logged] = {}
+        self._resumed = False
+        self._has_receipts = False  # An earlier raytrack, and Ray's own logger, leave runs but no receipts.
         self._tune.subscribe(self._heard)
 
+    def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        self._resume()
+
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        self._begin(trial)
+        self._logged(trial)
 
     def on_trial_result(self, iteration: int, trials: list[Trial], trial: Trial, result: Row, **info: Any) -> None:
         self._row(trial, result)
 
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        if self._uploads and trial.checkpoint and self._uploaded.get(trial.trial_id) != trial.checkpoint.path:
-            self._uploaded[trial.trial_id] = trial.checkpoint.path
-            self._runs.upload(trial.trial_id, trial.checkpoint, re.sub(r"[^\w.-]", "_", f"checkpoint_{trial}"))
+        if trial.checkpoint and self._tune.tracker is None:
+            self._upload(trial, trial.checkpoint)
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        while self._runs.stopped:
+            self._tune.stop(self._tune.trials[self._runs.stopped.pop()], "user", "Stop was pressed in W&B")
         tracker = self._tune.tracker
-        for trial in [trial for trial in self._open.values() if trial.is_finished()]:
-            self._ended[trial.trial_id] = "failed" if trial.status == Trial.ERROR else "finished"
-            if tracker is None or not tracker.evaluating(trial):
-                self._end(trial)
+        for logged in list(self._open.values()):
+            self._send_stored(logged)
+            if logged.trial.is_finished():
+                logged.ended = "failed" if logged.trial.status == Trial.ERROR else "finished"
+                if not (logged.waiting or (tracker and tracker.evaluating(logged.trial))):
+                    self._end(logged)
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
         try:
+            self._resume()
             if self._tune.tracker is not None:
                 self._tune.tracker.finish()  # It may bring late scores, and may come after us in the list.
         finally:
-            for trial in list(self._open.values()):
-                self._end(trial)
-            ended = time.monotonic()
-            self._runs.join(lambda: ended + (_SECONDS_ON_INTERRUPT if self._tune.interrupted else self._timeout))
+            for logged in list(self._open.values()):
+                self._end(logged)
+            self._runs.join(lambda: self._timeout, self._longest_wait)
+
+    def _longest_wait(self) -> float:
+        return _SECONDS_ON_INTERRUPT if self._tune.interrupted else math.inf
+
+    def _resume(self) -> None:
+        """Once every callback is set up: send what a crash or an outage kept from the runs of ended trials."""
+        run, resumed, self._resumed = self._tune, self._resumed, True
+        if resumed or run.tracker is None:
+            return
+        run.before_closing = partial(self._runs.wait, lambda: run.in_use, lambda: self._timeout, self._longest_wait)
+        try:
+            self._has_receipts = stored_settings(run.folder) is not None
+            store_settings(run.folder, self._runs.options, self._shown, self._uploads)
+            for trial in run.trials.values() if self._runs.mode == "online" else ():
+                if trial.is_finished() and not run.tracker.evaluating(trial):
+                    stored, hold = StoredTrial(ray_trials.folder_of(trial)), partial(self._hold, trial)
+                    how = self._shown, run.objectives.choose(), self._uploads
+                    wandb_sync.send(self._runs, stored, *how, hold, may_have_a_run=not self._has_receipts)
+        except (OSError, ValueError) as error:
+            logger.warning(f"W&B may lack rows of earlier runs, which `raytrack sync` can send: {error}")
 
     def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
         if isinstance(event, Scored) and event.metrics:
-            self._row(trial, {**event.metrics, STEP: step_of(metrics), GLOBAL_STEP: metrics.get(GLOBAL_STEP)})
-        elif isinstance(event, Committed) and trial.trial_id in self._open:  # Ray hears of no background save.
-            self.on_trial_save(0, [], trial)
+            self._row(trial, late_row(event, metrics))
+        elif isinstance(event, Committed) and self._uploads:
+            self._logged(trial)
+            self._upload_kept(trial)
         elif isinstance(event, Decided) and event.action == "stop":
-            self._stop_reasons[trial.trial_id] = event.reason
+            self._logged(trial).stop_reason = event.reason
 
-    def _begin(self, trial: Trial) -> None:
+    def _logged(self, trial: Trial, pending: int = 0) -> _Logged:
+        """Open its run if need be. The last ``pending`` rows that the tracker has are about to be logged."""
         if trial.trial_id in self._open:
-            return
-        self._open[trial.trial_id] = trial
-        folder, earlier = ray_trials.folder_of(trial), []
-        if trial.has_reported_at_least_once and self._tune.tracker is not None:
+            return self._open[trial.trial_id]
+        folder, tracker, earlier = ray_trials.folder_of(trial), self._tune.tracker, []
+        sent = None if tracker is None else 0
+        if tracker is not None and (self._tune.controller.resumed or trial.has_reported_at_least_once):
             try:
-                earlier = rows_of(Journal(folder / JOURNAL).read().events)
+                earlier = list(results_in([*Journal(folder / JOURNAL).read().events, *tracker.unstored(trial)]))
+                sent = len(earlier) - pending
             except OSError as error:
-                logger.warning(f"W&B's summary of trial {trial.trial_id} leaves out its earlier steps: {error}")
-        for row in earlier:
-            self._note_best(trial, row)
-        init = {"id": trial.trial_id, "name": str(trial)}
-        self._runs.open(trial.trial_id, folder, init, lambda: [self._columns(row) for row in earlier])
-        self._runs.log(trial.trial_id, {}, self._config_of(trial, {}))
+                sent = None
+                logger.warning(f"W&B cannot be told of the earlier steps of trial {trial.trial_id}: {error}")
+        logged = self._open[trial.trial_id] = _Logged(trial, sent, best_of(self._tune.objectives.choose(), earlier))
+        rows = partial(_rows, folder, self._shown)
+        may_have_a_run = trial.has_reported_at_least_once and not self._has_receipts
+        self._runs.open(Subject(trial.trial_id, str(trial), folder, rows, may_have_a_run), sent or 0)
+        self._runs.log(trial.trial_id, None, {}, self._shown.config_of(trial.config, {}))
+        if tracker is not None and self._runs.mode == "online":
+            self._upload_kept(trial)
+        return logged
 
     def _row(self, trial: Trial, result: Row) -> None:
-        self._begin(trial)
-        self._note_best(trial, result)
-        self._runs.log(trial.trial_id, self._columns(result), self._config_of(trial, result))
+        logged = self._logged(trial, pending=1)
+        logged.best = best_of(self._tune.objectives.choose(), [logged.best, result])
+        logged.waiting.append((self._shown.columns(result), self._shown.config_of(trial.config, result)))
 
-    def _columns(self, result: Row) -> Row:
-        groups = tuple(f"{name}/" for name in self._left_out)
-        flat = flatten({key: value for key, value in result.items() if key not in self._left_out})
-        row = {k: v for k, v in flat.items() if v is not None and k not in self._left_out and not k.startswith(groups)}
-        return row | {STEP: step_of(result)}
+    def _send_stored(self, logged: _Logged, everything: bool = False) -> None:
+        unstored = 0
+        if logged.waiting and logged.sent is not None and not everything:
+            unstored = sum(map(makes_row, self._tune.tracker.unstored(logged.trial)))
+        while len(logged.waiting) > unstored:
+            self._runs.log(logged.trial.trial_id, logged.sent, *logged.waiting.popleft())
+            logged.sent = None if logged.sent is None else logged.sent + 1
 
-    def _config_of(self, trial: Trial, result: Row) -> Row:
-        config = {**self._config, **trial.config, **{name: result[name] for name in _TO_CONFIG if name in result}}
-        return self._without_excluded(config, "config/")
+    def _upload_kept(self, trial: Trial) -> None:
+        for one in self._tune.tracker.kept(trial):
+            self._upload(trial, tracked(ray_trials.folder_of(trial), trial.trial_id, one))
 
-    def _without_excluded(self, config: Row, prefix: str) -> Row:
-        return {
-            str(key): self._without_excluded(value, f"{prefix}{key}/") if isinstance(value, dict) else value
-            for key, value in config.items()
-            if f"{prefix}{key}" not in self._left_out
-        }
+    def _upload(self, trial: Trial, checkpoint: Any) -> None:
+        logged = self._logged(trial)
+        if self._uploads and checkpoint.path not in logged.uploaded:
+            logged.uploaded.add(checkpoint.path)
+            self._runs.upload(trial.trial_id, checkpoint, self._hold(trial, checkpoint.path.rpartition("/")[2]))
 
-    def _note_best(self, trial: Trial, result: Row) -> None:
-        objective = self._tune.objectives.choose()
-        value, best = objective.score(result), self._best.get(trial.trial_id)
-        if value is not None and (best is None or rank(value, objective.mode) >= rank(best[0], objective.mode)):
-            self._best[trial.trial_id] = value, step_of(result)
+    def _hold(self, trial: Trial, name: str) -> Callable[[], object]:
+        """Keep a checkpoint from deletion until the returned function is called, on any thread."""
+        place = ray_trials.key_of(trial), name
+        self._tune.in_use[place] = _UPLOADING
+        return partial(self._tune.in_use.pop, place, None)
 
-    def _end(self, trial: Trial) -> None:
+    def _end(self, logged: _Logged) -> None:
+        trial = logged.trial
+        self._send_stored(logged, everything=True)
         del self._open[trial.trial_id]
-        objective = self._tune.objectives.choose()
-        state = self._ended.pop(trial.trial_id, "finished" if not self._tune.interrupted else "interrupted")
-        summary: Row = {"stop_reason": self._stop_reasons.pop(trial.trial_id, state)}
-        if best := self._best.pop(trial.trial_id, None):
-            summary |= {"best/metric": objective.metric, "best/score": best[0], "best/step": best[1]}
-        if kept := ray_trials.kept_checkpoints(trial, ray_trials.manager_of(trial)):
-            path, metrics = max(kept, key=lambda pair: objective.rank(pair[1], step_of(pair[1])))
-            summary |= {"best/checkpoint": path, "best/checkpoint_step": step_of(metrics)}
-        self._runs.close(trial.trial_id, summary, failed=state == "failed")
+        state = logged.ended or ("interrupted" if self._tune.interrupted else "finished")
+        kept = ray_trials.kept_checkpoints(trial, ray_trials.manager_of(trial))
+        found = summary(self._tune.objectives.choose(), logged.best, kept, logged.stop_reason or state)
+        self._runs.close(trial.trial_id, logged.sent, found, failed=state == "failed")
+
+
+def _rows(trial: Folder, shown: Shown) -> list[Row]:
+    return [shown.columns(result) for result in results_in(Journal(trial / JOURNAL).read().events)]

@@ -1,0 +1,86 @@
+"""W&B's client, set up for many runs in one driver, and the private names of it that raytrack needs."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import wandb
+from wandb.sdk.data_types.base_types.wb_value import WBValue
+from wandb.sdk.lib import wbauth
+
+SETTINGS = {
+    # The driver's console, machine and code say nothing of a trial, and watching them is most of a run's cost.
+    "console": "off",
+    "silent": True,
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+    "disable_git": True,
+    "x_save_requirements": False,
+    # After wandb.init has given up on a server, it refuses that id as in use. So it never gives up.
+    "init_timeout": 1e6,
+    "x_graphql_retry_max": 10**6,
+    "x_graphql_retry_wait_max_seconds": 10,
+    "x_file_stream_retry_wait_max_seconds": 10,
+}
+
+
+def mode_of(options: dict[str, Any]) -> str:
+    """``online``, ``offline`` or ``disabled``, for these arguments of ``wandb.init``."""
+    mode = options.get("mode") or options["settings"].get("mode") or os.environ.get("WANDB_MODE")
+    mode = mode or wandb.setup().settings.mode
+    return "offline" if mode in ("offline", "dryrun") else "disabled" if mode == "disabled" else "online"
+
+
+def require_key(options: dict[str, Any]) -> None:
+    """It asks no server, which may be down."""
+    host = options["settings"].get("base_url") or wandb.setup().settings.base_url
+    if not (
+        options["settings"].get("api_key") or wbauth.authenticate_session(host=host, source="raytrack", prompt=False)
+    ):
+        raise ValueError(
+            f"there is no W&B API key for {host}. Run `wandb login`, set WANDB_API_KEY, or give WandbCallback an "
+            "api_key. Or log with mode='offline', and send the runs later with `raytrack sync`."
+        )
+
+
+def is_taken(error: Exception) -> bool:
+    """Whether ``wandb.init(resume="never")`` failed because a run of that id exists."""
+    return "already exists" in str(error) or "is in use" in str(error)
+
+
+def wait_until_stored(artifact: Any) -> None:
+    """``artifact.wait()`` also fetches the artifact back."""
+    if problem := artifact._save_handle.wait_or(timeout=None).response.log_artifact_response.error_message:
+        raise OSError(problem)
+
+
+def uploaded_bytes(run: Any) -> int | None:
+    with suppress(Exception):  # The run may have just finished.
+        answer = run._interface.deliver_poll_exit().wait_or(timeout=1)
+        return int(answer.response.poll_exit_response.pusher_stats.uploaded_bytes)
+    return None
+
+
+def kill_service() -> None:
+    """W&B's own exit handler waits for ever on a run that is still connecting."""
+    connection = wandb.sdk.wandb_setup.singleton()._connection
+    # A run of the user's own, or a service that another process started, is not ours to cut short.
+    if wandb.run is None and connection and connection._proc and connection._cleanup:
+        connection._cleanup()
+        connection._proc._process.kill()
+
+
+def loggable(value: Any, image: dict[str, Any], video: dict[str, Any]) -> Any:
+    """``image`` and ``video`` are the options for arrays of three to five dimensions."""
+    if isinstance(value, float | int | str | None | WBValue):
+        return value
+    if isinstance(value, np.ndarray) and 3 <= value.ndim <= 5:
+        make, options = (wandb.Video, video) if value.ndim == 5 else (wandb.Image, image)
+        media = [make(one, **options) for one in ([value] if value.ndim == 3 else value)]
+        return media if len(media) > 1 else media[0]
+    if isinstance(value, dict):
+        return {str(key): loggable(item, image, video) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [loggable(item, image, video) for item in value]
+    return loggable(value.tolist(), image, video) if hasattr(value, "tolist") else str(value)
