@@ -4,23 +4,28 @@ import io
 import math
 import warnings
 from collections import Counter, defaultdict
+from itertools import zip_longest
 from statistics import median
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from raytrack._log import printable
+from raytrack.cli.answer import Progress
 from raytrack.cli.leaderboard import Entry, Leaderboard
 from raytrack.cli.phases import Phase
 from raytrack.cli.terminal import cell
+from raytrack.engine.costs import Attempt
 from raytrack.metrics.lookup import as_score
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 GREY = "#a0a7b0"
 MOST_PARAMETERS = 12
-_MOST_POINTS, _MOST_PHASES = 200, 16
+RED = "#cf222e"
+_MOST_PHASES = 16
 STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -40,40 +45,96 @@ def colour(place: int) -> str:
 @matplotlib.rc_context(STYLE)
 def curves(board: Leaderboard) -> str:
     """The leaders in colour, the first three with their intervals, over the rest in grey."""
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    figure = Figure(figsize=(4.9, 3.4), layout="constrained")
     axes = figure.subplots()
-    faint = max(0.25, 1 - len(board.trials) / 100)
+    faint = _faint(len(board.trials))
     for place, entry in reversed(list(enumerate(board.trials))):
         if not entry.curve:
             continue
-        points = [*entry.curve[: -1 : math.ceil(len(entry.curve) / _MOST_POINTS)], entry.curve[-1]]
-        steps, leads = [point.shown_step for point in points], place < len(COLOURS)
+        leads = place < len(COLOURS)
+        points = [*entry.curve[: -1 : math.ceil(len(entry.curve) / _most_points(place))], entry.curve[-1]]
+        steps = [point.shown_step for point in points]
         style: dict[str, Any] = {"color": colour(place), "alpha": 1 if leads else faint}
-        label = _label(f"{place + 1}. {entry.trial_id}") if leads else None
         marker = "." if len(points) < (30 if leads else 2) else None
-        axes.plot(
-            steps, [point.score for point in points], lw=1.8 if leads else 0.8, marker=marker, label=label, **style
-        )
+        axes.plot(steps, [point.score for point in points], lw=1.6 if leads else 0.7, marker=marker, **style)
         if place < 3 and all(point.low is not None and point.high is not None for point in points):
             low, high = [p.low or 0 for p in points], [p.high or 0 for p in points]
             # matplotlib 3.6.0 on numpy 1.24.0 fails without ``where``.
             axes.fill_between(steps, low, high, where=[True] * len(steps), color=colour(place), alpha=0.1, lw=0)
         if entry.stopped_early:
-            axes.plot(steps[-1], points[-1].score, "x", ms=7 if leads else 5, mew=1.5, **style)
+            axes.plot(steps[-1], points[-1].score, "x", ms=7 if leads else 4, mew=1.2, **style)
     axes.set(xlabel="step", ylabel=_label(board.metric))
-    handles, labels = axes.get_legend_handles_labels()
-    if handles:
-        axes.legend(handles[::-1], labels[::-1], frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return _svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
-def against(name: str, board: Leaderboard) -> str:
-    """Each trial's best score against one hyperparameter."""
+def training(name: str, series: list[tuple[Any, Any]]) -> str:
+    """Each trial's steps and values, averaged over neighbouring steps."""
+    figure = Figure(figsize=(4.9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for place, pair in reversed(list(enumerate(series))):
+        leads, points = place < len(COLOURS), np.array(pair, float).T
+        if len(points := points[np.isfinite(points).all(1)]):
+            parts = np.array_split(points, min(len(points), _most_points(place) // 3))
+            style: dict[str, Any] = {"lw": 1.6 if leads else 0.7, "alpha": 1 if leads else _faint(len(series))}
+            axes.plot(*np.array([part.mean(0) for part in parts]).T, color=colour(place), **style)
+    axes.set(xlabel="step", ylabel=_label(name))
+    return _svg(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def by_k(progress: Progress) -> str:
     figure = Figure(figsize=(4.9, 2.9), layout="constrained")
     axes = figure.subplots()
-    entries: list[tuple[int, Entry]] = [(p, e) for p, e in enumerate(board.trials) if e.best and name in e.config][::-1]
-    values = [entry.config[name] for _, entry in entries]
+    axes.plot(progress.ks, progress.after, marker=".", color=COLOURS[0], label="winner")
+    axes.plot(progress.ks, progress.before, marker=".", color=GREY, label="first validation")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="k", ylabel="pass@k", ylim=(0, 1.02))
+    axes.legend(frameon=False)
+    return _svg(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def timeline(trials: list[list[Attempt]]) -> str | None:
+    """``trials`` are in the leaderboard's order, and are drawn in the order in which they began."""
+    timed = [(place, own) for place, attempts in enumerate(trials) if (own := [a for a in attempts if a.since])]
+    if not timed:
+        return None
+    timed.sort(key=lambda pair: pair[1][0].since)
+    began = timed[0][1][0].since
+    length = max(attempts[-1].until for _, attempts in timed) - began
+    unit, seconds = ("hours", 3600) if length > 7200 else ("minutes", 60) if length > 120 else ("seconds", 1)
+    height = min(5.0, 1.2 + 0.14 * len(timed))
+    figure = Figure(figsize=(4.9, height), layout="constrained")
+    axes = figure.subplots()
+    bars, pauses, breaks = [], [], []
+    for row, (place, attempts) in enumerate(timed, 1):
+        for attempt, following in zip_longest(attempts, attempts[1:]):
+            since, until = ((moment - began) / seconds for moment in (attempt.since, attempt.until))
+            bars.append((row, since, until, colour(place)))
+            if following and attempt.ended == "paused":
+                pauses.append((row, until, (following.since - began) / seconds))
+            if attempt.interrupted or (following and attempt.ended is None):
+                breaks.append((until, row))
+    if pauses:
+        rows, starts, ends = zip(*pauses, strict=True)
+        axes.hlines(rows, starts, ends, color=GREY, lw=0.6, linestyles="dotted")
+    rows, starts, ends, colours = zip(*bars, strict=True)
+    axes.hlines(rows, starts, ends, colors=colours, lw=min(7.0, max(0.6, 45 * (height - 0.6) / len(timed))))
+    axes.scatter([x for x, _ in breaks], [y for _, y in breaks], marker="x", color=RED, s=22, lw=1.2, zorder=3)
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel=unit, ylabel="trials, as they began", ylim=(len(timed) + 1, 0))
+    return _svg(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def against(name: str, scored: list[Entry], standing: np.ndarray) -> str:
+    """Each trial's standing against one hyperparameter."""
+    figure = Figure(figsize=(4.9, 2.4), layout="constrained")
+    axes = figure.subplots()
+    places = [place for place, entry in enumerate(scored) if name in entry.config][::-1]
+    values = [scored[place].config[name] for place in places]
     numbers = [None if isinstance(value, bool) else as_score(value) for value in values]
     if numbers and all(number is not None and math.isfinite(number) for number in numbers):
         positions = [number or 0.0 for number in numbers]
@@ -87,9 +148,9 @@ def against(name: str, board: Leaderboard) -> str:
         labels = [_label(kind, 16) for kind in kinds[::every]]
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if len("".join(labels)) > 36 else {}
         axes.set_xticks(range(0, len(kinds), every), labels, **slant)
-        axes.set_xlim(-0.5, len(kinds) - 0.5)
-    axes.scatter(positions, [e.best.score for _, e in entries if e.best], c=[colour(p) for p, _ in entries], s=22)
-    axes.set(xlabel=_label(name), ylabel="best score")
+        axes.set_xlim(-0.5, max(1, len(kinds)) - 0.5)
+    axes.scatter(positions, standing[places], c=list(map(colour, places)), s=22 if len(places) < 100 else 8)
+    axes.set(xlabel=_label(name), ylabel="standing", ylim=(-0.05, 1.05))
     return _svg(figure)
 
 
@@ -124,6 +185,14 @@ def time_spent(phases: list[Phase]) -> str:
         ranks_axes.margins(x=0.3)
         ranks_axes.set(xlabel="slowest rank (area: share of reports)")
     return _svg(figure)
+
+
+def _faint(trials: int) -> float:
+    return max(0.25, 1 - trials / 100)
+
+
+def _most_points(place: int) -> int:
+    return 200 if place < len(COLOURS) else 60
 
 
 def _label(text: str, most: int = 40) -> str:

@@ -14,23 +14,31 @@ import click
 from rich.live import Live
 
 from raytrack._log import printable
-from raytrack.cli import terminal
+from raytrack.cli import pairs, terminal
 from raytrack.cli.cost import bill, shown
 from raytrack.cli.leaderboard import leaderboard, ranking
 from raytrack.cli.phases import phases
 from raytrack.cli.terminal import show, show_json
-from raytrack.metrics.lookup import suggest
+from raytrack.cli.verdicts import Verdicts
 from raytrack.policy.retention import Retention
-from raytrack.store import budget, format, snapshots
+from raytrack.store import budget, comparison, format, snapshots
 from raytrack.store.experiment import load, open_sweep
 from raytrack.store.lease import Lease, LeaseHeld, LeaseLost
 from raytrack.store.location import locate
 from raytrack.store.stored_sweep import StoredSweep
-from raytrack.store.stored_trial import StoredTrial
 
 _COUNT = click.IntRange(min=1)
 experiment_argument = click.argument("path", metavar="EXPERIMENT")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _finite(context: click.Context, option: click.Parameter, price: float | None) -> float | None:
+    if price is not None and not math.isfinite(price):
+        raise click.BadParameter(f"{price} is not a price")
+    return price
+
+
+price_option = click.option("--price", type=click.FloatRange(min=0), callback=_finite, help="Of one GPU hour.")
 
 
 def ranking_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -133,20 +141,21 @@ def checkpoints(path: str, metric: str | None, as_json: bool) -> None:
 @click.argument("trial")
 @json_option
 def why(path: str, trial: str, as_json: bool) -> None:
-    """Show the decisions on TRIAL (an id, or the end of one), with cutoff and peers."""
-    state = _trial(open_sweep(path), trial).state
+    """Show why TRIAL (an id, or the end of one) was tried, paused and stopped."""
+    sweep = open_sweep(path)
+    state = pairs.find_trial(sweep, trial).state
+    decisions = Verdicts(sweep).of(state)
     if as_json:
-        decisions = list(map(format.as_dict, state.decisions))
-        show_json({"trial_id": state.trial_id, "state": state.state, "decisions": decisions})
+        show_json({"trial_id": state.trial_id, "state": state.state, "decisions": list(map(format.as_dict, decisions))})
         return
-    show(f"Trial {state.trial_id} is {state.state}." + ("" if state.decisions else " No decision on it is recorded."))
-    for decision in state.decisions:
+    show(f"Trial {state.trial_id} is {state.state}." + ("" if decisions else " No decision on it is recorded."))
+    for decision in decisions:
         at = "" if decision.t is None else f" at {decision.t:g}"
         if decision.global_step is not None:
             at = f" at global step {decision.global_step}"
         cutoff = "" if decision.cutoff is None else f" Cutoff: {decision.cutoff:.4g}."
         show(f"{decision.action.capitalize()}{at}: {decision.reason}.{cutoff}")
-        if decision.peers and decision is state.decisions[-1]:
+        if decision.peers and decision is decisions[-1]:
             show(terminal.table(["peer", "score at the rung"], decision.peers.items()))
 
 
@@ -157,7 +166,7 @@ def why(path: str, trial: str, as_json: bool) -> None:
 def timing(path: str, trial: str | None, as_json: bool) -> None:
     """Show each trial's phases, waits and slow rank."""
     sweep = open_sweep(path)
-    found = [phase for one in ([_trial(sweep, trial)] if trial else sweep.trials) for phase in phases(one)]
+    found = [phase for one in ([pairs.find_trial(sweep, trial)] if trial else sweep.trials) for phase in phases(one)]
     if as_json:
         show_json([asdict(phase) | {"slow_rank": phase.slow_rank} for phase in found])
     elif not found:
@@ -172,12 +181,10 @@ def timing(path: str, trial: str | None, as_json: bool) -> None:
 
 @main.command()
 @experiment_argument
-@click.option("--price", type=click.FloatRange(min=0), help="Of one GPU hour.")
+@price_option
 @json_option
 def cost(path: str, price: float | None, as_json: bool) -> None:
     """Show the GPU hours that each trial held, and what they went to."""
-    if price is not None and not math.isfinite(price):
-        raise click.BadParameter(f"{price} is not a price", param_hint="--price")
     found = bill(open_sweep(path), price)
     if as_json:
         show_json(found)
@@ -232,12 +239,51 @@ def prune(
 @experiment_argument
 @ranking_options
 @click.option("-o", "--output", type=click.Path(dir_okay=False), default="report.html", show_default=True)
-def report(path: str, metric: str | None, mode: str | None, output: str) -> None:
+@price_option
+def report(path: str, metric: str | None, mode: str | None, output: str, price: float | None) -> None:
     """Write one self-contained HTML page."""
     from raytrack.cli.page import render
 
-    Path(output).write_bytes(render(open_sweep(path), metric, mode))
+    Path(output).write_bytes(render(open_sweep(path), metric, mode, price))
     show(f"Wrote {output}")
+
+
+@main.command()
+@click.argument("paths", metavar="EXPERIMENT [OTHER | TRIAL TRIAL]", nargs=-1, required=True)
+@click.option("--metric", default="val", show_default=True, help="The name that the scores were reported under.")
+@click.option("-k", "--k", type=_COUNT, help="The k of pass@k.  [default: the one that was reported]")
+@json_option
+def compare(paths: tuple[str, ...], metric: str, k: int | None, as_json: bool) -> None:
+    """Compare two checkpoints, prompt by prompt.
+
+    One experiment compares its winner with the best of its other trials. Two paths compare their best checkpoints,
+    and each may be an experiment's, a trial's or a checkpoint's. An experiment and two trials compare those.
+    """
+    a, b = pairs.chosen(paths, metric)
+    found = comparison.compare(a, b, metric, k)
+    if as_json:
+        show_json({"a": a.path, "b": b.path, **asdict(found), "tied": found.tied})
+        return
+    show(f"First: {a.path}", f"Second: {b.path}", str(found))
+    for name, ids in (("Gained", found.gained), ("Lost", found.lost)):
+        if ids:
+            show(f"{name}: {', '.join(map(repr, ids[:20]))}{', and more, which --json lists' * (len(ids) > 20)}.")
+
+
+@main.command()
+@experiment_argument
+@click.option("--project", help="[default: that of the sweep's WandbCallback]")
+@click.option("--entity", help="The team or user that owns the project.")
+@click.option(
+    "--timeout", type=click.FloatRange(min=1), default=60, show_default=True, help="Seconds without progress."
+)
+def sync(path: str, project: str | None, entity: str | None, timeout: float) -> None:
+    """Send W&B the rows and checkpoints that it lacks, each once."""
+    from raytrack.tune import wandb_sync
+
+    sweep = open_sweep(path)
+    behind = wandb_sync.sync(sweep, project, entity, timeout)
+    show(f"W&B has all {len(sweep.trials)} trials. {behind} were brought up to date.")
 
 
 @main.command()
@@ -279,18 +325,6 @@ def demo(storage_path: str, name: str | None, workers: int | None, steps: int) -
     sweep.folder.write("report.html", render(sweep))
     show("", terminal.status(leaderboard(sweep)), "", f"Winner on fresh rollouts: {winner}")
     show(f"Report: {sweep.folder.path}/report.html", f"Best checkpoint: {winner.checkpoint.path}")
-
-
-def _trial(sweep: StoredSweep, wanted: str) -> StoredTrial:
-    by_id = {trial.state.trial_id: trial for trial in sweep.trials}
-    found = (
-        [wanted]
-        if wanted in by_id
-        else [key for key, t in by_id.items() if key.endswith(wanted) or t.state.name == wanted]
-    )
-    if len(found) != 1:
-        raise ValueError(f"{wanted!r} names {len(found) or 'no'} trials. {suggest(wanted, found or by_id)}")
-    return by_id[found[0]]
 
 
 def _holdings_table(found: list[budget.Holding]) -> Any:

@@ -2,14 +2,19 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow as pa
+
 from raytrack.cli.time_left import time_left
+from raytrack.cli.verdicts import Verdicts
 from raytrack.engine.rows import Row, global_step_of, step_of
 from raytrack.metrics.lookup import find, score, sibling, suggest
 from raytrack.metrics.shape import flatten
 from raytrack.policy.objective import Objective, rank
+from raytrack.store.comparison import Comparison, paired
 from raytrack.store.overview import curve_columns
 from raytrack.store.stored_sweep import StoredSweep
 from raytrack.store.stored_trial import StoredTrial
@@ -47,7 +52,8 @@ class Entry(_AtStep):
     config: Row  # Only the values that differ between trials.
     best: Point | None
     last: Point | None
-    tied: bool = False  # With the leader, as far as the intervals tell.
+    tied: bool = False  # With the leader.
+    paired: bool = False  # Whether their outcomes decided that, and not the leader's interval.
     curve: list[Point] = field(default_factory=list)
 
 
@@ -60,6 +66,7 @@ class Leaderboard:
     states: dict[str, int]
     seconds_left: float | None
     trials: list[Entry]
+    dead: bool = False
 
 
 def ranking(sweep: StoredSweep, metric: str | None, mode: str | None, guess: bool = True) -> Objective:
@@ -85,16 +92,16 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
         for name in dict.fromkeys(name for config in configs for name in config)
         if len({repr(config.get(name)) for config in configs if config}) > 1
     ]
-    entries = []
+    entries, dead, verdicts = [], sweep.driver_is_gone, Verdicts(sweep)
     for trial, config in zip(trials, configs, strict=True):
-        state, curve = trial.state, _curve(trial, metric)
+        state, curve = trial.state, curve_of(trial, metric)
         entries.append(
             Entry(
                 trial_id=state.trial_id,
                 name=state.name or trial.folder.name,
-                state=state.state,
+                state="interrupted" if dead and state.state == "running" else state.state,
                 step=step_of(state.last_row or {}),
-                reason=state.stop.reason if state.stop else None,
+                reason=verdicts.reason(state.trial_id, state.stop) if state.stop else None,
                 stopped_early=state.stop is not None and state.stop.cause != "max_t",
                 config={name: config[name] for name in varied if name in config},
                 best=max(curve, key=lambda point: rank(point.score, mode, point.step), default=None),
@@ -106,16 +113,15 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
     entries.sort(key=lambda entry: rank(entry.best.score if entry.best else None, mode), reverse=True)
     if entries and entries[0].best is None:
         _check_name(sweep, metric)
-    for entry in entries[1:]:
-        entry.tied = _tied(entries[0].best, entry.best)
+    _mark_ties(sweep, entries, metric)
     states = Counter(entry.state for entry in entries)
     if (unstarted := sweep.session.trials - len(entries)) > 0 and not sweep.finished:
         states["queued"] += unstarted
-    left = 0.0 if sweep.finished else time_left(sweep)
-    return Leaderboard(sweep.folder.path, metric, mode, sweep.finished, dict(states), left, entries)
+    left = 0.0 if sweep.finished else None if dead else time_left(sweep)
+    return Leaderboard(sweep.folder.path, metric, mode, sweep.finished, dict(states), left, entries, dead)
 
 
-def _curve(trial: StoredTrial, metric: str) -> list[Point]:
+def curve_of(trial: StoredTrial, metric: str) -> list[Point]:
     # The interval that score_rollouts gives is also that of pass@<k> for the largest k.
     columns = curve_columns(metric)
     bounds, spare = columns[1:3], columns[3:]
@@ -134,7 +140,40 @@ def _curve(trial: StoredTrial, metric: str) -> list[Point]:
     return curve
 
 
-def _tied(leader: Point | None, other: Point | None) -> bool:
+def validation_of(trial: StoredTrial, metric: str, step: Any) -> tuple[pa.Table, int] | None:
+    """The outcomes behind a score, with its k. There are none unless the score is a pass@k over all their prompts."""
+    group, _, leaf = metric.rpartition("/")
+    if group not in trial.state.counted or not re.fullmatch(r"pass(_k|@\d+)", leaf):
+        return None
+    table, column = trial.outcomes(group, step), sibling(metric, "k")
+    rows = (row for row in trial.history([column]).to_pylist() if step_of(row) == step)
+    k = next((row.get(column) for row in rows), None) if leaf == "pass_k" else leaf.partition("@")[2]
+    return (table, int(k)) if len(table) and k else None
+
+
+def paired_or_none(a: tuple[pa.Table, int] | None, b: tuple[pa.Table, int] | None) -> Comparison | None:
+    with suppress(ValueError):  # They have no prompt in common.
+        return a and b and paired(a[0], b[0], min(a[1], b[1]))
+    return None
+
+
+def _mark_ties(sweep: StoredSweep, entries: list[Entry], metric: str) -> None:
+    if len(entries) < 2 or (best := entries[0].best) is None:
+        return
+    trials = {trial.state.trial_id: trial for trial in sweep.trials}
+    leader = validation_of(trials[entries[0].trial_id], metric, best.step)
+
+    def mark(entry: Entry) -> None:
+        entry.tied = inside(best, entry.best)
+        # Where the two intervals are far apart the paired test agrees, and reading the outcomes can be spared.
+        if leader and entry.best and (entry.best.high or 1) + 0.1 >= (best.low or 0):
+            found = paired_or_none(leader, validation_of(trials[entry.trial_id], metric, entry.best.step))
+            entry.tied, entry.paired = found.tied if found else entry.tied, found is not None
+
+    list(sweep.folder.each(mark, entries[1:]))
+
+
+def inside(leader: Point | None, other: Point | None) -> bool:
     if leader is None or other is None:
         return False
     if leader.low is None or leader.high is None:

@@ -82,9 +82,23 @@ def headline(board: Leaderboard) -> str:
     if early := sum(entry.stopped_early and entry.state == "finished" for entry in board.trials):
         counts["finished"] += f" ({early} stopped early)"
     states = ", ".join(counts.values()) or "no trials yet"
+    if board.dead:
+        return (
+            f"{states}. The sweep is dead: no driver is running it. To resume it, run its script again with "
+            'raytrack.fit_or_resume(tuner), or with resume="AUTO" in tune.run.'
+        )
     if board.finished or not board.states.keys() - {"finished", "failed", "replaced"}:
         return f"{states}."
     return f"{states}. Time left: {'not known yet' if board.seconds_left is None else duration(board.seconds_left)}."
+
+
+def tie_rule(board: Leaderboard) -> str:
+    rules = {
+        True: "a paired test on the prompts does not tell its best validation from the leader's",
+        False: "a best score inside the leader's 95% interval, or equal to it",
+    }
+    used = {entry.paired for entry in board.trials if entry.tied} or {any(entry.paired for entry in board.trials)}
+    return f"= marks a tie: {'; without outcomes, '.join(rule for paired, rule in rules.items() if paired in used)}."
 
 
 def status(board: Leaderboard, top: int | None = None) -> Group:
@@ -107,7 +121,7 @@ def status(board: Leaderboard, top: int | None = None) -> Group:
         table(["#", "trial", "config", "best", "at", "last", "step", "state"], rows),
     ]
     if any(entry.tied for entry in shown):
-        parts.append(line("= marks a tie: a best score inside the leader's 95% interval, or equal to it."))
+        parts.append(line(tie_rule(board)))
     if len(shown) < len(board.trials):
         parts.append(line(f"{len(board.trials) - len(shown)} more trials are not shown."))
     return Group(*parts)
