@@ -5,7 +5,7 @@ RAY_VERSIONS ?= 2.44.1 2.51.2 2.61.0
 # A command to run the tests and the demo under, such as one that gives them no network.
 WRAP ?=
 
-.PHONY: setup demo test test-fast test-slow test-versions test-lowest lint bench
+.PHONY: setup demo test test-fast test-slow test-versions test-lowest lint docs bench
 
 setup: $(VENV)/.installed
 
@@ -52,6 +52,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/python docs/make_api.py
 
 bench: setup
 	$(WRAP) $(BIN)/python -m benchmarks $(ARGS)

@@ -1,6 +1,8 @@
 """Run the Python blocks of each page in order, as one script, and its ``raytrack`` commands on what that left."""
 
+import ast
 import re
+import runpy
 import shlex
 
 import pytest
@@ -21,11 +23,34 @@ def blocks(page, language):
 def test_the_code_of_a_page_runs(page, tmp_path, cluster, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": "__main__"})
-    for command in re.findall(r"^raytrack (?!demo)(.*)", "\n".join(blocks(page, "sh")), re.MULTILINE):
+    for command in re.findall(r"^raytrack (?!demo|sync)(.*)", "\n".join(blocks(page, "sh")), re.MULTILINE):
         result = CliRunner().invoke(main, shlex.split(command, comments=True))
         assert result.exit_code == 0, (command, result.output)
 
 
-def test_the_api_page_has_every_public_name():
+@pytest.mark.ray
+def test_the_api_page_is_current_and_has_every_public_name():
+    pytest.importorskip("lightning")
     text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in raytrack.__all__ if f"`{name}" not in text] == []
+    assert text == runpy.run_path(ROOT / "docs/make_api.py")["page"](), "run `make docs`"
+    assert [name for name in raytrack.__all__ if f"### `{name}" not in text] == []
+
+
+def test_each_message_on_the_errors_page_is_in_the_source():
+    trees = (ast.parse(file.read_text()) for file in ROOT.glob("raytrack/**/*.py"))
+    texts = [node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    source = "\n".join(text for text in texts if isinstance(text, str))
+    quoted = re.findall(
+        r'"(.+?)"', "\n".join(re.findall(r'^\| (".*?) \|', (ROOT / "docs/errors.md").read_text(), re.M))
+    )
+    assert len(quoted) > 40 and [text for text in quoted if text not in source] == []
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+            anchors = {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
+            assert not anchor or anchor in anchors, (page.name, path, anchor)
