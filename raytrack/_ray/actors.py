@@ -86,6 +86,10 @@ def unplaced(controller: Any) -> bool:
     return bool(controller._pending_trials) and not controller._pending_trials <= holders(controller).keys()
 
 
+def are_reused(controller: Any) -> bool:
+    return bool(getattr(controller, "_reuse_actors", False))
+
+
 def has_idle(controller: Any) -> bool:
     return bool(controller._actor_cache.num_cached_objects)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ray.tune.experiment import Trial
 
+from raytrack._ray import actors
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import TrialState
 from raytrack.metrics.checks import whole_number
@@ -81,7 +82,9 @@ class PassKHalvingScheduler(PassKScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: Row) -> str:
         held_since = self._run.held_since.get(trial.trial_id) if self._run else None
-        self._pace.observe(trial.trial_id, self.time_of(trial, result), result, held_since)
+        self._pace.observe(
+            trial.trial_id, self.time_of(trial, result), result, held_since, actors.are_reused(tune_controller)
+        )
         return super().on_trial_result(tune_controller, trial, result)
 
     def on_trial_complete(self, tune_controller: Any, trial: Trial, result: Row) -> None:

@@ -23,11 +23,16 @@ class Pace:
         self._steps: deque[tuple[float, float]] = deque(maxlen=1000)  # Seconds, and the t that they advanced.
         self._starts: deque[float] = deque(maxlen=3)
         self._last_t: dict[str, float] = {}
+        self._warm: set[tuple[object, object]] = set()
 
-    def observe(self, trial_id: str, t: float | None, result: Row, held_since: float | None) -> None:
+    def observe(self, trial_id: str, t: float | None, result: Row, held_since: float | None, reused: bool) -> None:
+        """Where actors are ``reused``, a restart does not pay for a process's start again."""
         seconds = score("time_this_iter_s", result) or 0.0
         if result.get("iterations_since_restore") == 1:
-            self._starts.append(time.time() - held_since if held_since else seconds)
+            cold = reused and (process := (result.get("hostname"), result.get("pid"))) not in self._warm
+            if cold:
+                self._warm.add(process)
+            self._starts.append(time.time() - held_since if held_since and not cold else seconds)
         elif t is not None and trial_id in self._last_t:
             self._steps.append((seconds, max(0.0, t - self._last_t[trial_id])))
         if t is not None:

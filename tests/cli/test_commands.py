@@ -44,7 +44,7 @@ def run(*arguments, code=0):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, color=True)
     assert result.exit_code == code, result.output
     assert "\x1b[2J" not in result.output
-    return json.loads(result.output) if "--json" in arguments else result.output
+    return json.loads(result.stdout) if "--json" in arguments else result.output
 
 
 def test_status_ranks_marks_ties_and_shows_only_what_differs(root):

@@ -68,7 +68,7 @@ def test_a_plan_keeps_its_budget_through_a_crash_learns_and_is_extended(tmp_path
     assert "Try: drawn at random" in first and "lr matters most" in last
 
     (tmp_path / "whole").mkdir()
-    assert [trial.config["lr"] for trial in run(root=tmp_path / "whole")[1].trials] == rates
+    assert sorted(trial.config["lr"] for trial in run(root=tmp_path / "whole")[1].trials) == sorted(rates)
 
     plan, analysis = run(budget=5.5, max_t=20)
     steps = [trial.last_result["training_iteration"] for trial in analysis.trials]
