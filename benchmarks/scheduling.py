@@ -62,7 +62,7 @@ def replay(rungs, spendings, job):
 
 
 def needed(means, share):
-    """The compute at each of REGRETS, on the lower convex hull. The last setting, which runs everything, reaches all."""
+    """The compute at each of REGRETS, on the lower convex hull. The last setting runs everything, and reaches all."""
     compute, regret = means[:, 0] + means[:, 1] * share / (1 - share), means[:, 2]
     hull = []
     for at in np.lexsort((regret, compute)):

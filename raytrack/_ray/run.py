@@ -246,7 +246,11 @@ class TuneRun:
 
     @property
     def writes_result_json(self) -> bool:
-        return any(isinstance(callback, JsonLoggerCallback) for callback in self.controller._callbacks._callbacks)
+        return any(isinstance(callback, JsonLoggerCallback) for callback in self.callbacks)
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return list(self.controller._callbacks._callbacks)
 
     @property
     def yet_to_make(self) -> int:

@@ -51,13 +51,14 @@ class Settings:
         """The search space, if it can be stored without pickle."""
         return self.in_force.get("config") if _is_plain(self.in_force.get("config")) else None
 
-    def apply(self) -> None:
+    def apply(self, samples: bool = True) -> None:
         """Call it once Ray's snapshot is restored. What cannot be applied is refused before anything changes."""
         run, controller, old, new = self._run, self._run.controller, self.in_force, self.given
         if not new:
             return
         self._check_space(old, new)
-        self._set_samples(old, new["num_samples"])
+        if samples:
+            self._set_samples(old, new["num_samples"])
         for name in _FIXED:
             if new[name] and new[name] != (None, None) and new[name] != old[name]:
                 raise refusal(name, old[name], new[name])

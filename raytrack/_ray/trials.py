@@ -1,7 +1,7 @@
 """Reading and setting the private state of a ``Trial``."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 import ray
 from ray.tune import Trainable
 from ray.tune.experiment import Trial
+from ray.tune.impl.placeholder import _FunctionResolver
 from ray.tune.result import DEBUG_METRICS
+from ray.tune.search.sample import Categorical, Function
 from ray.tune.trainable import FunctionTrainable
 from ray.tune.utils.util import SafeFallbackEncoder
 
@@ -154,3 +156,15 @@ def _store_results(trial: Trial, lines: list[bytes]) -> None:
     data = b"".join(line + b"\n" for line in lines)
     Path(trial.local_path, RESULTS).write_bytes(data)
     folder_of(trial).write(RESULTS, data)
+
+
+def sampled_by_functions(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """Where a search space has a ``sample_from``. By the time a searcher sees it, Ray has put a placeholder there."""
+    if isinstance(space, Function) or (type(space) is tuple and space[:1] == (_FunctionResolver.TOKEN,)):
+        yield path
+    elif isinstance(space, Categorical):
+        for choice in space.categories:
+            yield from sampled_by_functions(choice, path)
+    elif isinstance(space, dict | list | tuple):
+        for key, item in space.items() if isinstance(space, dict) else enumerate(space):
+            yield from sampled_by_functions(item, (*path, key))

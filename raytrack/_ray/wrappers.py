@@ -141,6 +141,10 @@ class SearchWrapper(_Wrapper):
         """That of a ``SearchGenerator``, as a resume has restored it."""
         return dict(self.inner._experiment.spec["config"])
 
+    def set_samples(self, samples: int) -> None:
+        """Of a ``SearchGenerator``."""
+        self.inner._total_samples = self.inner._experiment.spec["num_samples"] = samples
+
     def is_finished(self) -> bool:
         """Once a search is over Ray drops every actor that falls idle, though a paused trial could reuse it."""
         run = self._run

@@ -10,6 +10,7 @@ from raytrack.cli.leaderboard import Entry, Leaderboard, Point, inside, paired_o
 from raytrack.cli.pairs import runner_up
 from raytrack.engine.events import Revalidated
 from raytrack.engine.rows import Row
+from raytrack.metrics.checks import sign_of
 from raytrack.passk.estimators import pass_at_k
 from raytrack.policy.objective import Objective
 from raytrack.store import outcomes, settings
@@ -43,6 +44,8 @@ class Progress:
     @property
     def verdict(self) -> str:
         k = self.ks[-1]
+        if k == 1:
+            return "One rollout of each prompt cannot tell whether training widened the model or only sharpened it."
         if self.at_most.low > 0:
             return f"Training widened the model: it solves more prompts even with {k} tries."
         if self.at_one.low > 0:
@@ -59,6 +62,8 @@ class Answer:
     comparison: Comparison | None = None
     on_fresh: bool = False
     tied: bool | None = None  # None if there is nothing to tell by.
+    ahead: bool = True
+    compared_at: Point | None = None  # The winner's validation during the sweep, if only it has a fresh score.
 
 
 def answer(sweep: StoredSweep, board: Leaderboard) -> Answer | None:
@@ -77,9 +82,13 @@ def answer(sweep: StoredSweep, board: Leaderboard) -> Answer | None:
     else:
         validations = (validation_of(trials[one.entry.trial_id], board.metric, one.point.step) for one in pair)
         comparison = paired_or_none(*validations)
-    can_tell = winner.point.low is not None or winner.point.score == second.point.score
-    tied = comparison.tied if comparison else inside(winner.point, second.point) if can_tell else None
-    return Answer(winner, progress, second, comparison, bool(k), tied)
+    during = (point for point in winner.entry.curve if point.step == winner.point.step)
+    compared_at = next(during, None) if winner.fresh and not second.fresh else None
+    own = compared_at or winner.point
+    can_tell = own.low is not None or own.score == second.point.score
+    tied = comparison.tied if comparison else inside(own, second.point) if can_tell else None
+    lead = comparison.difference if comparison else own.score - second.point.score
+    return Answer(winner, progress, second, comparison, bool(k), tied, sign_of(board.mode) * lead > 0, compared_at)
 
 
 def finalist_ties(sweep: StoredSweep) -> list[bool]:
@@ -109,7 +118,7 @@ def _contenders(sweep: StoredSweep, board: Leaderboard) -> tuple[list[Contender]
 
 
 def _progress(trial: StoredTrial, metric: str, winner: Contender) -> Progress | None:
-    group = metric.rpartition("/")[0]
+    group = max((one for one in trial.state.counted if not one or metric.startswith(f"{one}/")), key=len, default="")
     every, step = trial.outcomes(group), winner.point.step
     first = pc.min(every["training_iteration"]).as_py()
     before, after = (outcomes.at(every, trial.state.trial_id, one) for one in (first or 0, step))

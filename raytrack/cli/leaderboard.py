@@ -14,6 +14,7 @@ from raytrack.engine.rows import Row, global_step_of, step_of
 from raytrack.metrics.lookup import find, score, sibling, suggest
 from raytrack.metrics.shape import flatten
 from raytrack.policy.objective import Objective, rank
+from raytrack.store import outcomes
 from raytrack.store.comparison import Comparison, paired
 from raytrack.store.overview import curve_columns
 from raytrack.store.stored_sweep import StoredSweep
@@ -142,12 +143,11 @@ def curve_of(trial: StoredTrial, metric: str) -> list[Point]:
 
 def validation_of(trial: StoredTrial, metric: str, step: Any) -> tuple[pa.Table, int] | None:
     """The outcomes behind a score, with its k. There are none unless the score is a pass@k over all their prompts."""
-    group, _, leaf = metric.rpartition("/")
-    if group not in trial.state.counted or not re.fullmatch(r"pass(_k|@\d+)", leaf):
+    if (group := outcomes.group_of(metric, trial.state.counted)) == metric:
         return None
-    table, column = trial.outcomes(group, step), sibling(metric, "k")
+    table, column = trial.outcomes(group, step), f"{group}/k".lstrip("/")
     rows = (row for row in trial.history([column]).to_pylist() if step_of(row) == step)
-    k = next((row.get(column) for row in rows), None) if leaf == "pass_k" else leaf.partition("@")[2]
+    k = outcomes.k_in(metric) or next((row.get(column) for row in rows), None)
     return (table, int(k)) if len(table) and k else None
 
 

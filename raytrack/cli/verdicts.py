@@ -32,13 +32,16 @@ class Verdicts:
         entrants, order = self._rungs[decision.rung], self._orders[decision.rung]
         promoted = sum(one.action == "promote" for one in entrants.values())
         waiting = sum(one.action not in ("stop", "promote") for one in entrants.values())
+        place = order.index(trial_id)
         reason = (
-            f"{scored_as(decision.score, decision.outlook)} ranks {order.index(trial_id) + 1} of {len(order)} at rung "
-            f"{decision.rung:g}, where {promoted} went on{f' and {waiting} wait' if waiting else ''}"
+            f"{scored_as(decision.score, decision.outlook)} ranks {place + 1} of {len(order)} at rung "
+            f"{decision.rung:g}, where {promoted} went on{f' and {waiting} have no verdict' if waiting else ''}"
         )
         opposite = {"stop": "promote", "promote": "stop"}[decision.action]
         tied = [key for key in order if entrants[key].action == opposite and _merit(entrants[key]) == _merit(decision)]
-        if tied:
+        if decision.action == "stop" and any(entrants[key].action == "promote" for key in order[place:]):
+            reason += ". Lower ones had gone on before it arrived, and taken the places"
+        elif tied:
             reason += (
                 f". It tied with {', '.join(tied[:3])}{', ...' * (len(tied) > 3)}, and the tie-break is the lower id"
             )

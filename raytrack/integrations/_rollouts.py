@@ -44,7 +44,8 @@ class Numbered(torch.utils.data.Dataset):
             raise IndexError(index)
         index %= len(self._dataset)
         row = self._dataset[index]
-        return {**row, _PROMPT: Prompt(self._name, index, _label(row["prompt"]))}
+        label = _label(row["prompt"]) if row.get("prompt") else f"row {index}"  # An environment may supply the prompt.
+        return {**row, _PROMPT: Prompt(self._name, index, label)}
 
 
 def _label(prompt: Any) -> str:

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from numbers import Real
 from typing import NamedTuple
 
@@ -33,14 +34,15 @@ class Spending:
     reduction_factor: float
     trials: int
     finalists: int
+    places: tuple[int, ...] = ()  # After an extension: the fewest that go on from each of the first rungs.
 
     @property
     def stages(self) -> list[Stage]:
         validations, stages, trials = late_schedule(list(self.rungs), self.max_t).at, [], self.trials
-        for start, end in zip((0, *self.rungs), (*self.rungs, self.max_t), strict=True):
+        for at, (start, end) in enumerate(pairwise((0, *self.rungs, self.max_t))):
             validation = sum(start < t <= end for t in validations) * self._validation_cost
             stages.append(Stage(end, trials, trials * (end - start) / self.max_t, trials * validation))
-            trials = quota(trials, self.reduction_factor)
+            trials = quota(trials, self.reduction_factor, *self.places[at : at + 1])
         return stages
 
     @property
@@ -88,3 +90,13 @@ def spend(budget: float, max_t: int, validation_share: float = 0.1, finalists: i
         return replace(one, trials=trials, reduction_factor=round(min(3.0, max(2.0, 3 - (trials - 28) / 12)), 1))
 
     return with_trials(bisect_right(range(1, 20 * MOST_BUDGET), budget + 1e-9, key=lambda n: with_trials(n).cost))
+
+
+def extensions(sunk: Spending, judged: int, most: int, reduction_factor: float) -> list[Spending]:
+    """``sunk`` with each larger number of trials, up to ``most``.
+
+    The places at its first ``judged`` rungs may all be taken, so each gets one more. Else no new trial could win.
+    """
+    places = tuple(stage.trials + 1 for stage in sunk.stages[1 : judged + 1])
+    wider = replace(sunk, places=places, reduction_factor=reduction_factor)
+    return [replace(wider, trials=trials) for trials in range(sunk.trials + 1, most + 1)]

@@ -39,11 +39,13 @@ def standings(curves: Sequence[Sequence[tuple[float, float]]]) -> np.ndarray:
 
 def effects(values: Mapping[str, Sequence[Any]], standing: np.ndarray) -> list[Effect]:
     """The largest first. One mattered if shuffled standings rarely give any of those left so large an effect."""
+    if len(standing) < FEWEST_TRIALS:
+        return []
     shapes = {name: shape for name, column in values.items() if (shape := _shape(column)) is not None}
     rng, found = np.random.default_rng(0), list[Effect]()
     known = np.ones((len(standing), 1)) / np.sqrt(len(standing))
     total = float(((standing - standing.mean()) ** 2).sum())
-    while shapes and len(standing) >= FEWEST_TRIALS:
+    while shapes:
         left = standing - known @ (known.T @ standing)
         tried = np.array([left, *(rng.permutation(left) for _ in range(_SHUFFLES))])
         tried -= tried @ known @ known.T

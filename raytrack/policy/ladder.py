@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Real
 from typing import NamedTuple
 
@@ -27,9 +27,9 @@ def rungs_of(max_t: float, grace_period: float, reduction_factor: float) -> list
     return rungs
 
 
-def quota(entrants: int, reduction_factor: float) -> int:
+def quota(entrants: int, reduction_factor: float, least: int = 2) -> int:
     """How many of a rung's entrants go on."""
-    return min(entrants, max(2, math.ceil(entrants / reduction_factor)))
+    return min(entrants, max(least, math.ceil(entrants / reduction_factor)))
 
 
 class _Entry(NamedTuple):
@@ -61,12 +61,15 @@ class Ladder:
 
     A trial is promoted once no outcome of the trials still to come could push it out of the quota, and
     stopped once none could bring it in. So verdicts do not depend on the order in which scores arrive.
-    A ``strict`` ladder also counts against the quota those that it promoted before the sweep was extended.
+    A ladder with a budget has ``places``, the least quotas of its first rungs. It also counts against a quota those
+    that it promoted before the sweep was extended.
     """
 
-    def __init__(self, rungs: list[float], reduction_factor: float, mode: str = "max", strict: bool = False) -> None:
+    def __init__(
+        self, rungs: list[float], reduction_factor: float, mode: str = "max", places: Sequence[int] | None = None
+    ) -> None:
         self.rungs = rungs
-        self._strict = strict
+        self._strict, self._places = places is not None, places or ()
         self._factor = reduction_factor
         self._mode = mode
         self._entries: dict[float, dict[str, _Entry]] = {rung: {} for rung in rungs}
@@ -118,14 +121,14 @@ class Ladder:
         ``alive`` can still report, ``unmade`` are yet to be made, and ``failed`` take no place from the others.
         """
         verdicts: dict[str, list[Decision]] = {}
-        for rung in self.rungs:
+        for at, rung in enumerate(self.rungs):
             entries = self._entries[rung]
             waiting = sorted(entries[t] for t, held in self._waiting.items() if held[0] == rung and t not in failed)
             if not waiting:
                 continue
             to_come = unmade + sum(self._may_enter(trial, rung) for trial in alive)
             ranked = sorted(self._judged[rung] + waiting)
-            places = quota(len(ranked) + to_come, self._factor)
+            places = quota(len(ranked) + to_come, self._factor, *self._places[at : at + 1])
             promoted = [one for one in self._judged[rung] if self._strict and self._cut.get(one.trial) != rung]
             for entry in waiting:
                 place = bisect_left(ranked, entry)

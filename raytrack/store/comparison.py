@@ -67,13 +67,17 @@ def compare(a: TrackedCheckpoint, b: TrackedCheckpoint, metric: str = "val", k: 
     Args:
         a: A checkpoint from ``Experiment.best`` or ``Experiment.checkpoints``.
         b: The one to compare it with.
-        metric: The name that the scores were reported under. ``"revalidate"`` takes the fresh rollouts of the newest
-            ``revalidate``.
+        metric: The name that the scores were reported under, or one of its scores such as ``"val/pass@1"``.
+            ``"revalidate"`` takes the fresh rollouts of the newest ``revalidate``.
         k: Any k up to the fewest rollouts of a prompt. By default the k that was reported, or the smaller of two.
     """
     for name, one in (("a", a), ("b", b)):
         if not isinstance(one, TrackedCheckpoint):
             raise TypeError(f"{name} must be a TrackedCheckpoint, such as experiment.best(metric); got {one!r:.80}")
+    named = outcomes.k_in(metric)
+    if named is not None and k not in (None, named):
+        raise ValueError(f"metric={metric!r} and k={k!r} disagree; give one of them")
+    k = k if named is None else named
     (first, first_k), (second, second_k) = outcomes_of(a, metric), outcomes_of(b, metric)
     found = paired(first, second, min(filter(None, [first_k, second_k]), default=None) if k is None else k)
     if left_out := _left_out(found):

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -69,9 +70,14 @@ def at(table: pa.Table, trial_id: str, step: Any) -> pa.Table:
 
 
 def group_of(metric: str, counted: Collection[str]) -> str:
-    """A score's name, such as ``val/pass_k``, stands for the group that it is in."""
-    group = metric.rpartition("/")[0]
-    return group if metric not in counted and group in counted and ("/" in metric or "pass" in metric) else metric
+    """A pass@k over all the prompts of a group, such as ``val/pass_k``, stands for that group."""
+    found = re.fullmatch(r"(?:(.*?)/)??(?:pooled/)?pass(?:_k|@\d+)", metric)
+    return found[1] or "" if found and metric not in counted and (found[1] or "") in counted else metric
+
+
+def k_in(metric: str) -> int | None:
+    """That of a name such as ``val/pass@4``."""
+    return int(found[1]) if (found := re.search(r"(?:^|/)pass@(\d+)$", metric)) else None
 
 
 def advice(metric: str, counted: Collection[str]) -> str:

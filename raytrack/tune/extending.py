@@ -5,13 +5,14 @@ from typing import Any
 from raytrack._log import logger
 from raytrack._ray import trials
 from raytrack._ray.run import TuneRun
-from raytrack._ray.settings import refusal
+from raytrack._ray.settings import Settings, refusal
 from raytrack._ray.wrappers import max_t_of
 from raytrack.engine.events import SessionBegan
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
 from raytrack.store.stored_trial import StoredTrial
 from raytrack.tune.halving import PassKHalvingScheduler
+from raytrack.tune.planned import PlannedScheduler
 from raytrack.tune.scheduler import PassKScheduler
 
 
@@ -20,12 +21,21 @@ def describe(scheduler: Any) -> Row:
     return {"name": type(scheduler).__name__, **own}
 
 
-def check_scheduler(run: TuneRun, sessions: list[SessionBegan]) -> None:
+def apply_changes(run: TuneRun, settings: Settings, sessions: list[SessionBegan]) -> None:
     """Refuse a change that the verdicts so far do not allow, before anything is stored."""
     since = max((at for at, session in enumerate(sessions) if not session.resumed), default=0)
     before = next((one.scheduler for one in reversed(sessions[since:]) if "max_t" in one.scheduler), None)
-    if before is None or "max_t" not in describe(run.scheduler):
-        return
+    if before is not None and "budget" in before and isinstance(run.scheduler, PlannedScheduler):
+        samples = settings.given.get("num_samples", 1)
+        settings.apply(samples=False)
+        run.scheduler.continue_from(before, None if samples == 1 else samples)
+    else:
+        settings.apply()
+    if before is not None and "max_t" in describe(run.scheduler):
+        _check_scheduler(run, before)
+
+
+def _check_scheduler(run: TuneRun, before: Row) -> None:
     if not isinstance(scheduler := run.scheduler, PassKHalvingScheduler):
         now = describe(scheduler)
         ended = [trial.last_result for trial in run.trials.values() if trial.is_finished()]
@@ -34,7 +44,6 @@ def check_scheduler(run: TuneRun, sessions: list[SessionBegan]) -> None:
         ):
             raise refusal(f"the max_t of {now['name']}", before["max_t"], now["max_t"])
         return
-    scheduler.continue_from(before)
     now = describe(scheduler)
     changed = [name for name in now if name != "name" and now[name] != before.get(name, now[name])]
     if not changed:

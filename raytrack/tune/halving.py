@@ -221,9 +221,6 @@ class PassKHalvingScheduler(PassKScheduler):
             for decision in decisions if key in alive else ():
                 self._decide(trial, decision, result)
 
-    def continue_from(self, before: Row) -> None:
-        """``before`` is what ``describe`` gave in the session that is being resumed."""
-
     def outgrows(self, state: TrialState) -> bool:
         stop = next((one for one in reversed(state.decisions) if one.action == "stop"), None)
         if stop is None or stop.cause != "max_t" or stop.t is None or stop.t >= self._max_t:

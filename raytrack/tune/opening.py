@@ -15,7 +15,7 @@ from raytrack.store import snapshots
 from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL, SWEEP
 from raytrack.store.settings import objectives_in, retention_fields
-from raytrack.tune.extending import check_scheduler, describe
+from raytrack.tune.extending import apply_changes, describe
 
 
 @dataclass
@@ -42,8 +42,7 @@ def open_session(run: TuneRun, keep_overall: int | None, evaluators: list[str]) 
         rebuild(run, snapshot, settings, sessions)
     replaced = []
     if run.controller.resumed:
-        settings.apply()
-        check_scheduler(run, sessions)
+        apply_changes(run, settings, sessions)
         current = {trial.relative_logdir for trial in run.trials.values()}
         replaced = sorted({*snapshot.listed, *(previous.replaced if previous else ())} - current)
 

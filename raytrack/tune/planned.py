@@ -1,5 +1,6 @@
 """The scheduler of ``plan_sweep``: halving that keeps to a budget, and looks at the trend of training too."""
 
+import math
 from collections import defaultdict
 from dataclasses import asdict, replace
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 from ray.tune.experiment import Trial
 
 from raytrack._ray import trials
+from raytrack._ray.run import require_run
+from raytrack._ray.settings import refusal
 from raytrack.engine.events import Decided
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import TrialState
 from raytrack.metrics.lookup import score
-from raytrack.policy.budget import Spending
+from raytrack.policy.budget import Spending, extensions
 from raytrack.policy.ladder import Ladder
 from raytrack.policy.outlook import outlook
 from raytrack.policy.plan import ValidationPlan, late_schedule
@@ -23,12 +26,13 @@ TRAINING = "train/pass@1"
 
 class PlannedScheduler(PassKHalvingScheduler):
     def __init__(self, spending: Spending, metric: str, train_metric: str | None, **options: Any) -> None:
-        self._spending, self._train_metric = spending, train_metric
+        self._planned, self._train_metric = spending, train_metric
         shape: Row = {"max_t": spending.max_t, "reduction_factor": spending.reduction_factor}
         super().__init__(metric, **shape, max_paused=max(2, spending.trials), **options)
 
     def _reset(self) -> None:
-        self._rungs = list(self._spending.rungs)
+        self._spending = self._planned  # Until a resume says what has been spent already.
+        self._rungs, self._factor = list(self._planned.rungs), self._planned.reduction_factor
         super()._reset()
         self.reasons: dict[str, str] = {}  # Why the searcher made each trial that has yet to start.
         self._first: dict[str, float | None] = {}
@@ -36,20 +40,38 @@ class PlannedScheduler(PassKHalvingScheduler):
         self._reached: dict[str, float] = {}
 
     def _new_ladder(self) -> Ladder:
-        return Ladder(self._rungs, self._factor, self._rule.mode, strict=True)
+        return Ladder(self._rungs, self._factor, self._rule.mode, self._spending.places)
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"budget": self._spending.budget}
+        spending = self._spending
+        samples = min(spending.trials, self._run.search.total_samples) if self._run else spending.trials
+        return super().describe() | {"budget": spending.budget, "trials": samples, "places": list(spending.places)}
 
-    def continue_from(self, before: Row) -> None:
+    def continue_from(self, before: Row, samples: int | None) -> None:
         """The rungs follow from ``max_t``, but those that have been passed stay where they were."""
-        self._check_samples()
-        if "budget" in before:
-            kept = [t for t in before["rungs"] if t < self._max_t]
-            self._rungs = kept + [t for t in self._spending.rungs if t >= before["max_t"]]
-            self._ladder = self._new_ladder()
-            for trial in self._trials.values():
-                trials.send_plan(trial, asdict(self._plan()))
+        plan, kept = self._planned, [t for t in before["rungs"] if t < self._max_t]
+        self.check_samples(samples or 0, plan)
+        if samples and samples < min(plan.trials, before["trials"]):
+            raise refusal("num_samples", before["trials"], samples)
+        rungs = (*kept, *(t for t in plan.rungs if t >= before["max_t"]))
+        earlier = {name: before[name] for name in ("trials", "reduction_factor")}
+        sunk = replace(plan, rungs=rungs, places=tuple(before["places"][: len(kept)]), **earlier)
+        larger = extensions(sunk, len(kept), max(samples or 0, sunk.trials + 1), plan.reduction_factor)
+        affordable = [one for one in larger if one.cost <= plan.budget + 1e-9 and one.trials <= (samples or 0)]
+        for_trials = plan.budget > before["budget"] and plan.max_t <= before["max_t"] and samples == plan.trials
+        if not affordable and (for_trials or sunk.cost > plan.budget + 1e-9):
+            what, cost = ("one more trial to its end", larger[0].cost) if for_trials else ("its trials", sunk.cost)
+            raise ValueError(
+                f"a resume cannot change the budget from {before['budget']:g} to {plan.budget:g}. To train {what}, "
+                f"with {plan.finalists} finalists, the sweep needs {math.ceil(100 * cost) / 100:g} or more. Nothing "
+                "was changed."
+            )
+        self._spending = spending = [sunk, *affordable][-1]
+        self._rungs, self._factor, self._max_paused = list(rungs), spending.reduction_factor, max(2, spending.trials)
+        self._ladder = self._new_ladder()
+        require_run().search.set_samples(spending.trials)
+        for trial in self._trials.values():
+            trials.send_plan(trial, asdict(self._plan()))
 
     def first_scores(self) -> dict[str, float | None]:
         """By trial. One that failed before the first rung has the worst."""
@@ -60,16 +82,14 @@ class PlannedScheduler(PassKHalvingScheduler):
         super().on_trial_add(tune_controller, trial)
         if reason := self.reasons.pop(trial.trial_id, None):
             trials.set_reason(trial, reason)
-        if self._run is None:
-            return
-        self._check_samples()
-        if self._train_metric not in (None, TRAINING):
+        if self._run is not None and self._train_metric not in (None, TRAINING):
             self._run.names.expect(self._train_metric, "the train_metric of plan_sweep", fatal=True)
 
-    def _check_samples(self) -> None:
-        if self._run is not None and (samples := self._run.search.total_samples) > self._spending.trials:
+    def check_samples(self, samples: int, spending: Spending | None = None) -> None:
+        spending = spending or self._spending
+        if samples > spending.trials:
             raise ValueError(
-                f"a budget of {self._spending.budget:g} pays for {self._spending.trials} trials, and the sweep's "
+                f"a budget of {spending.budget:g} pays for {spending.trials} trials, and the sweep's "
                 f"num_samples gives {samples}. Use the plan's num_samples, or plan with a larger budget."
             )
 

@@ -38,6 +38,7 @@ class RungSearcher(Searcher):
         run = require_run()
         if not isinstance(scheduler := run.scheduler, PlannedScheduler):
             raise ValueError("the plan's search_alg needs the plan's scheduler; pass both, as in TuneConfig(**plan)")
+        scheduler.check_samples(run.search.total_samples)
         if self._space is None or self._space[0] is not run:
             self._space = run, Space(run.search.space)
         space, configs = self._space[1], {key: trials.unresolved_config(one) for key, one in run.trials.items()}

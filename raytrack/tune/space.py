@@ -9,8 +9,10 @@ from operator import getitem
 from typing import Any
 
 import numpy as np
-from ray.tune.search.sample import Categorical, Domain, Function
+from ray.tune.search.sample import Categorical, Domain
 from ray.tune.search.variant_generator import parse_spec_vars
+
+from raytrack._ray.trials import sampled_by_functions
 
 _DRAWS = 4096
 
@@ -40,6 +42,10 @@ class Dimension:
 
 class Space:
     def __init__(self, config: dict[str, Any]) -> None:
+        for path in sampled_by_functions(config):
+            raise ValueError(
+                f"plan_sweep cannot search {_name(path)}, a sample_from. Work it out in the trial's function."
+            )
         _, domains, grids = parse_spec_vars(config)
         for path, _ in grids:
             raise ValueError(
@@ -75,8 +81,6 @@ class Space:
 
 
 def _dimension(path: tuple[Any, ...], domain: Domain) -> Dimension:
-    if isinstance(domain, Function):
-        raise ValueError(f"plan_sweep cannot search {_name(path)}, a sample_from. Work it out in the trial's function.")
     if not isinstance(domain, Categorical):
         draws = np.sort(domain.sample(size=_DRAWS, random_state=np.random.default_rng(0))).tolist()
         return Dimension(path, draws, True, type(draws[0]) is float and len(set(draws)) == _DRAWS)

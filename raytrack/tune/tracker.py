@@ -248,6 +248,9 @@ class Tracker:
         plain = self._opening.ran_without_us
         rows = reconcile(self._writer, key, _identity(trial), self._opening.retention, in_snapshot, plain)
         state = self._track(trial)
+        for awaited in filter(None, (getattr(one, "_awaited", None) for one in run.callbacks)):
+            names = awaited(trials.folder_of(trial), [one.name for one in self.kept(trial)])
+            run.in_use |= {(key, name): why for name, why in names.items()}
         extended = self._scheduler is not None and state.latest is not None and self._scheduler.outgrows(state)
         after = resuming.catch_up(run, trial, state, rows, stock, plain, extended)
         if state.stop and state.stop.cause == "user" and not run.reruns_finished:

@@ -24,7 +24,7 @@ from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL
 from raytrack.store.stored_trial import StoredTrial
 from raytrack.tune import wandb_client, wandb_sync
-from raytrack.tune.wandb_receipts import store_settings, stored_settings
+from raytrack.tune.wandb_receipts import awaiting_upload, store_settings, stored_settings
 from raytrack.tune.wandb_rows import Shown, best_of, late_row, makes_row, results_in, summary
 from raytrack.tune.wandb_runs import Runs, Subject
 
@@ -115,6 +115,10 @@ class WandbCallback(Callback):
         self._has_receipts = False  # An earlier raytrack, and Ray's own logger, leave runs but no receipts.
         self._tune.subscribe(self._heard)
 
+    def _awaited(self, trial: Folder, names: list[str]) -> dict[str, str]:
+        """The checkpoints that a resume must not evict, each with the reason. It is asked before ``setup``."""
+        return dict.fromkeys(awaiting_upload(trial, names), _UPLOADING) if self._uploads else {}
+
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         self._resume()
 
@@ -158,6 +162,8 @@ class WandbCallback(Callback):
         if resumed or run.tracker is None:
             return
         run.before_closing = partial(self._runs.wait, lambda: run.in_use, lambda: self._timeout, self._longest_wait)
+        if self._runs.mode != "online":
+            run.in_use.clear()
         try:
             self._has_receipts = stored_settings(run.folder) is not None
             store_settings(run.folder, self._runs.options, self._shown, self._uploads)

@@ -3,6 +3,7 @@
 import json
 import secrets
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from raytrack.store.location import SWEEP
 from raytrack.tune.wandb_rows import Shown
 
 _FILE = "wandb.json"
-_REMEMBERED = ("project", "entity", "group", "name", "tags", "notes", "job_type")  # No settings, which may hold a key.
+_REMEMBERED = ("project", "entity", "group", "name", "tags", "notes", "job_type")  # Never the API key.
 _one_writer = threading.Lock()
 
 
@@ -25,6 +26,7 @@ class Receipt:
     folder: Folder
     project: str
     run_id: str | None = None
+    entity: str | None = None  # As the server named it. ``project`` has none where the default was used.
     rows: int = 0
     finished: bool = False  # The server has confirmed those rows and all uploads.
     uploaded: list[str] = field(default_factory=list)
@@ -32,7 +34,9 @@ class Receipt:
     @classmethod
     def of(cls, trial: Folder, options: dict[str, Any], earlier_id: str | None = None) -> "Receipt":
         project = f"{options.get('entity') or ''}/{options['project']}"
-        stored = _read(trial)
+        stored, by_default = _read(trial), f"/{options['project']}"
+        if project not in stored and stored.get(by_default, {}).get("entity") == options.get("entity"):
+            project = by_default
         return cls(trial, project, **stored.get(project, {"run_id": None if stored else earlier_id}))
 
     def take_another_id(self, trial_id: str) -> None:
@@ -41,9 +45,15 @@ class Receipt:
 
     def store(self) -> None:
         with _one_writer:
-            own = {name: getattr(self, name) for name in ("run_id", "rows", "finished", "uploaded")}
+            own = {name: getattr(self, name) for name in ("run_id", "entity", "rows", "finished", "uploaded")}
             self.folder.create()
             self.folder.write(_FILE, json.dumps(_read(self.folder) | {self.project: own}).encode())
+
+
+def awaiting_upload(trial: Folder, names: Iterable[str]) -> set[str]:
+    """Those of its checkpoints that an online run of the trial has yet to get."""
+    receipts = _read(trial).values()
+    return {name for name in names if receipts and not any(name in one.get("uploaded", ()) for one in receipts)}
 
 
 def _read(trial: Folder) -> dict[str, Any]:
@@ -58,6 +68,8 @@ def _read(trial: Folder) -> dict[str, Any]:
 
 def store_settings(experiment: Folder, options: dict[str, Any], shown: Shown, uploads: bool) -> None:
     init = {name: options[name] for name in _REMEMBERED if name in options}
+    if server := options["settings"].get("base_url"):
+        init["settings"] = {"base_url": server}
     settings = {"init": init, "left_out": sorted(shown.left_out), "config": shown.config_of({}, {}), "uploads": uploads}
     (experiment / SWEEP).create()
     (experiment / SWEEP).write(_FILE, codec.dumps(settings))

@@ -85,6 +85,7 @@ class Runs:
         self._open: dict[str, _Open] = {}
         self._finishing: dict[str, tuple[threading.Thread, Any]] = {}
         self._calls_done = 0
+        self._copying = False  # A checkpoint, to the driver's disk. That needs no server, and counts as progress.
         self._exiting = False
         self._once = Once()
         self._logger, self._uploader = (_Worker(f"raytrack-wandb-{job}", self._guarded) for job in ("log", "upload"))
@@ -127,7 +128,7 @@ class Runs:
                 # A retry counts its bytes from nothing again, which is no progress.
                 sent |= {run.id: max(sent.get(run.id, 0), wandb_client.uploaded_bytes(run) or 0) for run in runs}
                 looked, before, seen = now, seen, (self._calls_done, sum(sent.values()))
-                progressed = time.monotonic() if seen != before else progressed
+                progressed = time.monotonic() if seen != before or self._copying else progressed
             time.sleep(0.05)
         return True
 
@@ -174,6 +175,9 @@ class Runs:
         if self.mode == "online":
             receipt = Receipt.of(subject.folder, options, subject.trial_id if subject.may_have_a_run else None)
             run = self._resume(subject, receipt, options)
+            if receipt.entity != run.entity:
+                receipt.entity = run.entity
+                receipt.store()
             entry = _Open(run, subject, receipt, run.step)
         else:
             copied = self.mode == "disabled" or (subject.folder / "wandb").folders()
@@ -235,8 +239,7 @@ class Runs:
         def upload() -> None:
             try:
                 artifact = wandb.Artifact(artifact_name(entry.subject.name, entry.run.id), type="model")
-                with checkpoint.as_directory() as folder:
-                    artifact.add_dir(folder)
+                self._copy(checkpoint, artifact)
                 on_copied()
                 entry.run.log_artifact(artifact)
                 if entry.receipt:  # One at a time, as each has a copy on the driver's disk until it has gone.
@@ -250,6 +253,14 @@ class Runs:
                 raise
 
         self._uploader.calls.put(upload)
+
+    def _copy(self, checkpoint: Any, artifact: Any) -> None:
+        self._copying = True
+        try:
+            with checkpoint.as_directory() as folder:
+                artifact.add_dir(folder)
+        finally:
+            self._copying = False
 
     def _close(self, trial_id: str, rows: int | None, summary: Row, failed: bool) -> None:
         if (entry := self._open.get(trial_id)) is None:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from typing import Any
 
 from raytrack.policy.objective import Objective
 from raytrack.store.checkpoint import tracked
@@ -21,7 +22,8 @@ def sync(sweep: StoredSweep, project: str | None, entity: str | None, timeout: f
     """Returns how many runs were behind. An ``OSError`` if W&B did not take everything."""
     init, shown, uploads = stored_settings(sweep.folder) or ({}, Shown.of(), False)
     given = {name: value for name, value in (("project", project), ("entity", entity)) if value}
-    options = {"group": sweep.folder.name, **init, **given, "mode": "online", "settings": wandb_client.SETTINGS}
+    options: dict[str, Any] = {"group": sweep.folder.name, **init, **given, "mode": "online"}
+    options["settings"] = {**wandb_client.SETTINGS, **init.get("settings", {})}
     options["project"] = options.get("project") or os.environ.get("WANDB_PROJECT")
     if not options["project"]:
         raise ValueError(f"{sweep.folder.path} names no W&B project; give --project")

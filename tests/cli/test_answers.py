@@ -1,16 +1,18 @@
 """``compare``, paired ties, ``why`` and what the report says."""
 
 import re
+import time
 
 import numpy as np
 import pytest
 
 from raytrack import score_rollouts
-from raytrack.engine.events import Decided
+from raytrack.engine.events import Decided, Revalidated
 from raytrack.policy import importance
 from raytrack.policy.ladder import Ladder
 from raytrack.policy.objective import Objectives
 from raytrack.store import overview
+from raytrack.store.journal import Journal
 from tests.cli.test_commands import NASTY, run
 from tests.store.sweeps import Loop, by, describe, local
 
@@ -51,6 +53,8 @@ def test_compare_takes_an_experiment_two_paths_or_two_trials(root):
     assert run("compare", root, root / "b", "--json") == found == run("compare", root, "a", "b", "--json")
     text = run("compare", root / "a/checkpoint_000000", root / "a/checkpoint_000001", "-k", 8)
     assert "pass@8 differs by -0.500" in text and "10 gained, 110 lost" in text
+    assert run("compare", root, "--metric", "val/pass@1", "--json")["k"] == 1
+    assert "disagree" in run("compare", root, "--metric", "val/pass@1", "-k", 2, code=1)
     assert "There are outcomes of 'val'" in run(
         "compare", root / "a/checkpoint_000000", root / "a/checkpoint_000001", "--metric", "test", code=1
     )
@@ -72,6 +76,24 @@ def test_the_report_opens_with_the_answer(root):
     ):
         assert part in page
     assert "<script" not in page and "\x1b" not in page
+
+
+def test_a_winner_with_no_rival_among_the_finalists_is_compared_on_the_sweeps_own_validations(root):
+    won = Revalidated(1, "val/pass_k", "a", 2, time.time(), 1, 0.38, 0.34, 0.42, 64, False)
+    Journal(local(root / "raytrack/finalists")).append([won])
+    run("report", root, "-o", root / "page.html")
+    page = (root / "page.html").read_text()
+    assert "<b>0.38</b>" in page and "where the winner had 0.55" in page and "The winner is better" in page
+
+
+def test_a_pooled_score_has_the_outcomes_of_its_group(tmp_path):
+    for name, solved in (("a", 110), ("b", 100)):
+        scores = score_rollouts(
+            np.arange(200) < solved, rollouts_per_prompt=1, datasets=["x", "y"] * 100, keep_outcomes=True
+        )
+        Loop(local(tmp_path / name), KEEP).start().report({"val": scores}).finish()
+    assert run("status", tmp_path, "--metric", "val/pooled/pass_k", "--json")["trials"][1]["paired"]
+    assert not run("status", tmp_path, "--metric", "val/macro/pass_k", "--json")["trials"][1]["paired"]
 
 
 def test_every_trial_of_a_rung_is_ranked_among_the_same_and_a_tie_break_is_named(tmp_path):

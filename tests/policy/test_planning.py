@@ -5,6 +5,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from ray import tune
+from ray.tune.impl.placeholder import create_resolvers_map, inject_placeholders
 
 import raytrack
 from raytrack.policy import search
@@ -77,7 +78,7 @@ def test_the_model_finds_log_integer_and_categorical_optima():
 )
 def test_a_space_that_cannot_be_searched_is_refused_by_name(domain):
     with pytest.raises(ValueError, match="'odd'"):
-        Space({"odd": domain})
+        Space(inject_placeholders({"odd": domain, "lr": tune.uniform(0, 1)}, create_resolvers_map()))
 
 
 def test_a_rising_trial_overtakes_one_that_has_levelled_off():
@@ -89,13 +90,16 @@ def test_a_rising_trial_overtakes_one_that_has_levelled_off():
     assert outlook([1, 2, 3], [0, 0.5, 1], 3) == 0
 
 
-@pytest.mark.parametrize(("strict", "promoted"), [(False, 3), (True, 1)])
-def test_an_extended_ladder_can_keep_to_its_quota(strict, promoted):
-    ladder = Ladder([1], 3, strict=strict)
-    for batch in ([0.1] * 6, [0.9] * 3):
+@pytest.mark.parametrize(("places", "promoted"), [(None, 3), ((), 1), ((4,), 2)])
+def test_an_extended_ladder_can_keep_to_its_quota(places, promoted):
+    earlier = {}
+    for ladder, batch in ((Ladder([1], 3), [0.1] * 6), (Ladder([1], 3, places=places), [0.9] * 3)):
+        for trial, (verdict,) in earlier.items():
+            ladder.settle(trial, verdict)
         for at, score in enumerate(batch):
             ladder.record(f"{score}{at}", 1, score)
-        verdicts = [one.action for (one,) in ladder.decide([]).values()]
+        earlier = ladder.decide([])
+    verdicts = [one.action for (one,) in earlier.values()]
     assert verdicts.count("promote") == promoted
 
 

@@ -72,8 +72,29 @@ def test_a_plan_keeps_its_budget_through_a_crash_learns_and_is_extended(tmp_path
 
     plan, analysis = run(budget=5.5, max_t=20)
     steps = [trial.last_result["training_iteration"] for trial in analysis.trials]
-    assert len(steps) == plan.num_samples > 16 and max(steps) == 20
+    assert len(steps) > 16 and max(steps) == 20
     assert len(notes(tmp_path / "log")) == sum(steps) <= 5.5 * 20
+
+
+def test_a_larger_budget_lets_a_new_trial_win_and_one_too_small_for_that_is_refused(tmp_path):
+    def run(budget, bonus):
+        def train(config):
+            for step in range(resumed_step() + 1, 11):
+                report(step, vals(config["lr"] / 10 + float((tmp_path / "bonus").read_text()))[0])
+
+        (tmp_path / "bonus").write_text(str(bonus))
+        options = {"config": {"lr": SPACE["lr"]}, "resume": "AUTO", "max_concurrent_trials": 1}
+        analysis = sweep(train, tmp_path, **options, **raytrack.plan_sweep(budget, 10, finalists=0))
+        return [(one.last_result["training_iteration"], one.last_result["val"]["pass_k"]) for one in analysis.trials]
+
+    first = run(2.5, 0)
+    with pytest.raises(ValueError, match=r"budget from 2.5 to 3\. To train one more trial to its end.* needs 3\.\d"):
+        run(3, 0.5)
+    with pytest.raises(ValueError, match=r"budget from 2.5 to 2\. To train its trials"):
+        run(2, 0.5)
+    extended = run(4, 0.5)
+    assert max(extended)[0] == 10 and max(extended)[1] > 0.5 and {*first} < {*extended}
+    assert sum(steps for steps, _ in extended) <= 40 and sorted(run(4, 0.5)) == sorted(extended)
 
 
 def test_a_loop_that_cannot_pause_is_stopped_at_the_budget(tmp_path, said):

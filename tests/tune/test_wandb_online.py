@@ -1,17 +1,19 @@
 """The real client against ``wandb_server``, which stands in for W&B's server."""
 
 import io
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 
 from raytrack import TrackingCallback, WandbCallback, session
 from raytrack.store.experiment import open_sweep
-from tests.loops import eventually, in_another_driver, keeping, report, resumed_step, scripted, sweep, vals
+from tests.loops import KillDriver, eventually, in_another_driver, keeping, report, resumed_step, scripted, sweep, vals
 from tests.store.sweeps import Loop, by, describe, local
 from tests.tune import wandb_server
 
@@ -98,6 +100,26 @@ def test_what_an_outage_and_a_crash_kept_back_is_sent_once_by_the_resume(tmp_pat
     assert [steps(server.runs[key]) for key in sorted(server.runs)] == [[1, 2, 3, 4], [1, 2, 3, 4, 5, 6, 7, 8]]
 
 
+def test_a_resume_evicts_no_checkpoint_that_an_outage_kept_from_its_upload(tmp_path, server):
+    def run():
+        callbacks = [
+            TrackingCallback(),
+            WandbCallback("tests", upload_checkpoints=True),
+            KillDriver(tmp_path / "k", 0, 3),
+        ]
+        sweep(scripted([vals(0.1, 0.2, 0.3, 0.4)]), tmp_path, 1, callbacks, checkpoint_config=keeping(1), resume="AUTO")
+
+    server.down = True
+    driver = in_another_driver(run, server.env, start_new_session=True)
+    assert driver.wait(120) == -signal.SIGKILL
+    with suppress(ProcessLookupError):
+        os.killpg(driver.pid, signal.SIGKILL)
+    server.down = False
+    assert in_another_driver(run, server.env).wait(120) == 0
+    assert [files["weights"] for files in server.artifacts] == [b"1", b"2", b"3", b"4"]
+    assert len(list(tmp_path.glob("sweep/*/checkpoint_*"))) == 1
+
+
 def test_sync_sends_a_sweep_once_and_keeps_colliding_ids_apart(tmp_path, server):
     for name, scores in (("one", [0.1, 0.2]), ("two", [0.3])):
         Loop(local(tmp_path / name / "same_id")).start().scores(*scores).finish()
@@ -106,19 +128,22 @@ def test_sync_sends_a_sweep_once_and_keeps_colliding_ids_apart(tmp_path, server)
     for name, behind in (("one", 1), ("two", 1), ("one", 0)):
         assert f"{behind} were brought up to date" in sync(server, tmp_path / name, "--project", "tests").stdout
     Loop(local(tmp_path / "two/same_id")).start().scores(0.4).finish()
-    assert sync(server, tmp_path / "two", "--project", "tests").returncode == 0
+    entity = json.loads((tmp_path / "two/same_id/wandb.json").read_text())["/tests"]["entity"]
+    assert sync(server, tmp_path / "two", "--project", "tests", "--entity", entity).returncode == 0
     assert [[row["score"] for row in run.rows] for run in server.runs.values()] == [[0.1, 0.2], [0.3, 0.4]]
     assert server.runs["same_id"].summary["best/score"] == 0.2
 
 
 def test_sync_keeps_the_sweeps_excludes_and_fails_when_the_server_is_down(tmp_path, server):
-    callbacks = [TrackingCallback(), WandbCallback("tests", excludes=["secret"], mode="offline")]
+    logger = WandbCallback("tests", excludes=["secret"], mode="offline", settings={"base_url": server.url})
+    callbacks = [TrackingCallback(), logger]
     sweep(lambda config: session.report({"x": 1, "secret": 2}) and None, tmp_path, 1, callbacks)
     server.down = True
     failed = sync(server, tmp_path / "sweep", "--timeout", 2)
     assert failed.returncode == 1 and "again" in failed.stderr
     server.down = False
-    assert sync(server, tmp_path / "sweep").returncode == 0
+    with wandb_server.WandbServer() as other:
+        assert sync(other, tmp_path / "sweep").returncode == 0 and not other.runs
     (run,) = server.runs.values()
     assert run.rows[0]["x"] == 1 and "secret" not in run.rows[0]
 
