@@ -90,6 +90,13 @@ def test_a_rising_trial_overtakes_one_that_has_levelled_off():
     assert outlook([1, 2, 3], [0, 0.5, 1], 3) == 0
 
 
+def test_a_trend_that_is_only_noise_hardly_moves_a_score():
+    rng, steps = np.random.default_rng(0), list(range(1, 16))
+    rates = rng.binomial(8, rng.beta(1, 3, (15, 16)), (200, 15, 16)).mean(-1) / 8
+    assert np.std([outlook(steps, one, 15) for one in rates]) < 0.02
+    assert outlook(steps, [0.1 + 0.01 * step for step in steps], 15) == pytest.approx(0.15)
+
+
 @pytest.mark.parametrize(("places", "promoted"), [(None, 3), ((), 1), ((4,), 2)])
 def test_an_extended_ladder_can_keep_to_its_quota(places, promoted):
     earlier = {}
