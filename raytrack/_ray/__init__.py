@@ -29,6 +29,7 @@ _NEEDED = {
         "TuneController._trial_task_failure",
         "TuneController.resume",
         "TuneController.save_to_dir",
+        "TuneController.update_max_pending_trials",
     ],
     "ray.tune.experiment.config_parser": ["_create_trial_from_spec", "_make_parser"],
     "ray.tune.impl.out_of_band_serialize_dataset": ["out_of_band_serialize_dataset"],

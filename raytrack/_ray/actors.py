@@ -86,6 +86,12 @@ def unplaced(controller: Any) -> bool:
     return bool(controller._pending_trials) and not controller._pending_trials <= holders(controller).keys()
 
 
+def look_past_starting(controller: Any) -> None:
+    """With a searcher Ray allows one pending trial. Let those whose actors are starting not count."""
+    controller.update_max_pending_trials()
+    controller._max_pending_trials += len(controller._pending_trials & holders(controller).keys())
+
+
 def are_reused(controller: Any) -> bool:
     return bool(getattr(controller, "_reuse_actors", False))
 

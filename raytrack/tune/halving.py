@@ -116,7 +116,10 @@ class PassKHalvingScheduler(PassKScheduler):
         busy = sum(trial.status in (Trial.RUNNING, Trial.PENDING) for trial in live)
         if promoted and not (limiter and busy >= limiter.max_concurrent):
             return min(promoted, key=lambda trial: trial.trial_id)
-        return next((trial for trial in live if trial.status == Trial.PENDING), None)
+        # Ray hands an idle actor to the trial chosen here, and ends the one that was starting for it.
+        starting = actors.holders(tune_controller) if actors.are_reused(tune_controller) else {}
+        pending = (trial for trial in live if trial.status == Trial.PENDING)
+        return min(pending, key=starting.__contains__, default=None)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"rungs": self._rungs, "max_t": self._max_t, "reduction_factor": self._factor}

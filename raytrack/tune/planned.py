@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.tune.experiment import Trial
 
-from raytrack._ray import trials
+from raytrack._ray import actors, trials
 from raytrack._ray.run import require_run
 from raytrack._ray.settings import refusal
 from raytrack.engine.events import Decided
@@ -84,6 +84,11 @@ class PlannedScheduler(PassKHalvingScheduler):
             trials.set_reason(trial, reason)
         if self._run is not None and self._train_metric not in (None, TRAINING):
             self._run.names.expect(self._train_metric, "the train_metric of plan_sweep", fatal=True)
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        if self._run is not None:
+            actors.look_past_starting(self._run.controller)
+        return super().choose_trial_to_run(tune_controller)
 
     def check_samples(self, samples: int, spending: Spending | None = None) -> None:
         spending = spending or self._spending

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from ray import tune
@@ -101,6 +102,30 @@ def test_a_loop_that_cannot_pause_is_stopped_at_the_budget(tmp_path, said):
     options = {"config": {"lr": SPACE["lr"]}, "max_concurrent_trials": 1, **raytrack.plan_sweep(3, 10)}
     sweep(following_the_plan(tmp_path / "log", saves=False), tmp_path, **options)
     assert 25 <= len(notes(tmp_path / "log")) <= 30 and said("spent its budget")
+
+
+def test_an_actor_that_is_starting_is_not_thrown_away_for_one_that_falls_idle(tmp_path):
+    class Slow(tune.Trainable):
+        def setup(self, config):
+            note(tmp_path / "starts", os.getpid())
+            time.sleep(0 if first_time(tmp_path / "quick") else 2)
+
+        def reset_config(self, config):
+            return True
+
+        def step(self):
+            time.sleep(0.2)
+            return {"val": {"pass_k": self.config["lr"]}}
+
+        def save_checkpoint(self, folder):
+            return {}
+
+        def load_checkpoint(self, state):
+            pass
+
+    analysis = sweep(Slow, tmp_path, config={"lr": SPACE["lr"]}, **raytrack.plan_sweep(8, 10))
+    used = {row["pid"] for trial in analysis.trials for row in notes(Path(trial.path, "result.json"))}
+    assert len(used) == 2 and used == {pid for (pid,) in notes(tmp_path / "starts")}
 
 
 def counting(log, scores, steps=9, before_first=lambda config: None):
