@@ -35,6 +35,7 @@ SPACE = {
 }
 FIXED = {"warmup": 0, "divide_by_std": 1, "temperature": 1.0}
 METHODS = ["raytrack", "ASHA", "PBT"]
+FIRST_SEED = 100  # The plan was tuned on seeds below this.
 
 
 def train(config):
@@ -105,7 +106,7 @@ def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     start_ray()
     runs = {method: [] for method in METHODS}
-    for seed in range(parser.parse_args().seeds):
+    for seed in range(FIRST_SEED, FIRST_SEED + parser.parse_args().seeds):
         with tempfile.TemporaryDirectory() as root:
             torch.manual_seed(seed)
             torch.save(grpo_tables.warm_start(TASK).state_dict(), Path(root, "first.pt"))
