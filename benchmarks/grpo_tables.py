@@ -34,6 +34,9 @@ TASKS = {
     "evens_first": lambda x: x.gather(1, (x % 2).argsort(stable=True)),
     "pair_sums": lambda x: (x + x.roll(1, 1)) % 10,
     "counts": lambda x: (x[:, :, None] % 3 == x[:, None, :] % 3).sum(2),
+    "below_max": lambda x: x.amax(1, keepdim=True) - x,
+    "products": lambda x: x * x.roll(1, 1) % 10,
+    "mirrored_min": lambda x: x.minimum(x.flip(1)),
 }
 
 
