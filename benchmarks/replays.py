@@ -82,14 +82,14 @@ class _Trial:
         self.trial_id = trial_id
 
 
-def asha(world, grace, factor, trend=False):
+def asha(world, grace, factor):
     """The rows, and the step at which each ends. Trials reach a rung in the order in which they began, so running them
     one by one changes no verdict, and a sweep of fewer trials is the start of this one.
     """
-    if (key := ("asha", grace, factor, trend)) not in world.memo:
+    if (key := ("asha", grace, factor)) not in world.memo:
         scheduler = ASHAScheduler(metric="score", mode="max", max_t=STEPS, grace_period=grace, reduction_factor=factor)
         controller, rows, ends = SimpleNamespace(get_live_trials=list), random_rows(world), []
-        scores = {t: world.scores[:, t - 1] + trend * world.outlooks(t) for t in rungs_of(STEPS, grace, factor)}
+        scores = {t: world.scores[:, t - 1] for t in rungs_of(STEPS, grace, factor)}
         for row in rows:
             scheduler.on_trial_add(controller, trial := _Trial(str(row)))
             results = ({"training_iteration": t, "score": scores[t][row]} for t in scores)
@@ -156,16 +156,15 @@ def stopping(world, rule, grace, factor, trials, finalists=0, every=None):
     return outcome(world, rows[:trials], ends[:trials], world.memo[key], finalists)
 
 
-def planned(world, spending, searcher=True, trend=True):
+def planned(world, spending, searcher=True):
     """What ``plan_sweep`` does with a budget. Every promotion is charged a resume."""
     rungs = list(spending.rungs)
     rows = (searched_rows(world, rungs[0]) if searcher else random_rows(world))[: spending.trials]
     ladder, alive = Ladder(rungs, spending.reduction_factor), list(range(len(rows)))
     ends, resumes = np.full(len(rows), STEPS), 0
     for rung in rungs:
-        outlooks = world.outlooks(rung)
         for one in alive:
-            ladder.record(str(one), rung, world.scores[rows[one], rung - 1], outlooks[rows[one]] if trend else None)
+            ladder.record(str(one), rung, world.scores[rows[one], rung - 1])
         verdicts = ladder.decide(list(map(str, alive)))
         ends[[one for one in alive if verdicts[str(one)][0].action == "stop"]] = rung
         alive = [one for one in alive if ends[one] == STEPS]

@@ -30,18 +30,16 @@ OURS, BARE, CADENCE, ASHA, TPE = (
     "ASHA, equal aids",
     "TPE, equal aids",
 )
-PLAN, TREND = "ASHA with the plan", "ASHA, equal aids and our trend"
-PAUSING, SEARCHER = "Halving with pauses", "Halving with the searcher"
+PLAN, PAUSING = "ASHA with the plan", "Halving with pauses"
 # Each peer's rule, and its choices of finalists and of cadence. None is the validation plan.
 PEERS = {
     BARE: (replays.asha, [0], [1]),
     CADENCE: (replays.asha, [0], [1, 2, 4]),
     PLAN: (replays.asha, [0], [None]),
     ASHA: (replays.asha, [0, 2, 4, 6], [None]),
-    TREND: (partial(replays.asha, trend=True), [2, 4, 6], [None]),
     TPE: (replays.tpe, [0, 2, 4, 6], [None]),
 }
-PARTS = {PAUSING: (False, False), SEARCHER: (True, False), OURS: (True, True)}
+PARTS = {PAUSING: False, OURS: True}  # Whether each has the searcher.
 TPE_EVERY = 6  # It takes far longer to replay, so it gets every sixth sweep, and ASHA's tuned rungs to choose from.
 _scenarios = {}
 
@@ -55,8 +53,8 @@ def replay(rungs, spendings, job):
         if method != TPE or seed[-1] % TPE_EVERY == 0:
             dials = product(shapes, COUNTS, finalists, cadences)
             found[method] = [replays.stopping(world, rule, *shape, *rest) for shape, *rest in dials]
-    for method, parts in PARTS.items() if spendings else ():
-        found[method] = [replays.planned(world, spending, *parts) for spending in spendings]
+    for method, searcher in PARTS.items() if spendings else ():
+        found[method] = [replays.planned(world, spending, searcher) for spending in spendings]
     everything = replays.everything(world)
     return {method: np.array([*runs, everything]) - [0, 0, everything[2]] for method, runs in found.items()}
 
@@ -192,12 +190,12 @@ def main(arguments=None):
             *results.compute(one, share).round().astype(int),
             shown(saved[one, share]) if one != OURS else "",
         ]
-        for share, one in product(SHARES, [BARE, CADENCE, ASHA, TREND, TPE, OURS])
+        for share, one in product(SHARES, [BARE, CADENCE, ASHA, TPE, OURS])
     ]
     table(rows, ["validation", "method", *(f"regret +{one}" for one in REGRETS), "raytrack saves (90% interval)"])
 
     parts = [("The validation plan", PLAN, BARE), ("Finalists", ASHA, PLAN), ("Pausing", PAUSING, ASHA)]
-    parts += [("The searcher", SEARCHER, PAUSING), ("The trend of training", OURS, SEARCHER)]
+    parts += [("The searcher", OURS, PAUSING)]
     rows = [[part, *(shown(results.saved(after, before, share)) for share in SHARES)] for part, after, before in parts]
     table(rows, ["each part, added to those above", *(f"saves at {share:.0%}" for share in SHARES)])
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from raytrack import pass_at_k
-from raytrack.policy.outlook import outlook
 
 TRIALS, STEPS, K, ROLLOUTS, GAIN = 64, 20, 4, 8, 0.2
 
@@ -82,8 +81,6 @@ class Table:
         self.levels = [2 if len(set(column)) == 2 else 0 for column in columns]
         places = [((column[:, None] > column).mean(1) + (column[:, None] >= column).mean(1)) / 2 for column in columns]
         self.points = np.array([one > 0.5 if n else one for one, n in zip(places, self.levels, strict=True)], float).T
-        self._rates = arrays["train_passes"].mean(-1) / ROLLOUTS if "train_passes" in arrays else None
-        self._outlooks = {}
 
     @classmethod
     def read(cls, path):
@@ -94,18 +91,12 @@ class Table:
             raise ValueError(f"{path} is not an .npz file of arrays") from error
         return cls(arrays, path)
 
-    def outlooks(self, step):
-        if step not in self._outlooks and self._rates is not None:
-            times = (np.arange(1, self._rates.shape[1] + 1) * STEPS / self._rates.shape[1]).tolist()
-            self._outlooks[step] = np.array([outlook(times, rates.tolist(), step) for rates in self._rates])
-        return self._outlooks.get(step, np.zeros(len(self.points)))
-
 
 class World:
     """One sweep's trials and prompts. Every method sees the same rollouts wherever it asks for the same."""
 
     def __init__(self, chances, seed, table=None, rows=None):
-        self.seed, self.size, self._chances, self._table, self._rows = seed, len(chances), chances, table, rows
+        self.seed, self.size, self._chances = seed, len(chances), chances
         self.truth = (1 - (1 - chances) ** K).mean(-1)
         self.levels, self.points = (table.levels, table.points[rows]) if table else ([], np.zeros((self.size, 0)))
         self._fresh, self.memo = {}, {}
@@ -135,9 +126,6 @@ class World:
         """The validation of every trial and step."""
         passes = np.random.default_rng([*self.seed, ROLLOUTS]).binomial(ROLLOUTS, self._chances)
         return _estimates(ROLLOUTS)[passes].mean(axis=-1)
-
-    def outlooks(self, step):
-        return self._table.outlooks(step)[self._rows] if self._table else np.zeros(self.size)
 
     def fresh_score(self, checkpoint, rounds):
         """Over that many rounds of ``revalidate``."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from raytrack.engine.events import Decided
 from raytrack.engine.trial import TrialState
-from raytrack.policy.ladder import merit_of, scored_as
+from raytrack.policy.ladder import scored_as
 from raytrack.policy.objective import rank
 from raytrack.store.stored_sweep import StoredSweep
 
@@ -34,11 +34,11 @@ class Verdicts:
         waiting = sum(one.action not in ("stop", "promote") for one in entrants.values())
         place = order.index(trial_id)
         reason = (
-            f"{scored_as(decision.score, decision.outlook)} ranks {place + 1} of {len(order)} at rung "
+            f"{scored_as(decision.score)} ranks {place + 1} of {len(order)} at rung "
             f"{decision.rung:g}, where {promoted} went on{f' and {waiting} have no verdict' if waiting else ''}"
         )
         opposite = {"stop": "promote", "promote": "stop"}[decision.action]
-        tied = [key for key in order if entrants[key].action == opposite and _merit(entrants[key]) == _merit(decision)]
+        tied = [key for key in order if entrants[key].action == opposite and entrants[key].score == decision.score]
         if decision.action == "stop" and any(entrants[key].action == "promote" for key in order[place:]):
             reason += ". Lower ones had gone on before it arrived, and taken the places"
         elif tied:
@@ -48,9 +48,5 @@ class Verdicts:
         return reason
 
 
-def _merit(decision: Decided) -> float | None:
-    return merit_of(decision.score, decision.outlook)
-
-
 def _best_first(entrants: dict[str, Decided], mode: str) -> list[str]:
-    return sorted(sorted(entrants), key=lambda key: rank(_merit(entrants[key]), mode), reverse=True)
+    return sorted(sorted(entrants), key=lambda key: rank(entrants[key].score, mode), reverse=True)

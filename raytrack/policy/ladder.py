@@ -39,21 +39,10 @@ class _Entry(NamedTuple):
     shortfall: float
     trial: str
     score: float | None
-    outlook: float | None
-
-    @property
-    def merit(self) -> float | None:
-        return merit_of(self.score, self.outlook)
 
 
-def merit_of(score: float | None, outlook: float | None) -> float | None:
-    return None if score is None else score + (outlook or 0.0)
-
-
-def scored_as(score: float | None, outlook: float | None) -> str:
-    if score is None:
-        return "no score"
-    return f"{score:.4g}, with {outlook:+.3f} for the trend of its training," if outlook else f"{score:.4g}"
+def scored_as(score: float | None) -> str:
+    return "no score" if score is None else f"{score:.4g}"
 
 
 class Ladder:
@@ -82,13 +71,13 @@ class Ladder:
     def waiting(self) -> Collection[str]:
         return self._waiting.keys()
 
-    def record(self, trial: str, t: float, score: float | None, outlook: float | None = None) -> bool:
+    def record(self, trial: str, t: float, score: float | None) -> bool:
         """Enter a validation at the highest rung that it has passed. False if that rung has one already."""
         passed = bisect_right(self.rungs, t)
         if not passed or trial in self._cut or self._reached.get(trial, 0) >= self.rungs[passed - 1]:
             return False
         rung = self._reached[trial] = self.rungs[passed - 1]
-        self._entries[rung][trial] = self._entry(trial, score, outlook)
+        self._entries[rung][trial] = self._entry(trial, score)
         self._waiting.setdefault(trial, []).append(rung)
         return True
 
@@ -104,7 +93,7 @@ class Ladder:
         entries, judged = self._entries[rung], self._judged[rung]
         if trial in entries and rung not in self._waiting.get(trial, ()):  # The journal may hold a verdict twice.
             judged[:] = [entry for entry in judged if entry.trial != trial]
-        entries[trial] = self._entry(trial, decision.score, decision.outlook)
+        entries[trial] = self._entry(trial, decision.score)
         insort(judged, entries[trial])
         self._reached[trial] = max(rung, self._reached.get(trial, 0))
         later = [other for other in self._waiting.pop(trial, []) if other > rung]
@@ -145,9 +134,6 @@ class Ladder:
     def has_entered(self, trial: str) -> bool:
         return trial in self._reached
 
-    def has_passed_all(self, trial: str) -> bool:
-        return self._reached.get(trial, 0) >= max(self.rungs, default=0)
-
     def chance(self, trial: str) -> float:
         """That a trial which ``waits_at`` a rung will be promoted from it."""
         ranked, place = self._standing(trial)
@@ -157,9 +143,7 @@ class Ladder:
         """What a trial that ``waits_at`` a rung does meanwhile."""
         (ranked, place), rung = self._standing(trial), self._waiting[trial][0]
         reason = f"waiting at rung {rung:g} for the trials still to come; {why}"
-        return Decision(
-            action, "rung", reason, ranked[place].score, rung, None, _peers(ranked, place), ranked[place].outlook
-        )
+        return Decision(action, "rung", reason, ranked[place].score, rung, None, _peers(ranked, place))
 
     def _standing(self, trial: str) -> tuple[list[_Entry], int]:
         rung = self._waiting[trial][0]
@@ -167,9 +151,9 @@ class Ladder:
         ranked = sorted(self._judged[rung] + [entries[other] for other, held in self._waiting.items() if rung in held])
         return ranked, bisect_left(ranked, entries[trial])
 
-    def _entry(self, trial: str, score: float | None, outlook: float | None) -> _Entry:
-        scored, merit, _ = rank(merit_of(score, outlook), self._mode)
-        return _Entry(not scored, -merit, trial, score, outlook)
+    def _entry(self, trial: str, score: float | None) -> _Entry:
+        scored, merit, _ = rank(score, self._mode)
+        return _Entry(not scored, -merit, trial, score)
 
     def _may_enter(self, trial: str, rung: float) -> bool:
         if trial in self._cut:
@@ -179,14 +163,14 @@ class Ladder:
 
 
 def _verdict(rung: float, ranked: list[_Entry], place: int, places: int, goes_on: bool, to_come: int) -> Decision:
-    own, cutoff = ranked[place], ranked[min(places, len(ranked)) - 1].merit
+    own, cutoff = ranked[place], ranked[min(places, len(ranked)) - 1].score
     among = f"{len(ranked)} so far" if to_come else len(ranked)
-    reason = f"{scored_as(own.score, own.outlook)} ranks {place + 1} of {among} at rung {rung:g}, where {places} go on"
+    reason = f"{scored_as(own.score)} ranks {place + 1} of {among} at rung {rung:g}, where {places} go on"
     action = "promote" if goes_on else "stop"
-    return Decision(action, "rung", reason, own.score, rung, cutoff, _peers(ranked, place), own.outlook)
+    return Decision(action, "rung", reason, own.score, rung, cutoff, _peers(ranked, place))
 
 
 def _peers(ranked: list[_Entry], place: int) -> dict[str, float | None]:
     """The other entrants; in a large rung, those ranked nearest."""
     first = max(0, min(place - _PEERS_SHOWN // 2, len(ranked) - _PEERS_SHOWN - 1))
-    return {one.trial: one.merit for one in ranked[first : first + _PEERS_SHOWN + 1] if one is not ranked[place]}
+    return {one.trial: one.score for one in ranked[first : first + _PEERS_SHOWN + 1] if one is not ranked[place]}

@@ -24,7 +24,6 @@ class Decision:
     rung: float | None = None
     cutoff: float | None = None
     peers: dict[str, float | None] = field(default_factory=dict)
-    outlook: float | None = None  # What was added to ``score`` to rank it. ``cutoff`` and ``peers`` include theirs.
 
 
 @dataclass(frozen=True)

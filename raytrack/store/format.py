@@ -51,7 +51,7 @@ _KINDS = {
     "decision": _Kind(
         events.Decided,
         {"action": str, "cause": str, "reason": str, "peers": dict},
-        dict.fromkeys(("score", "rung", "cutoff", "t", "time", "global_step", "outlook"), object),
+        dict.fromkeys(("score", "rung", "cutoff", "t", "time", "global_step"), object),
     ),
     "state": _Kind(events.StateChanged, {"state": str, "time": _NUMBER}, {}),
     "session": _Kind(

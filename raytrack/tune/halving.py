@@ -137,16 +137,8 @@ class PassKHalvingScheduler(PassKScheduler):
 
     def _ranked(self, trial: Trial, metrics: Row, validation: float | None) -> None:
         t = self.time_of(trial, metrics)
-        if (
-            t is not None
-            and t < self._max_t
-            and self._ladder.record(trial.trial_id, t, validation, self._outlook(trial, t))
-        ):
+        if t is not None and t < self._max_t and self._ladder.record(trial.trial_id, t, validation):
             self._changed = True
-
-    def _outlook(self, trial: Trial, t: float) -> float | None:
-        """What to add to its score at a rung."""
-        return None
 
     def _can_afford(self, stretch: float) -> bool:
         return True

@@ -1,7 +1,6 @@
-"""The scheduler of ``plan_sweep``: halving that keeps to a budget, and looks at the trend of training too."""
+"""The scheduler of ``plan_sweep``: halving that keeps to a budget."""
 
 import math
-from collections import defaultdict
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,20 +12,16 @@ from raytrack._ray.settings import refusal
 from raytrack.engine.events import Decided
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import TrialState
-from raytrack.metrics.lookup import score
 from raytrack.policy.budget import Spending, extensions
 from raytrack.policy.ladder import Ladder
-from raytrack.policy.outlook import outlook
 from raytrack.policy.plan import ValidationPlan, late_schedule
 from raytrack.policy.stopping import Decision
 from raytrack.tune.halving import PassKHalvingScheduler
 
-TRAINING = "train/pass@1"
-
 
 class PlannedScheduler(PassKHalvingScheduler):
-    def __init__(self, spending: Spending, metric: str, train_metric: str | None, **options: Any) -> None:
-        self._planned, self._train_metric = spending, train_metric
+    def __init__(self, spending: Spending, metric: str, **options: Any) -> None:
+        self._planned = spending
         shape: Row = {"max_t": spending.max_t, "reduction_factor": spending.reduction_factor}
         super().__init__(metric, **shape, max_paused=max(2, spending.trials), **options)
 
@@ -36,7 +31,6 @@ class PlannedScheduler(PassKHalvingScheduler):
         super()._reset()
         self.reasons: dict[str, str] = {}  # Why the searcher made each trial that has yet to start.
         self._first: dict[str, float | None] = {}
-        self._training: dict[str, dict[float, float]] = defaultdict(dict)
         self._reached: dict[str, float] = {}
 
     def _new_ladder(self) -> Ladder:
@@ -82,8 +76,6 @@ class PlannedScheduler(PassKHalvingScheduler):
         super().on_trial_add(tune_controller, trial)
         if reason := self.reasons.pop(trial.trial_id, None):
             trials.set_reason(trial, reason)
-        if self._run is not None and self._train_metric not in (None, TRAINING):
-            self._run.names.expect(self._train_metric, "the train_metric of plan_sweep", fatal=True)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         if self._run is not None:
@@ -111,23 +103,12 @@ class PlannedScheduler(PassKHalvingScheduler):
     def _observe(self, trial: Trial, metrics: Row) -> Decision | None:
         if (t := self.time_of(trial, metrics)) is not None:
             self._reached[trial.trial_id] = max(t, self._reached.get(trial.trial_id, 0))
-            rate = score(self._train_metric, metrics)
-            if rate is not None and not 0 <= rate <= 1:
-                raise ValueError(
-                    f"train_metric must be a pass rate from 0 to 1, and {self._train_metric!r} is {rate:g}"
-                )
-            if rate is not None and not self._ladder.has_passed_all(trial.trial_id):
-                self._training[trial.trial_id][t] = rate
         return super()._observe(trial, metrics)
 
     def _ranked(self, trial: Trial, metrics: Row, validation: float | None) -> None:
         super()._ranked(trial, metrics, validation)
         if (self.time_of(trial, metrics) or 0) >= [*self._rungs, self._max_t][0]:
             self._first.setdefault(trial.trial_id, validation)
-
-    def _outlook(self, trial: Trial, t: float) -> float | None:
-        rates = self._training.get(trial.trial_id)
-        return outlook(list(rates), list(rates.values()), t) if rates else None
 
     def _can_afford(self, stretch: float) -> bool:
         """Steps past a rung without a promotion are outside the plan."""

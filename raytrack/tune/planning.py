@@ -1,12 +1,11 @@
 """``plan_sweep``."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from raytrack.metrics.checks import whole_number
 from raytrack.policy.budget import Spending, spend
-from raytrack.tune.planned import TRAINING, PlannedScheduler
+from raytrack.tune.planned import PlannedScheduler
 from raytrack.tune.searcher import RungSearcher
 
 _SET_BY_THE_PLAN = {"grace_period", "reduction_factor", "max_paused"}
@@ -60,7 +59,6 @@ def plan_sweep(
     *,
     validation_share: float = 0.1,
     finalists: int | None = None,
-    train_metric: str | None = TRAINING,
     seed: int | None = None,
     **options: Any,
 ) -> SweepPlan:
@@ -72,8 +70,6 @@ def plan_sweep(
         metric: The score that ranks the trials.
         validation_share: Roughly the part of a trial's cost that twenty validations would be.
         finalists: How many to leave room for. By default six, or fewer where those would take a quarter of the budget.
-        train_metric: The pass rate of the training rollouts, from 0 to 1. Its trend counts in a rung's ranking. The
-            default is used if it is reported and ``metric`` is a pass rate or an accuracy. ``None`` turns it off.
         seed: For the random configs. By default it comes from the experiment's name.
         options: Those of ``PassKScheduler``, such as ``mode`` and ``time_attr``.
     """
@@ -81,12 +77,6 @@ def plan_sweep(
         raise TypeError(f"plan_sweep sets {min(taken)} itself. To choose it, use PassKHalvingScheduler.")
     if str(options.get("time_attr")).endswith("_s"):
         raise ValueError(f"plan_sweep counts in steps, so time_attr cannot be {options['time_attr']!r}")
-    if not (train_metric is None or (train_metric and isinstance(train_metric, str))):
-        raise ValueError(f"train_metric must be a reported name or None, got {train_metric!r}")
-    if options.get("mode") == "min" or not re.search(r"(^|[/_])(pass(_k|@\d+)|accuracy)$", str(metric)):
-        if train_metric not in (None, TRAINING):
-            raise ValueError(f"train_metric is added to a pass rate or an accuracy, and the metric is {metric!r}")
-        train_metric = None
     spending = spend(budget, max_t, validation_share, finalists)
     searcher = RungSearcher(None if seed is None else whole_number("seed", seed, least=0))
-    return SweepPlan(spending, searcher, PlannedScheduler(spending, metric, train_metric, **options))
+    return SweepPlan(spending, searcher, PlannedScheduler(spending, metric, **options))

@@ -11,7 +11,6 @@ import raytrack
 from raytrack.policy import search
 from raytrack.policy.budget import spend
 from raytrack.policy.ladder import Ladder
-from raytrack.policy.outlook import outlook
 from raytrack.policy.pausing import Situation, at_a_rung, chance_of_promotion
 from raytrack.policy.plan import late_schedule
 from raytrack.tune.space import Space
@@ -48,7 +47,6 @@ def test_the_plan_prints_its_rungs_and_unpacks_into_tune():
         {"finalists": 1000},
         {"grace_period": 2},
         {"time_attr": "time_total_s"},
-        {"train_metric": "reward", "metric": "loss"},
     ],
 )
 def test_a_plan_that_cannot_work_is_refused_by_name(options):
@@ -79,22 +77,6 @@ def test_the_model_finds_log_integer_and_categorical_optima():
 def test_a_space_that_cannot_be_searched_is_refused_by_name(domain):
     with pytest.raises(ValueError, match="'odd'"):
         Space(inject_placeholders({"odd": domain, "lr": tune.uniform(0, 1)}, create_resolvers_map()))
-
-
-def test_a_rising_trial_overtakes_one_that_has_levelled_off():
-    steps, ladder = list(range(1, 11)), Ladder([10], 3)
-    for trial, score, rise in (("level", 0.5, 0), ("also", 0.45, 0), ("rising", 0.4, 0.02)):
-        ladder.record(trial, 10, score, outlook(steps, [0.1 + rise * step for step in steps], 10))
-    verdicts = ladder.decide([])
-    assert verdicts["also"][0].action == "stop" and "0.4, with +0.200 for the trend" in verdicts["rising"][0].reason
-    assert outlook([1, 2, 3], [0, 0.5, 1], 3) == 0
-
-
-def test_a_trend_that_is_only_noise_hardly_moves_a_score():
-    rng, steps = np.random.default_rng(0), list(range(1, 16))
-    rates = rng.binomial(8, rng.beta(1, 3, (15, 16)), (200, 15, 16)).mean(-1) / 8
-    assert np.std([outlook(steps, one, 15) for one in rates]) < 0.02
-    assert outlook(steps, [0.1 + 0.01 * step for step in steps], 15) == pytest.approx(0.15)
 
 
 @pytest.mark.parametrize(("places", "promoted"), [(None, 3), ((), 1), ((4,), 2)])
