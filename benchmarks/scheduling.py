@@ -194,8 +194,12 @@ def main(arguments=None):
     ]
     table(rows, ["validation", "method", *(f"regret +{one}" for one in REGRETS), "raytrack saves (90% interval)"])
 
-    parts = [("The validation plan", PLAN, BARE), ("Finalists", ASHA, PLAN), ("Pausing", PAUSING, ASHA)]
-    parts += [("The searcher", OURS, PAUSING)]
+    parts = [
+        ("The validation plan", PLAN, BARE),
+        ("Finalists", ASHA, PLAN),
+        ("Pausing, at the plan's rungs", PAUSING, ASHA),
+        ("The searcher", OURS, PAUSING),
+    ]
     rows = [[part, *(shown(results.saved(after, before, share)) for share in SHARES)] for part, after, before in parts]
     table(rows, ["each part, added to those above", *(f"saves at {share:.0%}" for share in SHARES)])
 
