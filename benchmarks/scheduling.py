@@ -10,6 +10,7 @@ import json
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -148,7 +149,8 @@ def measure(scenarios, sweeps):
     def jobs(phase, count):
         return [(name, (phase, at, seed)) for at, name in enumerate(scenarios) for seed in range(count)]
 
-    with ProcessPoolExecutor(initializer=_use, initargs=[scenarios]) as pool:
+    # A fork can inherit a lock that one of torch's or Ray's threads holds, and then hangs.
+    with ProcessPoolExecutor(mp_context=get_context("spawn"), initializer=_use, initargs=[scenarios]) as pool:
         tuning = jobs(0, seeds // 4)
         runs = list(pool.map(partial(replay, dict.fromkeys(PEERS.keys() - {TPE}, RUNGS), []), tuning))
         rungs = {method: tuned(runs, method, RUNGS, 2) for method in PEERS.keys() - {TPE}}
