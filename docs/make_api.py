@@ -10,11 +10,11 @@ import raytrack
 from raytrack import reduce, session
 from raytrack.cli import main
 from raytrack.integrations import lightning, transformers, trl
+from raytrack.results.comparison import Comparison
+from raytrack.results.experiment import Problem
 from raytrack.session.handles import Handle
-from raytrack.store.comparison import Comparison
-from raytrack.store.experiment import Problem
 from raytrack.tune.finalists import Finalist, Winner
-from raytrack.tune.planning import SweepPlan
+from raytrack.tune.schedulers.planning import SweepPlan
 
 PAGE = Path(__file__).with_name("api.md")
 OPENING = """# API

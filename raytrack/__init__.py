@@ -4,17 +4,21 @@ The names in ``__all__`` are the public API. Each is imported on first use, so `
 neither Ray, torch nor W&B.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from raytrack._moved import Finder
+
 if TYPE_CHECKING:
     from raytrack import integrations, reduce, session
+    from raytrack.integrations.wandb.callback import WandbCallback
     from raytrack.metrics.lookup import unflattened_lookup
     from raytrack.passk.estimators import pass_all_k, pass_at_k
     from raytrack.passk.scoring import score_rollouts
-    from raytrack.store.checkpoint import TrackedCheckpoint
-    from raytrack.store.comparison import compare
-    from raytrack.store.experiment import Experiment, load
+    from raytrack.results.checkpoint import TrackedCheckpoint
+    from raytrack.results.comparison import compare
+    from raytrack.results.experiment import Experiment, load
     from raytrack.store.snapshots import recover
     from raytrack.timing.estimator import RuntimeEstimator, evaluation_period
     from raytrack.timing.timer import Timer
@@ -23,30 +27,29 @@ if TYPE_CHECKING:
     from raytrack.tune.callback import TrackingCallback, fit_or_resume, restore
     from raytrack.tune.evaluators import Evaluator
     from raytrack.tune.finalists import revalidate
-    from raytrack.tune.halving import PassKHalvingScheduler
-    from raytrack.tune.planning import plan_sweep
-    from raytrack.tune.scheduler import PassKScheduler
-    from raytrack.tune.wandb_callback import WandbCallback
+    from raytrack.tune.schedulers.halving import PassKHalvingScheduler
+    from raytrack.tune.schedulers.planning import plan_sweep
+    from raytrack.tune.schedulers.stopping import PassKScheduler
 
 _HOMES = {
     "Evaluator": "tune.evaluators",
-    "Experiment": "store.experiment",
-    "PassKHalvingScheduler": "tune.halving",
-    "PassKScheduler": "tune.scheduler",
+    "Experiment": "results.experiment",
+    "PassKHalvingScheduler": "tune.schedulers.halving",
+    "PassKScheduler": "tune.schedulers.stopping",
     "RuntimeEstimator": "timing.estimator",
     "Timer": "timing.timer",
     "Timings": "timing.timings",
-    "TrackedCheckpoint": "store.checkpoint",
+    "TrackedCheckpoint": "results.checkpoint",
     "TrackingCallback": "tune.callback",
-    "WandbCallback": "tune.wandb_callback",
+    "WandbCallback": "integrations.wandb.callback",
     "as_trainable": "train.trainable",
-    "compare": "store.comparison",
+    "compare": "results.comparison",
     "evaluation_period": "timing.estimator",
     "fit_or_resume": "tune.callback",
-    "load": "store.experiment",
+    "load": "results.experiment",
     "pass_all_k": "passk.estimators",
     "pass_at_k": "passk.estimators",
-    "plan_sweep": "tune.planning",
+    "plan_sweep": "tune.schedulers.planning",
     "recover": "store.snapshots",
     "restore": "tune.callback",
     "revalidate": "tune.finalists",
@@ -82,6 +85,8 @@ __all__ = [
     "session",
     "unflattened_lookup",
 ]
+
+sys.meta_path.append(Finder())
 
 
 def __getattr__(name: str) -> Any:

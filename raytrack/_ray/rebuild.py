@@ -16,8 +16,8 @@ from raytrack._ray.snapshot import Snapshot
 from raytrack.engine.events import SessionBegan
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import TrialState
+from raytrack.results.stored_trial import StoredTrial
 from raytrack.store.location import SWEEP
-from raytrack.store.stored_trial import StoredTrial
 
 _STATUS = {"finished": Trial.TERMINATED, "halted": Trial.TERMINATED, "failed": Trial.ERROR}
 _PLACEHOLDERS = ("__ref_ph", "__fn_ph")  # Ray's stand-ins for the objects and functions in a config.

@@ -10,8 +10,8 @@ from ray.tune.search import BasicVariantGenerator
 
 from raytrack._log import logger
 from raytrack._ray.run import TuneRun
+from raytrack.results.listed import listed_trials
 from raytrack.store import snapshots
-from raytrack.store.listed import listed_trials
 
 # Plain Ray reads only the whole snapshot. So a new trial is an addition to it only in a large sweep, and not for long.
 _FEW_TRIALS = 32

@@ -14,12 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from raytrack._log import printable
-from raytrack.cli.answer import Progress
-from raytrack.cli.leaderboard import Entry, Leaderboard
-from raytrack.cli.phases import Phase
 from raytrack.cli.terminal import cell
 from raytrack.engine.costs import Attempt
 from raytrack.metrics.lookup import as_score
+from raytrack.results.answer import Progress
+from raytrack.results.leaderboard import Entry, Leaderboard
+from raytrack.results.phases import Phase
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 GREY = "#a0a7b0"

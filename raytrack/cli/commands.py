@@ -14,18 +14,20 @@ import click
 from rich.live import Live
 
 from raytrack._log import printable
-from raytrack.cli import pairs, terminal
+from raytrack.cli import terminal
 from raytrack.cli.cost import bill, shown
-from raytrack.cli.leaderboard import leaderboard, ranking
-from raytrack.cli.phases import phases
 from raytrack.cli.terminal import show, show_json
-from raytrack.cli.verdicts import Verdicts
 from raytrack.policy.retention import Retention
-from raytrack.store import budget, comparison, format, snapshots
-from raytrack.store.experiment import load, open_sweep
+from raytrack.results import comparison, pairs
+from raytrack.results import prune as budget
+from raytrack.results.experiment import load, open_sweep
+from raytrack.results.leaderboard import leaderboard, ranking
+from raytrack.results.phases import phases
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.verdicts import Verdicts
+from raytrack.store import format, snapshots
 from raytrack.store.lease import Lease, LeaseHeld, LeaseLost
 from raytrack.store.location import locate
-from raytrack.store.stored_sweep import StoredSweep
 
 _COUNT = click.IntRange(min=1)
 experiment_argument = click.argument("path", metavar="EXPERIMENT")
@@ -279,7 +281,7 @@ def compare(paths: tuple[str, ...], metric: str, k: int | None, as_json: bool) -
 )
 def sync(path: str, project: str | None, entity: str | None, timeout: float) -> None:
     """Send W&B the rows and checkpoints that it lacks, each once."""
-    from raytrack.tune import wandb_sync
+    from raytrack.integrations.wandb import sync as wandb_sync
 
     sweep = open_sweep(path)
     behind = wandb_sync.sync(sweep, project, entity, timeout)

@@ -5,8 +5,8 @@ from typing import Any
 from rich.console import RenderableType
 
 from raytrack.cli import terminal
-from raytrack.store.bill import PARTS, costs
-from raytrack.store.stored_sweep import StoredSweep
+from raytrack.results.costs import PARTS, costs
+from raytrack.results.stored_sweep import StoredSweep
 
 _COLUMNS = {
     "held": "held_seconds",

@@ -7,15 +7,15 @@ from jinja2 import Environment, PackageLoader
 
 from raytrack._log import printable
 from raytrack.cli import charts, cost, terminal
-from raytrack.cli.answer import answer, finalist_ties
-from raytrack.cli.leaderboard import Entry, Leaderboard, leaderboard
-from raytrack.cli.phases import phases
 from raytrack.engine.costs import attempts_in
 from raytrack.engine.rows import GLOBAL_STEP
 from raytrack.metrics.checks import sign_of
 from raytrack.metrics.shape import flatten
 from raytrack.policy import importance
-from raytrack.store.stored_sweep import StoredSweep
+from raytrack.results.answer import answer, finalist_ties
+from raytrack.results.leaderboard import Entry, Leaderboard, leaderboard
+from raytrack.results.phases import phases
+from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store.table import is_number
 
 # What shows a trial's training, in order of preference. After these, anything under ``train``.

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raytrack._log import printable
-from raytrack.cli.leaderboard import Leaderboard, Point
+from raytrack.results.leaderboard import Leaderboard, Point
 
 
 def show(*parts: RenderableType) -> None:

@@ -14,8 +14,8 @@ from ray.train import ScalingConfig
 
 import raytrack
 from raytrack.demo import grpo
+from raytrack.results.experiment import open_sweep
 from raytrack.store import snapshots
-from raytrack.store.experiment import open_sweep
 from raytrack.store.folder import Folder
 
 METRIC = "val/pass_k"

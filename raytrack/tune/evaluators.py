@@ -16,7 +16,7 @@ from raytrack.engine.trial import Checkpoint
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.plain import plain
 from raytrack.passk.outcomes import take_outcomes
-from raytrack.store.checkpoint import TrackedCheckpoint, tracked
+from raytrack.results.checkpoint import TrackedCheckpoint, tracked
 from raytrack.store.folder import Folder
 from raytrack.store.outcomes import record_outcomes
 from raytrack.tune import tasks

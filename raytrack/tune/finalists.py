@@ -19,9 +19,9 @@ from raytrack.metrics.plain import is_tensor, to_numpy
 from raytrack.passk.grouping import group
 from raytrack.passk.outcomes import storable_ids
 from raytrack.policy.finalists import play_off
+from raytrack.results.checkpoint import TrackedCheckpoint
+from raytrack.results.experiment import open_sweep
 from raytrack.store import outcomes
-from raytrack.store.checkpoint import TrackedCheckpoint
-from raytrack.store.experiment import open_sweep
 from raytrack.store.settings import finalists_journal, write_fresh_outcomes
 from raytrack.tune import tasks
 

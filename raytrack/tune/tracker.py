@@ -20,22 +20,22 @@ from raytrack.engine.pins import Pins, Place
 from raytrack.engine.rows import CHECKPOINT_NAME, Row, global_step_of, index_of, step_of, without_config
 from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import Checkpoint, TrialState
+from raytrack.results.listed import RAY_STATES
 from raytrack.store import settings
 from raytrack.store.lease import Lease, LeaseLost
-from raytrack.store.listed import RAY_STATES
 from raytrack.store.outcomes import record_outcomes
 from raytrack.store.reconcile import reconcile
 from raytrack.store.writer import Writer
-from raytrack.tune import resuming
 from raytrack.tune.background import BackgroundSaves
 from raytrack.tune.clones import Clones, source_of
 from raytrack.tune.evaluators import Evaluations, Evaluator
 from raytrack.tune.late import LateReports
 from raytrack.tune.notices import Notices
-from raytrack.tune.opening import open_session
-from raytrack.tune.scheduler import PassKScheduler
+from raytrack.tune.resume import trials as resuming
+from raytrack.tune.resume.opening import open_session
+from raytrack.tune.resume.sweep_files import SweepFiles
+from raytrack.tune.schedulers.stopping import PassKScheduler
 from raytrack.tune.scores import ScoreAdvice
-from raytrack.tune.sweep_files import SweepFiles
 
 
 class Tracker:

@@ -11,7 +11,7 @@ from raytrack.engine.events import Decided, Revalidated
 from raytrack.policy import importance
 from raytrack.policy.ladder import Ladder
 from raytrack.policy.objective import Objectives
-from raytrack.store import overview
+from raytrack.results import overview
 from raytrack.store.journal import Journal
 from tests.cli.test_commands import NASTY, run
 from tests.store.sweeps import Loop, by, describe, local

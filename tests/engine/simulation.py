@@ -12,11 +12,11 @@ from raytrack.engine.commands import Delete, ListFiles, Store
 from raytrack.engine.events import Named, Reported, Started
 from raytrack.engine.rows import checkpoint_name
 from raytrack.engine.sweep import Engine
+from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import lease
 from raytrack.store.folder import Folder
 from raytrack.store.lease import Lease, LeaseHeld, LeaseLost, Process
 from raytrack.store.reconcile import reconcile
-from raytrack.store.stored_trial import StoredTrial
 from raytrack.store.writer import Writer
 from tests.engine.audit import FILES, Audit, Save, Violation
 from tests.engine.storage import Connection, Crash

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 import raytrack
-from raytrack.store.experiment import open_sweep
+from raytrack.results.experiment import open_sweep
 
 RUNNER = """
 import runpy, sys
 from ray import tune
 import raytrack
-from raytrack.store.experiment import open_sweep
+from raytrack.results.experiment import open_sweep
 
 class Tracked(tune.Tuner):
     def __init__(self, *args, run_config=None, **options):

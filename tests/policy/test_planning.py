@@ -13,7 +13,7 @@ from raytrack.policy.budget import spend
 from raytrack.policy.ladder import Ladder
 from raytrack.policy.pausing import Situation, at_a_rung, chance_of_promotion
 from raytrack.policy.plan import late_schedule
-from raytrack.tune.space import Space
+from raytrack.tune.schedulers.space import Space
 
 
 @given(st.floats(1, 60), st.integers(1, 60), st.sampled_from([0, 0.1, 0.5]), st.randoms())

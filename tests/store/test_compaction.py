@@ -1,12 +1,13 @@
 import pytest
 
 import raytrack
-from raytrack.cli.leaderboard import leaderboard
 from raytrack.engine.events import Evicted, Scored
 from raytrack.policy.objective import Objectives
-from raytrack.store import compaction, overview, table
+from raytrack.results import overview
+from raytrack.results.leaderboard import leaderboard
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.store import compaction, table
 from raytrack.store.folder import Folder
-from raytrack.store.stored_sweep import StoredSweep
 from tests.store.faults import Faulty
 from tests.store.sweeps import Loop, by, describe, local
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import raytrack
-from raytrack.store.experiment import open_sweep
+from raytrack.results.experiment import open_sweep
 from tests.store.sweeps import Loop, by, local, steps_on_disk
 
 FIXTURES = Path(__file__).parent / "fixtures"

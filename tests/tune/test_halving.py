@@ -6,7 +6,7 @@ from ray.tune.search.optuna import OptunaSearch
 
 import raytrack
 from raytrack import PassKHalvingScheduler, PassKScheduler, TrackingCallback, session
-from raytrack.store.experiment import open_sweep
+from raytrack.results.experiment import open_sweep
 from tests.loops import (
     Counter,
     KillDriver,

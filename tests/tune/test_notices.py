@@ -12,7 +12,7 @@ from ray.train import ScalingConfig
 
 import raytrack
 from raytrack import TrackingCallback, session
-from raytrack.store.experiment import open_sweep
+from raytrack.results.experiment import open_sweep
 from tests.loops import drain, first_time, in_another_driver, logged_steps, note, notes, report, resumed_step, sweep
 
 

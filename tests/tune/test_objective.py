@@ -9,7 +9,7 @@ from ray.tune.stopper import TrialPlateauStopper
 
 import raytrack
 from raytrack import Evaluator, PassKHalvingScheduler, PassKScheduler, TrackingCallback, score_rollouts, session
-from raytrack.store.experiment import open_sweep
+from raytrack.results.experiment import open_sweep
 from tests.loops import (
     Counter,
     KillDriver,

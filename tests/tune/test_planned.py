@@ -12,7 +12,7 @@ from ray.tune.schedulers import ASHAScheduler
 import raytrack
 from raytrack import PassKHalvingScheduler, TrackingCallback, session
 from raytrack.policy import pausing
-from raytrack.store.experiment import open_sweep
+from raytrack.results.experiment import open_sweep
 from tests.cli.test_commands import run as command
 from tests.loops import (
     first_time,

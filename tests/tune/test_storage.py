@@ -13,7 +13,7 @@ from ray.cluster_utils import Cluster
 import raytrack
 from raytrack import TrackingCallback
 from raytrack.cli import main
-from raytrack.store.experiment import open_sweep
+from raytrack.results.experiment import open_sweep
 from tests.loops import (
     KillDriver,
     eventually,

@@ -11,7 +11,7 @@ from ray.tune.schedulers import FIFOScheduler
 
 import raytrack
 from raytrack import PassKScheduler, TrackingCallback, WandbCallback, session
-from raytrack.store.experiment import open_sweep
+from raytrack.results.experiment import open_sweep
 from tests.loops import (
     Counter,
     KillDriver,

@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from raytrack import TrackingCallback, WandbCallback, session
-from raytrack.store.experiment import open_sweep
+from raytrack.results.experiment import open_sweep
 from tests.loops import KillDriver, eventually, in_another_driver, keeping, report, resumed_step, scripted, sweep, vals
 from tests.store.sweeps import Loop, by, describe, local
 from tests.tune import wandb_server

@@ -6,10 +6,10 @@ from functools import partial
 
 from raytrack._ray.run import TuneRun
 from raytrack.engine.events import StateChanged
-from raytrack.store import overview
+from raytrack.results import overview
 from raytrack.store.lease import Lease
 from raytrack.store.writer import Retries
-from raytrack.tune.opening import Opening
+from raytrack.tune.resume.opening import Opening
 
 _SNAPSHOT = "store the sweep's state"
 

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from raytrack.cli.leaderboard import Entry, Leaderboard, Point, inside, paired_or_none, validation_of
-from raytrack.cli.pairs import runner_up
 from raytrack.engine.events import Revalidated
 from raytrack.engine.rows import Row
 from raytrack.metrics.checks import sign_of
 from raytrack.passk.estimators import pass_at_k
 from raytrack.policy.objective import Objective
+from raytrack.results.checkpoint import TrackedCheckpoint
+from raytrack.results.comparison import Comparison, paired
+from raytrack.results.leaderboard import Entry, Leaderboard, Point, inside, paired_or_none, validation_of
+from raytrack.results.pairs import runner_up
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import outcomes, settings
-from raytrack.store.checkpoint import TrackedCheckpoint
-from raytrack.store.comparison import Comparison, paired
-from raytrack.store.stored_sweep import StoredSweep
-from raytrack.store.stored_trial import StoredTrial
 
 
 @dataclass

@@ -18,15 +18,16 @@ from raytrack._ray import trials as ray_trials
 from raytrack._ray.run import require_run
 from raytrack.engine.events import Committed, Decided, Event, Scored
 from raytrack.engine.rows import Row
-from raytrack.store.checkpoint import tracked
+from raytrack.results.checkpoint import tracked
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL
-from raytrack.store.stored_trial import StoredTrial
-from raytrack.tune import wandb_client, wandb_sync
-from raytrack.tune.wandb_receipts import awaiting_upload, store_settings, stored_settings
-from raytrack.tune.wandb_rows import Shown, best_of, late_row, makes_row, results_in, summary
-from raytrack.tune.wandb_runs import Runs, Subject
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.integrations.wandb import client
+from raytrack.integrations.wandb import sync
+from raytrack.integrations.wandb.receipts import awaiting_upload, store_settings, stored_settings
+from raytrack.integrations.wandb.rows import Shown, best_of, late_row, makes_row, results_in, summary
+from raytrack.integrations.wandb.runs import Runs, Subject
 
 _SECONDS_ON_INTERRUPT = 8.0
 _UPLOADING = "W&B has yet to copy it"
@@ -104,7 +105,7 @@ class WandbCallback(Callback):
         options["group"] = self._group or os.environ.get("WANDB_GROUP_NAME") or self._tune.folder.name
         own = options.get("settings") or {}
         own = own if isinstance(own, dict) else {name: getattr(own, name) for name in own.model_fields_set}
-        options["settings"] = {**wandb_client.SETTINGS, **own}
+        options["settings"] = {**client.SETTINGS, **own}
         if self._api_key or self._api_key_file:
             key = self._api_key or Path(self._api_key_file or "").expanduser().read_text("utf-8-sig").strip()
             options["settings"]["api_key"] = key
@@ -171,7 +172,7 @@ class WandbCallback(Callback):
                 if trial.is_finished() and not run.tracker.evaluating(trial):
                     stored, hold = StoredTrial(ray_trials.folder_of(trial)), partial(self._hold, trial)
                     how = self._shown, run.objectives.choose(), self._uploads
-                    wandb_sync.send(self._runs, stored, *how, hold, may_have_a_run=not self._has_receipts)
+                    sync.send(self._runs, stored, *how, hold, may_have_a_run=not self._has_receipts)
         except (OSError, ValueError) as error:
             logger.warning(f"W&B may lack rows of earlier runs, which `raytrack sync` can send: {error}")
 

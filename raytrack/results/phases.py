@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from raytrack.store.stored_trial import StoredTrial
+from raytrack.results.stored_trial import StoredTrial
 
 _MEAN = re.compile(r"(?:timing/|(?=wait/))(.+)/mean")
 

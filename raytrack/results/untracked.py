@@ -10,9 +10,9 @@ from raytrack._log import logger
 from raytrack.engine.events import Committed, Event, Named, Reported, Started, StateChanged
 from raytrack.engine.rows import Row, index_of, step_of
 from raytrack.engine.trial import TrialState
+from raytrack.results.listed import Listed, snapshot_files
 from raytrack.store import plain_ray
 from raytrack.store.folder import Folder
-from raytrack.store.listed import Listed, snapshot_files
 
 TRAIN_RUN = "checkpoint_manager_snapshot.json"
 _CONFIG, _ERROR = "params.json", "error.txt"

@@ -13,14 +13,15 @@ from raytrack.engine.pins import Pins, Place, clone_sources
 from raytrack.engine.trial import Checkpoint
 from raytrack.metrics.lookup import MISSING, find, names, suggest
 from raytrack.policy.objective import Objective
-from raytrack.store import outcomes, overview, settings, snapshots, table, untracked
-from raytrack.store.checkpoint import TrackedCheckpoint, tracked
+from raytrack.results import overview, untracked
+from raytrack.results.checkpoint import TrackedCheckpoint, tracked
+from raytrack.results.listed import Listed, listed_trials
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.store import outcomes, settings, snapshots, table
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Contents, Journal
 from raytrack.store.lease import is_unheld
-from raytrack.store.listed import Listed, listed_trials
 from raytrack.store.location import JOURNAL, SWEEP
-from raytrack.store.stored_trial import StoredTrial
 
 Held = tuple[StoredTrial, Checkpoint]
 

@@ -10,7 +10,7 @@ from raytrack.engine.events import Decided
 from raytrack.engine.trial import TrialState
 from raytrack.policy.ladder import scored_as
 from raytrack.policy.objective import rank
-from raytrack.store.stored_sweep import StoredSweep
+from raytrack.results.stored_sweep import StoredSweep
 
 
 class Verdicts:

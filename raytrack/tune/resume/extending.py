@@ -10,10 +10,10 @@ from raytrack._ray.wrappers import max_t_of
 from raytrack.engine.events import SessionBegan
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
-from raytrack.store.stored_trial import StoredTrial
-from raytrack.tune.halving import PassKHalvingScheduler
-from raytrack.tune.planned import PlannedScheduler
-from raytrack.tune.scheduler import PassKScheduler
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.tune.schedulers.halving import PassKHalvingScheduler
+from raytrack.tune.schedulers.planned import PlannedScheduler
+from raytrack.tune.schedulers.stopping import PassKScheduler
 
 
 def describe(scheduler: Any) -> Row:

@@ -16,11 +16,11 @@ from raytrack.engine.events import Event
 from raytrack.engine.rows import GLOBAL_STEP, Row, step_of
 from raytrack.metrics.lookup import sibling
 from raytrack.policy.objective import Objective, Objectives
+from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import format, outcomes, table
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Contents, Journal
 from raytrack.store.location import JOURNAL, SWEEP
-from raytrack.store.stored_trial import StoredTrial
 
 OVERVIEW = "overview.zip"
 _SMALL = 64_000  # A Parquet file of up to this many bytes is copied whole.

@@ -5,7 +5,7 @@ from statistics import fmean
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
 from raytrack.policy.forecast import halving_work_left, seconds_left
-from raytrack.store.stored_sweep import StoredSweep
+from raytrack.results.stored_sweep import StoredSweep
 from raytrack.timing.estimator import UNITS
 
 _ENDLESS = 10**6  # num_samples=-1

@@ -20,9 +20,9 @@ from pyarrow.fs import LocalFileSystem, copy_files
 from raytrack._log import Once, logger
 from raytrack.engine.rows import GLOBAL_STEP, Row
 from raytrack.store.folder import Folder
-from raytrack.tune import wandb_client
-from raytrack.tune.wandb_receipts import Receipt
-from raytrack.tune.wandb_rows import STEP, artifact_name, shortened
+from raytrack.integrations.wandb import client
+from raytrack.integrations.wandb.receipts import Receipt
+from raytrack.integrations.wandb.rows import STEP, artifact_name, shortened
 
 _MOST_QUEUED = 50_000
 _LATER = "`raytrack sync EXPERIMENT` sends what is missing"
@@ -74,12 +74,12 @@ class Runs:
 
     def __init__(self, options: dict[str, Any], image_kwargs: dict[str, Any], video_kwargs: dict[str, Any]) -> None:
         self.options = options
-        self.mode = wandb_client.mode_of(options)
+        self.mode = client.mode_of(options)
         if self.mode == "online":
-            wandb_client.require_key(options)
+            client.require_key(options)
         self.stopped: set[str] = set()  # The trials whose Stop button has been pressed.
         self.failed = False
-        self._value = partial(wandb_client.loggable, image=image_kwargs, video=video_kwargs)
+        self._value = partial(client.loggable, image=image_kwargs, video=video_kwargs)
         # Outside Ray's staging folder, whose sync would copy files that are still being written.
         self._scratch = None if "dir" in options else tempfile.mkdtemp(prefix="raytrack-wandb-")
         self._open: dict[str, _Open] = {}
@@ -126,7 +126,7 @@ class Runs:
                 runs = [entry.run for entry in [*self._open.values()]]
                 runs += [run for thread, run in [*self._finishing.values()] if thread.is_alive()]
                 # A retry counts its bytes from nothing again, which is no progress.
-                sent |= {run.id: max(sent.get(run.id, 0), wandb_client.uploaded_bytes(run) or 0) for run in runs}
+                sent |= {run.id: max(sent.get(run.id, 0), client.uploaded_bytes(run) or 0) for run in runs}
                 looked, before, seen = now, seen, (self._calls_done, sum(sent.values()))
                 progressed = time.monotonic() if seen != before or self._copying else progressed
             time.sleep(0.05)
@@ -152,7 +152,7 @@ class Runs:
     def _abandon(self) -> None:
         if self._logger.thread.is_alive():
             self._exiting = True
-            wandb_client.kill_service()
+            client.kill_service()
 
     def _guarded(self, call: Callable[[], None]) -> None:
         try:
@@ -195,7 +195,7 @@ class Runs:
             try:
                 run = wandb.init(**{"resume": "never", **options, "id": subject.trial_id})
             except wandb.Error as error:
-                if not wandb_client.is_taken(error):
+                if not client.is_taken(error):
                     raise
                 receipt.take_another_id(subject.trial_id)
             else:
@@ -243,7 +243,7 @@ class Runs:
                 on_copied()
                 entry.run.log_artifact(artifact)
                 if entry.receipt:  # One at a time, as each has a copy on the driver's disk until it has gone.
-                    wandb_client.wait_until_stored(artifact)
+                    client.wait_until_stored(artifact)
                     entry.receipt.uploaded.append(name)
                     entry.receipt.store()
                 done.set_result(None)

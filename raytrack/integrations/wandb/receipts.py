@@ -12,7 +12,7 @@ from raytrack._log import logger
 from raytrack.metrics import codec
 from raytrack.store.folder import Folder
 from raytrack.store.location import SWEEP
-from raytrack.tune.wandb_rows import Shown
+from raytrack.integrations.wandb.rows import Shown
 
 _FILE = "wandb.json"
 _REMEMBERED = ("project", "entity", "group", "name", "tags", "notes", "job_type")  # Never the API key.

@@ -15,7 +15,7 @@ from raytrack.policy.ladder import Ladder, rungs_of
 from raytrack.policy.pausing import CONTINUE, PAUSE, WAIT, Situation, at_a_rung
 from raytrack.policy.plan import ValidationPlan, halving_schedule
 from raytrack.policy.stopping import Decision
-from raytrack.tune.scheduler import PassKScheduler
+from raytrack.tune.schedulers.stopping import PassKScheduler
 from raytrack.tune.waiting import Pace, Waiting
 
 

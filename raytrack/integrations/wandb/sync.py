@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from raytrack.policy.objective import Objective
-from raytrack.store.checkpoint import tracked
+from raytrack.results.checkpoint import tracked
 from raytrack.store.lease import Lease
-from raytrack.store.stored_sweep import StoredSweep
-from raytrack.store.stored_trial import StoredTrial
-from raytrack.tune import wandb_client
-from raytrack.tune.wandb_receipts import Receipt, stored_settings
-from raytrack.tune.wandb_rows import Shown, best_of, results_in, summary
-from raytrack.tune.wandb_runs import Runs, Subject
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.integrations.wandb import client
+from raytrack.integrations.wandb.receipts import Receipt, stored_settings
+from raytrack.integrations.wandb.rows import Shown, best_of, results_in, summary
+from raytrack.integrations.wandb.runs import Runs, Subject
 
 _AT_ONCE = 8
 
@@ -23,7 +23,7 @@ def sync(sweep: StoredSweep, project: str | None, entity: str | None, timeout: f
     init, shown, uploads = stored_settings(sweep.folder) or ({}, Shown.of(), False)
     given = {name: value for name, value in (("project", project), ("entity", entity)) if value}
     options: dict[str, Any] = {"group": sweep.folder.name, **init, **given, "mode": "online"}
-    options["settings"] = {**wandb_client.SETTINGS, **init.get("settings", {})}
+    options["settings"] = {**client.SETTINGS, **init.get("settings", {})}
     options["project"] = options.get("project") or os.environ.get("WANDB_PROJECT")
     if not options["project"]:
         raise ValueError(f"{sweep.folder.path} names no W&B project; give --project")

@@ -12,8 +12,8 @@ from raytrack._ray import trials
 from raytrack._ray.run import require_run
 from raytrack.metrics.checks import sign_of
 from raytrack.policy import search
-from raytrack.tune.planned import PlannedScheduler
-from raytrack.tune.space import Space
+from raytrack.tune.schedulers.planned import PlannedScheduler
+from raytrack.tune.schedulers.space import Space
 
 _TRIES = 200
 

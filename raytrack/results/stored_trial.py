@@ -14,10 +14,11 @@ from raytrack.engine.manifests import Files
 from raytrack.engine.pins import protect_if_damaged
 from raytrack.engine.rows import Row, step_of
 from raytrack.engine.trial import Checkpoint, TrialState
-from raytrack.store import outcomes, table, untracked
+from raytrack.results import untracked
+from raytrack.results.listed import Listed
+from raytrack.store import outcomes, table
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Contents, Journal
-from raytrack.store.listed import Listed
 from raytrack.store.location import JOURNAL
 from raytrack.store.outcomes import Journalled
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from raytrack.cli.time_left import time_left
-from raytrack.cli.verdicts import Verdicts
 from raytrack.engine.rows import Row, global_step_of, step_of
 from raytrack.metrics.lookup import find, score, sibling, suggest
 from raytrack.metrics.shape import flatten
 from raytrack.policy.objective import Objective, rank
+from raytrack.results.comparison import Comparison, paired
+from raytrack.results.overview import curve_columns
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.results.time_left import time_left
+from raytrack.results.verdicts import Verdicts
 from raytrack.store import outcomes
-from raytrack.store.comparison import Comparison, paired
-from raytrack.store.overview import curve_columns
-from raytrack.store.stored_sweep import StoredSweep
-from raytrack.store.stored_trial import StoredTrial
 from raytrack.store.table import is_number
 
 _RAYS_OWN = re.compile(

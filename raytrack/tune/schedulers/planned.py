@@ -16,7 +16,7 @@ from raytrack.policy.budget import Spending, extensions
 from raytrack.policy.ladder import Ladder
 from raytrack.policy.plan import ValidationPlan, late_schedule
 from raytrack.policy.stopping import Decision
-from raytrack.tune.halving import PassKHalvingScheduler
+from raytrack.tune.schedulers.halving import PassKHalvingScheduler
 
 
 class PlannedScheduler(PassKHalvingScheduler):

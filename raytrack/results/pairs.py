@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from raytrack.engine.rows import CHECKPOINT_NAME
 from raytrack.metrics.lookup import suggest
 from raytrack.policy.objective import Objective
-from raytrack.store.checkpoint import TrackedCheckpoint
+from raytrack.results.checkpoint import TrackedCheckpoint
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
 from raytrack.store.folder import Folder
 from raytrack.store.location import JOURNAL, locate
 from raytrack.store.settings import REVALIDATE
-from raytrack.store.stored_sweep import StoredSweep
-from raytrack.store.stored_trial import StoredTrial
 
 
 def find_trial(sweep: StoredSweep, wanted: str) -> StoredTrial:

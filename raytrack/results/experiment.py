@@ -9,10 +9,10 @@ import pyarrow as pa
 from pyarrow.fs import FileSystem
 
 from raytrack.metrics.lookup import suggest
-from raytrack.store import bill
-from raytrack.store.checkpoint import TrackedCheckpoint
+from raytrack.results import costs
+from raytrack.results.checkpoint import TrackedCheckpoint
+from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store.location import locate
-from raytrack.store.stored_sweep import StoredSweep
 
 
 def load(source: Any, *, filesystem: FileSystem | None = None) -> "Experiment":
@@ -113,7 +113,7 @@ class Experiment:
 
         ``estimated_seconds_saved`` is how much longer a trial that was stopped early would have run.
         """
-        return bill.costs(self._sweep)
+        return costs.costs(self._sweep)
 
     def outcomes(self, metric: str = "val") -> pa.Table:
         """A row for each prompt of each validation that was scored with ``keep_outcomes=True``.

@@ -15,7 +15,7 @@ from raytrack.store import snapshots
 from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL, SWEEP
 from raytrack.store.settings import objectives_in, retention_fields
-from raytrack.tune.extending import apply_changes, describe
+from raytrack.tune.resume.extending import apply_changes, describe
 
 
 @dataclass

@@ -5,8 +5,8 @@ from typing import Any
 
 from raytrack.metrics.checks import whole_number
 from raytrack.policy.budget import Spending, spend
-from raytrack.tune.planned import PlannedScheduler
-from raytrack.tune.searcher import RungSearcher
+from raytrack.tune.schedulers.planned import PlannedScheduler
+from raytrack.tune.schedulers.searcher import RungSearcher
 
 _SET_BY_THE_PLAN = {"grace_period", "reduction_factor", "max_paused"}
 

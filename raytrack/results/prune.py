@@ -6,9 +6,9 @@ from raytrack.engine.events import Evicted, Named
 from raytrack.engine.sweep import Engine
 from raytrack.metrics.lookup import score
 from raytrack.policy.retention import Retention
+from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store import plain_ray, settings
 from raytrack.store.lease import Lease
-from raytrack.store.stored_sweep import StoredSweep
 from raytrack.store.writer import Writer
 
 

@@ -11,10 +11,10 @@ from raytrack._log import logger
 from raytrack.metrics.checks import whole_number
 from raytrack.passk.estimators import pass_at_k
 from raytrack.passk.paired import paired_interval
+from raytrack.results.checkpoint import TrackedCheckpoint
+from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import outcomes, settings
-from raytrack.store.checkpoint import TrackedCheckpoint
 from raytrack.store.folder import Folder
-from raytrack.store.stored_trial import StoredTrial
 
 
 @dataclass(frozen=True)

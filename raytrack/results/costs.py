@@ -7,7 +7,7 @@ import pyarrow as pa
 from raytrack.engine.costs import Cost, cost_of
 from raytrack.engine.trial import TrialState
 from raytrack.metrics.lookup import score
-from raytrack.store.stored_sweep import StoredSweep
+from raytrack.results.stored_sweep import StoredSweep
 
 PARTS = ("starting", "training", "validating", "saving", "redone", "other")
 _SCHEMA = pa.schema(

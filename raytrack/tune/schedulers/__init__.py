@@ -1,0 +1,1 @@
+"""The schedulers and the searcher, as Tune calls them."""
