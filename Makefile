@@ -41,7 +41,7 @@ LOWEST_PINS = $(shell sed -n '/^install_requires/,/^$$/{/torch/d;s/ *\(.*\)>=\(.
 
 $(LOWEST)/.installed: setup.cfg
 	$(PYTHON) -m venv --clear $(LOWEST)
-	$(LOWEST)/bin/pip install --quiet $(LOWEST_PINS) codetiming duckdb hypothesis pytest pytest-timeout
+	$(LOWEST)/bin/pip install --quiet $(LOWEST_PINS) codetiming duckdb greenlet hypothesis pytest pytest-timeout
 	touch $@
 
 test-lowest: $(LOWEST)/.installed

@@ -101,7 +101,7 @@ def drive(root, storage, address, tracked):
 
         callbacks.insert(0, raytrack.TrackingCallback())
         if Path(root, "large").exists():
-            from raytrack._ray import snapshot
+            from raytrack.tune.resume import snapshot
 
             snapshot._FEW_TRIALS = 0
     analysis = tune.run(

@@ -10,10 +10,11 @@ MOVED = {
     "raytrack.store.comparison": "raytrack.results.comparison",
     "raytrack.store.experiment": "raytrack.results.experiment",
     "raytrack.tune.halving": "raytrack.tune.schedulers.halving",
-    "raytrack.tune.planned": "raytrack.tune.schedulers.planned",
+    "raytrack.tune.planned": "raytrack.tune.schedulers.halving",
     "raytrack.tune.planning": "raytrack.tune.schedulers.planning",
     "raytrack.tune.scheduler": "raytrack.tune.schedulers.stopping",
     "raytrack.tune.searcher": "raytrack.tune.schedulers.searcher",
+    "raytrack.tune.waiting": "raytrack.policy.pausing",
     "raytrack.tune.wandb_callback": "raytrack.integrations.wandb.callback",
 }
 

@@ -3,6 +3,8 @@
 import pickle
 import re
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
@@ -14,19 +16,22 @@ _USUAL = 8192
 class Ranks:
     """Runs on a gloo group of its own, so it never touches the GPU or the order of the user's collectives."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, on_slow: Callable[[float], None] | None = None) -> None:
         import torch
         import torch.distributed as dist
 
         self._torch, self._dist = torch, dist
-        self._timeout = timeout
+        self._timeout, self._on_slow = timeout, on_slow
         self._group: Any = None
         self.rank: int = dist.get_rank()
         self.size: int = dist.get_world_size()
 
-    def another(self) -> "Ranks":
-        """The same ranks on a group of their own, for another thread. Every rank calls this together."""
-        other = Ranks(self._timeout)
+    def another(self, on_slow: Callable[[float], None]) -> "Ranks":
+        """The same ranks on a group of their own, for another thread. Every rank calls this together.
+
+        A timeout would leave that group useless. So it tells ``on_slow`` instead, and waits on for up to a day.
+        """
+        other = Ranks(self._timeout, on_slow)
         other.exchange(None)
         return other
 
@@ -35,7 +40,9 @@ class Ranks:
         data = pickle.dumps(own)
         try:
             if self._group is None:
-                self._group = self._dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout))
+                self._group = self._dist.new_group(
+                    backend="gloo", timeout=timedelta(seconds=self._timeout + 86400 * bool(self._on_slow))
+                )
             # One round carries a usual report with its length. all_gather_object always takes two.
             frames = self._gather(len(data).to_bytes(8, "big") + data[:_USUAL], 8 + _USUAL)
             longest = max(int.from_bytes(frame[:8], "big") for frame in frames)
@@ -61,7 +68,13 @@ class Ranks:
         own = self._torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=self._torch.uint8)
         gathered = [self._torch.empty_like(own) for _ in range(self.size)]
         # The group's own method still works for the reports held back by a loop that ended in destroy_process_group.
-        self._group.allgather([gathered], [own]).wait()
+        work = self._group.allgather([gathered], [own])
+        if self._on_slow:
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=self._timeout))
+            if not work.is_completed():
+                self._on_slow(self._timeout)
+        work.wait()
         return [frame.numpy().tobytes() for frame in gathered]
 
 

@@ -1,78 +1,117 @@
-"""Every use of a private Ray name. tests/tune/test_ray_assumptions.py fails if what they answer changes."""
+"""Every use of a private Ray name, and no policy. tests/tune/test_ray_assumptions.py pins what they answer.
+
+Each feature lists its names here, so a Ray that lacks one loses that feature alone. ``a.b>c`` is an attribute ``c``
+that the method ``b`` sets.
+"""
 
 from importlib import import_module
 from operator import attrgetter
 
 import ray
 
-_NEEDED = {
-    "ray._private.state": ["state.get_draining_nodes"],
-    "ray.train._internal.checkpoint_manager": ["_CheckpointManager.register_checkpoint"],
-    "ray.train._internal.session": [
-        "_FutureTrainingResult",
-        "_TrainingResult",
-        "_TrainSession._auto_fill_metrics",
-        "_TrainSession.get_state",
-        "get_session",
-    ],
-    "ray.train._internal.storage": ["StorageContext._update_checkpoint_index"],
-    "ray.train.v2._internal.execution.context": ["get_train_context"],
-    "ray.tune.execution.tune_controller": [
-        "TuneController._cleanup_cached_actors",
-        "TuneController._execute_action",
-        "TuneController._requeue_restored_trials",
-        "TuneController._restore_trials",
-        "TuneController._schedule_trial_save",
-        "TuneController._schedule_trial_stop",
-        "TuneController._schedule_trial_task",
-        "TuneController._set_trial_status",
-        "TuneController._trial_task_failure",
-        "TuneController.resume",
-        "TuneController.save_to_dir",
-        "TuneController.update_max_pending_trials",
-    ],
-    "ray.tune.experiment.config_parser": ["_create_trial_from_spec", "_make_parser"],
-    "ray.tune.impl.out_of_band_serialize_dataset": ["out_of_band_serialize_dataset"],
-    "ray.tune.trainable.metadata": ["_TrainingRunMetadata.update_metric"],
-    "ray.tune.trainable.function_trainable": ["FunctionTrainable._trainable_func", "FunctionTrainable.execute"],
+from raytrack._log import Once
+
+TESTED = (2, 61)
+_SESSION, _CONTROLLER = "ray.train._internal.session:", "ray.tune.execution.tune_controller:TuneController."
+_GRID, _SEARCH = "ray.tune.search:BasicVariantGenerator.__init__>", "ray.tune.search:SearchGenerator.__init__>"
+_TRAIN = "ray.train.v2._internal."
+
+# By feature: where its names are, and the names.
+FEATURES = {
+    "session.report": {
+        _SESSION: "get_session _TrainingResult _TrainSession._auto_fill_metrics _TrainSession.get_state",
+        _SESSION + "_TrainSession.reset>": "result_queue continue_lock stop_event loaded_checkpoint",
+        "ray.air._internal.util:RunnerThread.__init__>": "_error_queue",
+    },
+    "reports to a plain Ray trainer": {_TRAIN + "execution.context:": "get_train_context"},
+    "its callbacks and schedulers": {
+        _CONTROLLER: "_execute_action _schedule_trial_save _schedule_trial_task _set_trial_status _trial_task_failure",
+        _CONTROLLER + "__init__>": "_actor_manager _actor_to_trial _cached_trial_decisions _callbacks _fail_fast "
+        "_has_errored _max_pending_trials _metric _scheduler_alg _search_alg _stopper _storage",
+        "ray.air.execution._internal.actor_manager:RayActorManager.__init__>": "_live_actors_to_ray_actors_resources",
+        "ray.tune.stopper:": "CombinedStopper.__init__>_stoppers",
+        "ray.tune.schedulers:": "ResourceChangingScheduler.__init__>_base_scheduler",
+        _GRID: "_iterators _live_trials",
+        _SEARCH: "_experiment",
+    },
+    "TrackingCallback": {
+        _CONTROLLER: "_mark_trial_to_checkpoint __init__>_checkpoint_manager __init__>_trial_checkpoint_config",
+        "ray.tune.execution.experiment_state:_ExperimentCheckpointManager.": "__init__>_sync_every_n_trial_checkpoints",
+        "ray.train._internal.checkpoint_manager:_CheckpointManager.__init__>": "_checkpoint_config "
+        "_checkpoint_results _latest_checkpoint_result",
+        "ray.tune.impl.out_of_band_serialize_dataset:": "out_of_band_serialize_dataset",
+        "ray.tune.schedulers:": "ASHAScheduler.__init__>_max_t ASHAScheduler.__init__>_time_attr "
+        "HyperBandScheduler.__init__>_max_t_attr",
+        "ray.experimental.internal_kv:": "_internal_kv_put _internal_kv_get _internal_kv_del",
+    },
+    "a resume": {
+        _CONTROLLER: "_requeue_restored_trials _restore_trials __init__>_resumed __init__>_reuse_actors",
+        "ray.tune.stopper:": "TimeoutStopper.__init__>_timeout_seconds",
+        _GRID: "_total_samples _trial_generator",
+        _SEARCH: "_counter _finished _total_samples",
+    },
+    "fit_or_resume": {
+        "ray.tune.tuner:Tuner.__init__>": "_local_tuner",
+        "ray.tune.impl.tuner_internal:TunerInternal.__init__>": "_tuner_kwargs",
+    },
+    "a resume without Ray's snapshot": {"ray.tune.experiment.config_parser:": "_create_trial_from_spec _make_parser"},
+    "reuse_actors": {_CONTROLLER: "_cleanup_cached_actors __init__>_actor_cache"},
+    "PBT": {
+        "ray.tune.schedulers.pbt:": "PopulationBasedTraining.__init__>_trial_state "
+        "_PBTTrialState.__init__>last_checkpoint PopulationBasedTraining._exploit>_latest_checkpoint_result",
+    },
+    "plan_sweep": {"ray.tune.experiment:Trial.__init__>": "_Trial__unresolved_config"},
+    "notices of drained nodes": {"ray._private.state:": "state.get_draining_nodes"},
+    "as_trainable": {
+        "ray.tune.trainable:": "FunctionTrainable._trainable_func",
+        "ray.train:": "ScalingConfig._resources_per_worker_not_none",
+        _TRAIN + "constants:": "get_env_vars_to_propagate",
+        _TRAIN + "execution.callback:": "WorkerGroupCallback.before_worker_group_start",
+        _TRAIN + "execution.controller.controller:": "TrainController.worker_group_cls",
+        _TRAIN + "execution.worker_group:WorkerGroup.": "_assign_worker_ranks _create_workers _worker_cls",
+        _TRAIN + "util:": "bundle_to_remote_args",
+        "ray.train.v2.api.data_parallel_trainer:": "DataParallelTrainer._initialize_and_run_controller",
+    },
 }
-_NEEDED_FOR_WORKERS = {
-    "ray.train.v2._internal.constants": ["get_env_vars_to_propagate"],
-    "ray.train.v2._internal.execution.callback": ["WorkerGroupCallback.before_worker_group_start"],
-    "ray.train.v2._internal.execution.controller.controller": ["TrainController.worker_group_cls"],
-    "ray.train.v2._internal.execution.worker_group": [
-        "Worker",
-        "WorkerGroup._assign_worker_ranks",
-        "WorkerGroup._create_workers",
-        "WorkerGroup._worker_cls",
-    ],
-    "ray.train.v2._internal.util": ["bundle_to_remote_args"],
-    "ray.train.v2.api.data_parallel_trainer": ["DataParallelTrainer._initialize_and_run_controller"],
-}
+_once = Once()
 
 
-def require(owner: object, names: list[str]) -> None:
-    """Fail before a sweep starts, not in the middle of it."""
-    for name in names:
+def lacking(feature: str) -> str | None:
+    """A name that the feature needs and this Ray does not have."""
+    for name in (place + one for place, names in FEATURES[feature].items() for one in names.split()):
+        module, path, attribute = name.replace(">", ":").split(":") + [""] * (">" not in name)
         try:
-            attrgetter(name)(owner)
-        except AttributeError:
-            raise unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+            found = attrgetter(path)(import_module(module))
+        except (AttributeError, ImportError):
+            return f"{module}.{path}"
+        if attribute and attribute not in getattr(found, "__wrapped__", found).__code__.co_names:
+            return f"{module}.{path.rpartition('.')[0]}.{attribute}"
+    return None
 
 
-def unsupported(name: str) -> RuntimeError:
+def unsupported(feature: str, name: str) -> RuntimeError:
     return RuntimeError(
-        f"raytrack needs {name}, which Ray {ray.__version__} does not have. "
+        f"For {feature}, raytrack needs {name}, which Ray {ray.__version__} does not have. "
         "Install a Ray version that raytrack declares, or a newer raytrack."
     )
 
 
-def check_ray(for_workers: bool = False) -> None:
-    for module, names in (_NEEDED_FOR_WORKERS if for_workers else _NEEDED).items():
-        try:
-            require(import_module(module), names)
-        except ModuleNotFoundError as error:
-            raise unsupported(module) from error
+def require(feature: str) -> None:
+    """Fail before a sweep starts, not in the middle of it."""
+    if name := lacking(feature):
+        raise unsupported(feature, name)
 
 
-check_ray()
+def has(feature: str) -> bool:
+    """For one that a sweep can do without."""
+    if name := lacking(feature):
+        _once.warn(feature, f"{unsupported(feature, name)} All else works without.")
+    return name is None
+
+
+def warn_if_untested() -> None:
+    if tuple(map(int, ray.__version__.split(".")[:2])) > TESTED:
+        tested = ".".join(map(str, TESTED))
+        _once.warn(
+            "version", f"raytrack uses private names of Ray's, and is tested up to {tested}, not {ray.__version__}."
+        )

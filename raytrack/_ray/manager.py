@@ -8,7 +8,7 @@ from ray.train._internal.session import _TrainingResult
 from ray.tune import Checkpoint
 
 from raytrack._log import logger
-from raytrack._ray.channel import NOTE
+from raytrack._ray.post import NOTE
 from raytrack.engine import trial
 from raytrack.engine.rows import CHECKPOINT_NAME, Row
 from raytrack.passk.outcomes import take_outcomes
@@ -70,7 +70,7 @@ class TrackedManager(_CheckpointManager):
     @property
     def _checkpoint_results(self) -> list[_TrainingResult]:
         """Worst first, as Ray has them."""
-        kept = [one for one in self._state.checkpoints.values() if one.usable]
+        kept = self._state.usable
         return [self._result(one) for one in sorted(kept, key=lambda one: self._objective.rank(one.metrics, one.time))]
 
     def _result(self, own: trial.Checkpoint) -> _TrainingResult:

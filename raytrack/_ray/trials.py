@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.tune import Trainable
 from ray.tune.experiment import Trial
-from ray.tune.impl.placeholder import _FunctionResolver
 from ray.tune.result import DEBUG_METRICS
 from ray.tune.search.sample import Categorical, Function
 from ray.tune.trainable import FunctionTrainable
@@ -21,6 +19,7 @@ from raytrack.store.folder import Folder
 from raytrack.store.plain_ray import RESULTS
 
 PLAN, _REASON = "raytrack_plan", "raytrack_reason"
+PLACEHOLDERS = ("__ref_ph", "__fn_ph")  # Ray's stand-ins for the objects and functions in a config.
 
 
 def folder_of(trial: Trial) -> Folder:
@@ -40,12 +39,22 @@ def rename_folder(trial: Trial, name: str) -> None:
     trial.init_local_path()
 
 
+def set_storage(trial: Trial, sweeps: Any) -> None:
+    """A generator that was restored makes its trials in the place where the sweep began, though that has moved."""
+    for name in ("storage_filesystem", "storage_fs_path", "experiment_dir_name"):
+        setattr(trial.storage, name, getattr(sweeps, name))
+
+
 def manager_of(trial: Trial) -> Any:
     return trial.run_metadata.checkpoint_manager
 
 
 def set_manager(trial: Trial, manager: Any) -> None:
     trial.run_metadata.checkpoint_manager = manager
+
+
+def set_checkpoint_config(trial: Trial, config: Any) -> None:
+    manager_of(trial)._checkpoint_config = config
 
 
 def kept_checkpoints(trial: Trial, manager: Any) -> list[tuple[str, Row]]:
@@ -86,13 +95,6 @@ def is_saved(trial: Trial) -> bool:
     return latest is not None and step_of(latest.metrics) >= step_of(trial.run_metadata.last_result)
 
 
-def changed(controller: Any, trial: Trial) -> None:
-    """Ray's snapshot reuses a trial's JSON until it is told otherwise."""
-    trial.invalidate_json_state()
-    trial.run_metadata.invalidate_cache()
-    controller._mark_trial_to_checkpoint(trial)
-
-
 def is_function(trial: Trial) -> bool:
     return issubclass(trial.get_trainable_cls(), FunctionTrainable)
 
@@ -107,13 +109,6 @@ def sees_file(trial: Trial, path: str) -> bool:
         return bool(ray.get(trial.temporary_state.ray_actor.__ray_call__.remote(look), timeout=60))
     except ray.exceptions.RayError:
         return True
-
-
-def can_pause(trial: Trial, reported_checkpoint: bool) -> bool:
-    """Whether a pause now would lose nothing. Ray cannot make a function save: it takes what was reported."""
-    if is_function(trial):
-        return reported_checkpoint
-    return trial.get_trainable_cls().save_checkpoint is not Trainable.save_checkpoint
 
 
 def catch_up(trial: Trial, rows: list[Row]) -> None:
@@ -160,7 +155,7 @@ def _store_results(trial: Trial, lines: list[bytes]) -> None:
 
 def sampled_by_functions(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
     """Where a search space has a ``sample_from``. By the time a searcher sees it, Ray has put a placeholder there."""
-    if isinstance(space, Function) or (type(space) is tuple and space[:1] == (_FunctionResolver.TOKEN,)):
+    if isinstance(space, Function) or (type(space) is tuple and space[:1] == PLACEHOLDERS[1:]):
         yield path
     elif isinstance(space, Categorical):
         for choice in space.categories:

@@ -7,32 +7,18 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayActorError
-from ray.train._internal.session import get_session
 from ray.tune import PlacementGroupFactory
 from ray.tune.trainable import FunctionTrainable
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from raytrack import _ray
 from raytrack._log import Once
-from raytrack._ray import check_ray
-from raytrack._ray.channel import Brief, Note
-from raytrack._ray.context import destination
+from raytrack._ray.sessions import end_function
 from raytrack.store.folder import Folder
 
 # The least that Ray can count. Train and Ray Data start actors that wait for a share of the head node too.
 _ON_HEAD_NODE = {"node:__internal_head__": 0.0001}
-
-
-@dataclasses.dataclass
-class TrialContext:
-    """What a worker needs to know of the trial that it works for."""
-
-    trial_id: str
-    folder: Folder
-    last_index: int
-    checkpoint: Any
-    plan: dict[str, Any] | None
-    brief: Brief | None
 
 
 class WorkersTrainable(FunctionTrainable):
@@ -40,7 +26,7 @@ class WorkersTrainable(FunctionTrainable):
 
     _handles_checkpoint_freq = False
 
-    def run(self, config: dict[str, Any], trial: TrialContext) -> None:
+    def run(self, config: dict[str, Any]) -> None:
         raise NotImplementedError
 
     def end_workers(self) -> None:
@@ -51,11 +37,8 @@ class WorkersTrainable(FunctionTrainable):
         raise NotImplementedError
 
     def _trainable_func(self, config: dict[str, Any]) -> None:
-        session = get_session()
-        own: Any = destination()
-        index = session.storage.current_checkpoint_index
-        self.run(config, TrialContext(self.trial_id, own.folder, index, own.checkpoint(), own.plan, own.brief))
-        session.report({ray.tune.result.RESULT_DUPLICATE: True})
+        self.run(config)
+        end_function()
 
     def cleanup(self) -> None:
         self.end_workers()
@@ -64,14 +47,6 @@ class WorkersTrainable(FunctionTrainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.end_workers()
         return bool(super().reset_config(new_config))
-
-
-def report_for_workers(metrics: dict[str, Any], note: Note | None) -> None:
-    """Hand Tune a report whose checkpoint the workers have stored, or are storing."""
-    function: Any = destination()
-    if note and note.name:
-        function.next_folder()
-    function.deliver(metrics, note)
 
 
 def on_this_node() -> NodeAffinitySchedulingStrategy:
@@ -102,12 +77,11 @@ def torch_trainer(
     scaling_config: Any,
     folder: Folder,
     options: dict[str, Any],
-    on_workers: Callable[[list[Any]], None],
+    names: list[str],
 ) -> Any:
     """A V2 trainer whose workers run in the trial's placement group. Call it in the trial's own process.
 
-    Args:
-        on_workers: Called in Train's controller with the workers' actors, as soon as they are asked for.
+    The workers' actors get these ``names``.
     """
     count, resources = worker_count(scaling_config), scaling_config._resources_per_worker_not_none
     group = ray.util.get_current_placement_group()
@@ -121,13 +95,13 @@ def torch_trainer(
     os.environ["RAY_TRAIN_V2_ENABLED"] = "1"  # V1 is the default on older versions of Ray.
     # The controller notices that its workers have ended only when it polls, every 2 s by default.
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
-    check_ray(for_workers=True)
+    _ray.require("as_trainable")
     from ray.train.v2._internal.constants import get_env_vars_to_propagate
     from ray.train.v2.api.callback import UserCallback
     from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
     from ray.train.v2.torch.torch_trainer import TorchTrainer
 
-    controller_class, reserve_nothing = _controller_in(group, dict(resources), on_workers)
+    controller_class, reserve_nothing = _controller_in(group, dict(resources), names)
 
     class WarnOfStrayReports(UserCallback):
         once = Once()
@@ -150,7 +124,7 @@ def torch_trainer(
     no_retries = FailureConfig(**{field.name: 0 for field in dataclasses.fields(FailureConfig) if field.name in limits})
     run_config = RunConfig(
         # Ray's Lightning callback and the workers' working folder go by this name, so no two trials may share it.
-        name=f"train_{get_session().trial_id}",
+        name=f"train_{ray.tune.get_context().get_trial_id()}",
         storage_path=folder.path,
         storage_filesystem=folder.filesystem,
         failure_config=no_retries,
@@ -161,9 +135,7 @@ def torch_trainer(
     return Trainer(loop, scaling_config=fixed, run_config=run_config, **options)
 
 
-def _controller_in(
-    group: PlacementGroup, resources: dict[str, float], on_workers: Callable[[list[Any]], None]
-) -> tuple[type, Any]:
+def _controller_in(group: PlacementGroup, resources: dict[str, float], names: list[str]) -> tuple[type, Any]:
     """Train's controller class, with its workers in the last bundles of ``group``, and a callback that it needs.
 
     Train cannot be given a placement group. It makes its own, which Tune cannot count, and which Ray keeps until
@@ -186,10 +158,11 @@ def _controller_in(
             shrunk.update(resources)  # The choice between NCCL and gloo reads it.
             actor_class = ray.remote(**bundle_to_remote_args(resources))(self._worker_cls)
             actors = [
-                actor_class.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)).remote()
-                for bundle in range(group.bundle_count)[-count:]
+                actor_class.options(
+                    name=name, scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)
+                ).remote()
+                for name, bundle in zip(names, range(group.bundle_count)[-count:], strict=True)
             ]
-            on_workers(actors)
             places = ray.get([actor.get_metadata.remote() for actor in actors])
             return self._assign_worker_ranks([Worker(*pair, resources) for pair in zip(actors, places, strict=True)])
 

@@ -107,7 +107,7 @@ class Scored:
 class Counted:
     """The per-prompt outcomes of the last report, or of a late score of the checkpoint ``name``.
 
-    ``prompt_set`` stands for the prompts' ids, which only its first event has. ``store/outcomes.py`` packs the bytes.
+    ``prompt_set`` stands for the prompts' ids, which only its first event has. ``counting.py`` packs the bytes.
     """
 
     metric: str

@@ -6,7 +6,7 @@ deleted while an event that it rests on could still be lost.
 """
 
 import math
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -60,13 +60,8 @@ class _Trial:
 class Engine:
     """``unreported`` holds the metrics that no report has had yet. Those may be misspelt, so they evict nothing."""
 
-    def __init__(
-        self,
-        pins: Pins | None = None,
-        unreported: Container[object] = (),
-        on_commit: Callable[[str, Checkpoint], None] = lambda key, checkpoint: None,
-    ) -> None:
-        self._on_commit = on_commit
+    def __init__(self, pins: Pins | None = None, unreported: Container[object] = ()) -> None:
+        self.commits: list[tuple[str, Checkpoint]] = []  # For whoever acts on them to take.
         self.pins = pins or Pins()
         self._unreported = unreported
         self._trials: dict[str, _Trial] = {}
@@ -79,6 +74,10 @@ class Engine:
 
     def __contains__(self, key: str) -> bool:
         return key in self._trials
+
+    @property
+    def states(self) -> list[TrialState]:
+        return [trial.state for trial in self._trials.values()]
 
     @property
     def busy(self) -> list[str]:
@@ -272,7 +271,7 @@ class Engine:
                     f"kept, but {use}.{advice}"
                 )
             self.record(key, commit)
-            self._on_commit(key, state.checkpoints[name])
+            self.commits.append((key, state.checkpoints[name]))
 
     def _survey(self, key: str, present: Collection[str]) -> None:
         """What an attempt left is at the next indices, or under an abandoned name. Other folders are not ours."""

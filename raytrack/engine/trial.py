@@ -31,6 +31,8 @@ from raytrack.policy.objective import Objective
 from raytrack.policy.retention import Candidate
 
 ENDED = ("finished", "failed", "halted", "replaced")  # The states in which a trial writes nothing more.
+# A trial that is stopped for one of these gets to make its last checkpoint again, if its attempt fails first.
+NEED_THEIR_SAVE = ("target", "patience", "collapse", "max_t", "scheduler")
 
 
 @dataclass
@@ -109,6 +111,10 @@ class TrialState:
         if self.latest is None or self.latest.doubt is None:
             return self.latest
         return _newest(one for one in self._resume_points() if one.doubt is None)
+
+    @property
+    def usable(self) -> list[Checkpoint]:
+        return [one for one in self.checkpoints.values() if one.usable]
 
     def life_of(self, name: str) -> Life:
         if name in self.checkpoints:
@@ -246,8 +252,9 @@ class TrialState:
 
     def _void_stop(self) -> None:
         """A stop takes effect only with the checkpoint that it needs, so the trial gets to make that again."""
-        self.decisions = [one for one in self.decisions if one is not self.stop or one.cause == "rung"]
-        self.stop, self.done = None, False
+        self.done = False
+        if self.stop and self.stop.cause in NEED_THEIR_SAVE:
+            self.decisions, self.stop = [one for one in self.decisions if one is not self.stop], None
 
 
 def _newest(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:

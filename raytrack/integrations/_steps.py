@@ -10,9 +10,9 @@ from typing import Any
 
 from raytrack import session
 from raytrack._ranks import gather
-from raytrack.session import destinations
-from raytrack.session.attempt import attempt_of
+from raytrack.session import loop
 from raytrack.session.prompts import check_period
+from raytrack.session.trial_loop import TrialLoop
 from raytrack.timing.timer import Timer
 
 DATA = "data"
@@ -21,7 +21,7 @@ DATA = "data"
 def in_ray(save_every: float | str | None) -> bool:
     """Whether there is a trial or a Ray trainer to report to. A bad period is refused either way."""
     check_period("save_every", save_every)
-    return destinations.current() is not None
+    return loop.current().in_ray
 
 
 def require(owner: object, names: Iterable[str], library: str, tested: str) -> None:
@@ -40,22 +40,22 @@ def refuse_other_reporters(callbacks: Iterable[object]) -> None:
 
 
 def from_all_ranks(own: Any) -> list[Any]:
-    return gather(destinations.connect(destinations.current()), own)
+    return gather(loop.current().ranks(), own)
 
 
 class Steps:
     """A step's row stays open until the next step begins, as only then is it certain that nothing more will join it."""
 
     def __init__(self, save_every: float | str | None) -> None:
-        destination = destinations.current()
-        self.takes_folders = hasattr(destination, "folder")  # A plain Ray trainer copies them.
-        self.tracked = getattr(destination, "brief", None) is not None
+        own = loop.current()
+        self.takes_folders = isinstance(own, TrialLoop)  # A plain Ray trainer copies them.
+        self.tracked = own.brief is not None
         self.timer = Timer()
         self.step: int | None = None
         self.metrics: dict[str, Any] = {}
         self.folder: str | None = None
-        self._plan = destination.plan or {}
-        self._prompts = attempt_of(destination).prompts
+        self._plan = own.plan or {}
+        self._prompts = own.prompts
         self._span: tuple[float, float] | None = None  # Of the last step, as the scheduler counts.
         self._save_every = save_every
         self._phase = ExitStack()

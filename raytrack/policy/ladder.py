@@ -134,18 +134,34 @@ class Ladder:
     def has_entered(self, trial: str) -> bool:
         return trial in self._reached
 
+    def reached(self, trial: str) -> float:
+        """The highest rung at which it has a score."""
+        return self._reached.get(trial, 0)
+
+    def may_reach(self, trial: str, max_t: float) -> float:
+        """The first rung from which it has not been promoted."""
+        held = self.waits_at(trial) or self._cut.get(trial)
+        return next((rung for rung in self.rungs if rung == held or trial not in self._entries[rung]), max_t)
+
+    def standing(self, trial: str) -> tuple[float, bool, bool, float]:
+        """A sort key that puts the leader last: by rung, then by promotion from it, then by the score there."""
+        if (rung := self._reached.get(trial)) is None:
+            return 0, False, False, 0.0
+        entry = self._entries[rung][trial]
+        return rung, trial not in self._waiting, not entry.unscored, -entry.shortfall
+
     def chance(self, trial: str) -> float:
         """That a trial which ``waits_at`` a rung will be promoted from it."""
-        ranked, place = self._standing(trial)
+        ranked, place = self._place(trial)
         return chance_of_promotion(place, len(ranked), self._factor)
 
     def undecided(self, trial: str, action: str, why: str) -> Decision:
         """What a trial that ``waits_at`` a rung does meanwhile."""
-        (ranked, place), rung = self._standing(trial), self._waiting[trial][0]
+        (ranked, place), rung = self._place(trial), self._waiting[trial][0]
         reason = f"waiting at rung {rung:g} for the trials still to come; {why}"
         return Decision(action, "rung", reason, ranked[place].score, rung, None, _peers(ranked, place))
 
-    def _standing(self, trial: str) -> tuple[list[_Entry], int]:
+    def _place(self, trial: str) -> tuple[list[_Entry], int]:
         rung = self._waiting[trial][0]
         entries = self._entries[rung]
         ranked = sorted(self._judged[rung] + [entries[other] for other, held in self._waiting.items() if rung in held])
@@ -166,6 +182,8 @@ def _verdict(rung: float, ranked: list[_Entry], place: int, places: int, goes_on
     own, cutoff = ranked[place], ranked[min(places, len(ranked)) - 1].score
     among = f"{len(ranked)} so far" if to_come else len(ranked)
     reason = f"{scored_as(own.score)} ranks {place + 1} of {among} at rung {rung:g}, where {places} go on"
+    if not goes_on and place < places:
+        reason += ", and others had been given those places before it could be judged"
     action = "promote" if goes_on else "stop"
     return Decision(action, "rung", reason, own.score, rung, cutoff, _peers(ranked, place))
 

@@ -1,10 +1,14 @@
 """What a trial does while its verdict at a rung is not yet certain."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from raytrack.metrics.lookup import score
 
 WAIT, PAUSE, CONTINUE = "wait", "pause", "continue"
-LONGEST_WAIT = 600.0  # Seconds. After that, its machine may be worth giving back.
 _CHEAP_RESTART = 10.0  # Seconds. Below this, no step is risked to save a restart.
 
 
@@ -42,3 +46,35 @@ def chance_of_promotion(place: int, entrants: int, reduction_factor: float) -> f
         return math.exp(ways + good * math.log(share) + (n - good) * math.log1p(-share))
 
     return max(0.0, 1 - sum(map(exactly, range(place + 1))))
+
+
+class Pace:
+    """What a step and a restart cost in this sweep."""
+
+    def __init__(self) -> None:
+        self._steps: deque[tuple[float, float]] = deque(maxlen=1000)  # Seconds, and the t that they advanced.
+        self._starts: deque[float] = deque(maxlen=3)
+        self._last_t: dict[str, float] = {}
+        self._warm: set[tuple[object, object]] = set()
+
+    def observe(self, trial_id: str, t: float | None, result: dict[str, Any], held: float | None, reused: bool) -> None:
+        """The attempt has ``held`` its resources so long. A ``reused`` process does not pay for its start again."""
+        seconds = score("time_this_iter_s", result) or 0.0
+        if result.get("iterations_since_restore") == 1:
+            cold = reused and (process := (result.get("hostname"), result.get("pid"))) not in self._warm
+            if cold:
+                self._warm.add(process)
+            self._starts.append(held if held and not cold else seconds)
+        elif t is not None and trial_id in self._last_t:
+            self._steps.append((seconds, max(0.0, t - self._last_t[trial_id])))
+        if t is not None:
+            self._last_t[trial_id] = t
+
+    def seconds_for(self, t: float) -> float | None:
+        advanced = sum(step[1] for step in self._steps)
+        return t * sum(step[0] for step in self._steps) / advanced if advanced else None
+
+    @property
+    def restart_seconds(self) -> float | None:
+        """An attempt's first report ends both its start-up and a step."""
+        return median(self._starts) - median(step[0] for step in self._steps) if self._steps and self._starts else None

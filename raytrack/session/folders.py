@@ -8,7 +8,7 @@ from pathlib import Path
 from raytrack._log import Once, logger
 from raytrack._ranks import Ranks, gather
 from raytrack.engine.manifests import METADATA, Files
-from raytrack.session.attempt import Save
+from raytrack.session.checkpoints import Save
 from raytrack.store.folder import Folder
 from raytrack.store.uploads import Upload
 

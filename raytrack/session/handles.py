@@ -1,20 +1,31 @@
 """``session.handle``."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any
 
-from raytrack.session import checkpoints, destinations, reporting, validation
+from raytrack.session import loop, reporting
+from raytrack.session.links import check_shared
+from raytrack.session.remote import Address, RemoteLink
+from raytrack.session.trial_loop import TrialLoop
+
+
+@lru_cache(maxsize=8)
+def _loop_at(address: Address) -> TrialLoop:
+    """One for each process, however often the handle is passed to it."""
+    link = RemoteLink(address)
+    check_shared(link, "The node of an actor that uses session.handle()")
+    return TrialLoop(link, None)
 
 
 def _for_its_trial(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def method(handle: "Handle", *arguments: Any, **options: Any) -> Any:
-        token = destinations.through_handle.set(handle._destination)
+        token = loop.through_handle.set(handle._address and _loop_at(handle._address))
         try:
             return function(*arguments, **options)
         finally:
-            destinations.through_handle.reset(token)
+            loop.through_handle.reset(token)
 
     return method
 
@@ -25,14 +36,14 @@ class Handle:
     It has ``report``, ``get_checkpoint``, ``load_state``, ``should_save`` and ``validation_rollouts``.
     """
 
-    def __init__(self, destination: Any) -> None:
-        self._destination = destination
+    def __init__(self, address: Any) -> None:
+        self._address = address
 
     report = _for_its_trial(reporting.report)
     should_save = _for_its_trial(reporting.should_save)
-    get_checkpoint = _for_its_trial(checkpoints.get_checkpoint)
-    load_state = _for_its_trial(checkpoints.load_state)
-    validation_rollouts = _for_its_trial(validation.validation_rollouts)
+    get_checkpoint = _for_its_trial(reporting.get_checkpoint)
+    load_state = _for_its_trial(reporting.load_state)
+    validation_rollouts = _for_its_trial(reporting.validation_rollouts)
 
     def own(self, placement_group: Any) -> Any:
         """Have the driver remove this placement group when the trial's attempt ends, however it ends. Returns it.
@@ -42,10 +53,8 @@ class Handle:
         """
         if not hasattr(placement_group, "bundle_specs"):
             raise TypeError(f"own takes what ray.util.placement_group returned, got {placement_group!r:.80}")
-        if self._destination is not None:
-            if self._destination.brief is None:
-                raise ValueError("handle.own needs TrackingCallback, which is what removes the group")
-            self._destination.own(placement_group)
+        if self._address is not None:
+            _loop_at(self._address).own(placement_group)
         return placement_group
 
 
@@ -54,14 +63,4 @@ def handle() -> Handle:
 
     Outside Ray, its methods do what ``session`` does there.
     """
-    destination = destinations.current()
-    if destination is None:
-        return Handle(None)
-    if not hasattr(destination, "handle"):
-        raise ValueError("session.handle() is for a Tune function. Ray Train's workers call session.report themselves.")
-    if destination.handle is None:
-        from raytrack._ray.relay import RemoteDestination
-
-        destination.handle = Handle(RemoteDestination(destination))
-    made: Handle = destination.handle
-    return made
+    return Handle(loop.current().serve())

@@ -1,19 +1,19 @@
 """When a loop should save."""
 
 import math
-import threading
-import time
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
 from raytrack._log import Once, logger
 from raytrack._ranks import Ranks, RanksApart
+from raytrack.engine.mailbox import Brief
+from raytrack.engine.ports import Clock
 from raytrack.engine.rows import GLOBAL_STEP
 from raytrack.metrics.lookup import score
 from raytrack.policy import period
-from raytrack.session.destinations import Trial
+from raytrack.session.links import SavedSteps
 
-_POLL_SECONDS = 0.1
 # Ranks agree in an exchange, at each call if steps are slow. Fast steps share one, for about this long.
 _AGREE_SECONDS, _MOST_CALLS = 1.0, 64
 _once = Once()
@@ -30,50 +30,52 @@ class Answer(NamedTuple):
 
 
 class SavePrompts:
-    """Rank 0 decides. It alone watches the driver's brief, on a thread, so that asking costs next to nothing."""
+    """Rank 0 decides. ``news`` is ``None`` outside a trial."""
 
-    def __init__(self, trial: Trial | None) -> None:
-        self._trial = trial
-        self._brief = trial and trial.brief
-        self._watching = False
+    def __init__(
+        self, plan: dict[str, Any] | None, brief: Brief | None, news: Callable[[], Brief | None] | None, clock: Clock
+    ) -> None:
+        self._brief, self._news, self._clock = brief, news, clock
+        self._asked = False
         self._requests_met = 0
-        self._began = self._saved_at = self._agreed_at = time.monotonic()
+        self._began = self._saved_at = self._agreed_at = clock.monotonic()
         self._said_yes_at: float | None = None
         self._every: Any = None
         self._costs: list[float] = []
         self._write_seconds = 0.0
         self._announced = 0.0
         self._calls, self._holds_for = 0, 1
-        plan = (trial and trial.plan) or {}
+        plan = plan or {}
         self._rungs, self._time_attr = plan.get("at", ()), plan.get("time_attr")
         self.t = self._brief.t if self._brief else None
         self._stride = 1.0
-        self.saved_steps = {self._brief.global_step} if self._brief else set()
+        self._steps = SavedSteps(brief)
 
     def ask(self, every: float | str | None, ranks: Ranks | None) -> bool:
         if every is not self._every:
             check_period("every", every)
             self._every = every
-        if not self._watching:
-            self._watch()
+        if self._news and self._brief is None:
+            _once.warn("untracked", "Without TrackingCallback, session.should_save hears of no preemption notice.")
+        self._asked = True
         save = self._at_rung() or (self.due() if ranks is None else self._agree(ranks))
-        self._said_yes_at = time.monotonic() if save else None
+        self._said_yes_at = self._clock.monotonic() if save else None
         return save
 
     def due(self) -> bool:
-        brief = self._brief
+        brief = self._brief = (self._asked and self._news and self._news()) or self._brief
         if brief and (brief.notice or brief.save_requests > self._requests_met):
             return True
         seconds = self._period() if self._every == "auto" else self._every
-        return seconds is not None and time.monotonic() - self._saved_at >= seconds
+        return seconds is not None and self._clock.monotonic() - self._saved_at >= seconds
 
     def agree_next_time(self) -> None:
         """A report has shown every rank that rank 0 has news."""
         self._holds_for = 0
 
-    def count_report(self, step: int | None) -> None:
+    def count_report(self, step: int | None, metrics: Mapping[str, Any], save: Any) -> None:
         """Call it as the report is made, which may be well before it is sent."""
-        if step is not None and (step == 0 or step in self.saved_steps):
+        if self._steps.joins(step, metrics, save and "saved", bool(save and save.scored_later)) or step == 0:
             return  # A validation before training, or metrics for an earlier checkpoint.
         if self._time_attr == "training_iteration" and self.t is not None:
             self.t += 1
@@ -90,7 +92,7 @@ class SavePrompts:
 
     def saved(self, stalled: float, is_state: bool, write_seconds: float) -> None:
         """A loop that writes its own folder began to when it was told to."""
-        now = self._saved_at = time.monotonic()
+        now = self._saved_at = self._clock.monotonic()
         cost = stalled if is_state or self._said_yes_at is None else now - self._said_yes_at
         self._costs, self._said_yes_at, self._write_seconds = [*self._costs[-2:], cost], None, write_seconds
         self._requests_met = self._brief.save_requests if self._brief else 0
@@ -104,9 +106,9 @@ class SavePrompts:
         self._calls += 1
         if self._calls < self._holds_for:
             return False
-        now = time.monotonic()
+        now = self._clock.monotonic()
         fit = _AGREE_SECONDS * self._calls / max(now - self._agreed_at, 1e-9)
-        answers = ranks.exchange(Answer(self.due(), int(min(fit, 2 * self._calls, _MOST_CALLS))))
+        answers = ranks.exchange(Answer(ranks.rank == 0 and self.due(), int(min(fit, 2 * self._calls, _MOST_CALLS))))
         if not all(isinstance(answer, Answer) for answer in answers):
             raise RanksApart("every rank must call session.should_save, and at the same points in its loop")
         save, holds_for = answers[0]
@@ -121,7 +123,7 @@ class SavePrompts:
         between = period.between_interruptions(held + self._saved_at - self._began, interruptions)
         cost = min(self._costs)
         seconds = max(period.save_period(cost, between), self._write_seconds)
-        if not math.isclose(seconds, self._announced, rel_tol=0.3) and (self._trial is None or self._trial.leads):
+        if not math.isclose(seconds, self._announced, rel_tol=0.3):
             self._announced = seconds
             seen = f"{interruptions} so far" if interruptions else "assumed, as there has been none"
             logger.info(
@@ -129,17 +131,3 @@ class SavePrompts:
                 f"every {between:,.0f} s ({seen})."
             )
         return seconds
-
-    def _watch(self) -> None:
-        self._watching = True
-        if self._trial and self._brief is None:
-            _once.warn("untracked", "Without TrackingCallback, session.should_save hears of no preemption notice.")
-        elif self._trial and self._trial.leads:
-            threading.Thread(target=self._poll, args=(self._trial,), name="raytrack-notices", daemon=True).start()
-
-    def _poll(self, trial: Trial) -> None:
-        from raytrack._ray import channel
-
-        while (trial.loop_thread is None or trial.loop_thread.is_alive()) and (brief := channel.read(trial.folder)):
-            self._brief = brief
-            time.sleep(_POLL_SECONDS)

@@ -1,22 +1,11 @@
-"""``session.report``."""
+"""The functions of ``session``. They check their arguments, and pass them to the loop that is calling."""
 
-import threading
-import time
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
-from raytrack._log import Once
 from raytrack.metrics.checks import whole_number
-from raytrack.metrics.later import waited_for
-from raytrack.session import checkpoints, destinations
-from raytrack.session.attempt import Save, attempt_of
-from raytrack.session.backlog import backlog
-from raytrack.session.held import HeldReport
-from raytrack.timing.reporting import Reporter
+from raytrack.session import checkpoints, loop
 from raytrack.timing.timer import Timer
-
-_once = Once()
 
 
 def report(
@@ -57,30 +46,11 @@ def report(
         raise ValueError("scored_later is for a report with a checkpoint and a step=, by which its score finds it")
     if not isinstance(wait, bool):
         raise TypeError(f"wait must be True or False, got {wait!r}")
-    destination = destinations.current()
+    own = loop.current()
     checkpoints.check_arguments(checkpoint, state, move)
-    checkpoint = checkpoints.as_checkpoint(checkpoint)
-    reporter = None if timer is None else Reporter(timer, step)
-    save = None if checkpoint is None and state is None else Save(checkpoint, move, state is not None, scored_later)
-    if scored_later and destination and not getattr(destination, "brief", None):
-        raise ValueError("scored_later needs TrackingCallback, and a Tune function or raytrack.as_trainable")
-    held = HeldReport(metrics, step, save, reporter, destination)
-    if save and destination and (move or state is not None):
-        with timer.wait("save") if timer else nullcontext():
-            _prepare(save, state, destination)
-    urgent = wait or final or save is not None or not _can_hold_back(destination)
-    if waited_for and not wait:
-        _once.warn(
-            "device", f"Reading a tensor on {min(waited_for)} waits for it; wait=False avoids that only on CUDA."
-        )
-    if reporter:
-        if reporter.wants_state and (resumed := checkpoints.resumed_estimator()):
-            reporter.restore(resumed)
-        reporter.cut()
-    with reporter.blocking() if reporter else nullcontext():
-        sent = backlog.add(held, destinations.connect(destination, timeout), urgent)
-        if urgent and hasattr(destination, "wait_for_tune"):
-            destination.wait_for_tune()
+    checkpoint, is_state = checkpoints.as_checkpoint(checkpoint, own.in_ray), state is not None
+    save = checkpoints.Save(checkpoint, move, is_state, scored_later, state) if is_state or checkpoint else None
+    sent = own.report(metrics, step, save, timer, wait or final, timeout)
     return sent if wait else None
 
 
@@ -94,28 +64,44 @@ def should_save(every: float | str | None = None) -> bool:
         every: It is true this many seconds after the last save, too. ``"auto"`` chooses the period from the measured
             cost of a save and the sweep's interruptions so far.
     """
-    destination = destinations.current()
-    return attempt_of(destination).prompts.ask(every, destinations.connect(destination))
+    own = loop.current()
+    return own.prompts.ask(every, own.ranks())
 
 
-def _prepare(save: Save, state: dict[str, Any] | None, destination: Any) -> None:
-    began = time.monotonic()
-    if save.move:
-        checkpoints.check_movable(save.checkpoint, destination)
-    if saves := attempt_of(destination).saves:
-        saves.wait_for_room()
-    if state is not None:
-        save.staged = checkpoints.stage(state)
-    save.seconds = time.monotonic() - began
+def get_checkpoint() -> Any:
+    """Ray's ``Checkpoint`` to resume from; ``None`` on a fresh start and outside Ray."""
+    return loop.current().checkpoint()
 
 
-def _can_hold_back(destination: Any) -> bool:
-    """A report may be held back only where it is sure to go when the loop ends, or has nowhere to go."""
-    can = destination is None or getattr(destination, "loop_thread", None) is threading.current_thread()
-    if not can:
-        _once.warn(
-            "hold back",
-            "session.report waits here in spite of wait=False, as its last reports would be lost when the loop ends. "
-            "wait=False works on the thread of a Tune function, or of a loop under raytrack.as_trainable.",
-        )
-    return can
+def load_state(state: dict[str, Any]) -> bool:
+    """Fill ``state`` and its objects, in place, from the checkpoint to resume from. Returns whether there was one.
+
+    That checkpoint must have been saved by ``report(state=...)``, on any number of workers.
+
+    Args:
+        state: A dict with the same keys as the one that was saved.
+    """
+    checkpoints.check_state(state)
+    if (checkpoint := get_checkpoint()) is None:
+        return False
+    from raytrack.state import load
+
+    load(state, checkpoint.filesystem, checkpoint.path, None if loop.current().has_ranks else 0)
+    return True
+
+
+def validation_rollouts(step: int, usual: int, *, k: int = 1, every: int | None = None) -> int:
+    """How many rollouts of each prompt the scheduler wants at ``step``; 0 if it wants no validation.
+
+    Args:
+        step: In the units of the scheduler's ``time_attr``.
+        usual: The rollouts a prompt that you would draw without a plan.
+        k: The answer is never below it.
+        every: Your own period, in place of the plan's. With neither, every step validates.
+    """
+    whole_number("step", step, least=0)
+    if whole_number("usual", usual) < whole_number("k", k):
+        raise ValueError(f"usual={usual} rollouts are too few for k={k}")
+    if every is not None:
+        whole_number("every", every)
+    return loop.current().validations.rollouts(step, usual, k, every)

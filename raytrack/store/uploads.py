@@ -12,6 +12,7 @@ from typing import TypeVar
 from raytrack._log import logger
 from raytrack.engine import manifests
 from raytrack.engine.manifests import Files
+from raytrack.engine.ports import Clock
 from raytrack.store.folder import CHUNK, Folder
 
 PATIENCE_SECONDS = 45.0
@@ -21,24 +22,25 @@ _T = TypeVar("_T")
 class Patience:
     """Retries for ``PATIENCE_SECONDS``. Once that was in vain, each save gets two tries until one succeeds."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock = time) -> None:
+        self._clock = clock
         self._exhausted = False
 
     def keep_trying(self, what: str, attempt: Callable[[], _T], agree: Callable[[bool], bool] = bool) -> _T:
         """``agree`` makes the ranks give up together."""
-        deadline = time.monotonic() + (0 if self._exhausted else PATIENCE_SECONDS)
+        deadline = self._clock.monotonic() + (0 if self._exhausted else PATIENCE_SECONDS)
         pause, tries = 0.25, 0
         while True:
             try:
                 result = attempt()
             except Exception as error:  # A user's own filesystem can raise anything.
                 tries += 1
-                if agree(tries > 1 and time.monotonic() >= deadline):
+                if agree(tries > 1 and self._clock.monotonic() >= deadline):
                     self._exhausted = True
                     raise
                 if tries == 1:
                     logger.warning(f"Could not store {what}: {error}. It is retried.")
-                time.sleep(pause)
+                self._clock.sleep(pause)
                 pause = min(2 * pause, 4)
             else:
                 self._exhausted = False

@@ -1,11 +1,13 @@
 """A ``TorchTrainer`` as a Tune trainable."""
 
 import inspect
-import sys
+import secrets
+import socket
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from itertools import count
 from typing import Any
 
 import ray
@@ -13,9 +15,13 @@ from ray.tune import PlacementGroupFactory
 
 from raytrack import _ranks
 from raytrack._log import logger
-from raytrack._ray import workers
-from raytrack.train import worker
-from raytrack.train.report_queue import ReportQueue
+from raytrack._ray import train_api, workers
+from raytrack.session import loop
+from raytrack.session.links import check_shared
+from raytrack.session.remote import Address, RemoteLink, Server
+from raytrack.session.trial_loop import TrialLoop
+from raytrack.store.folder import Folder
+from raytrack.train import rays_report
 
 _GRACE_SECONDS = 3.0
 _SHUTDOWN_SECONDS = 30.0
@@ -56,74 +62,73 @@ def as_trainable(
         )
 
     class Trainable(_TorchTrial):
-        def trainer(self, config: dict[str, Any], queue: Any, trial: workers.TrialContext) -> Any:
+        def trainer(self, config: dict[str, Any], address: Address, folder: Folder) -> Any:
             arguments = [config] if inspect.signature(train_loop).parameters else []
-            loop = partial(train_loop, *arguments, **self.parameters)
-            return workers.torch_trainer(
-                lambda: worker.run(loop, queue, trial, report_timeout),
-                scaling_config,
-                trial.folder,
-                trainer_options,
-                on_workers=lambda actors: ray.get(queue.add_workers.remote(actors)),
-            )
+            own = partial(train_loop, *arguments, **self.parameters)
+            work = partial(_work, own, address, report_timeout)
+            return workers.torch_trainer(lambda: work(), scaling_config, folder, trainer_options, self.worker_names)
 
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> PlacementGroupFactory:
             return workers.trial_resources(scaling_config)
 
+        def setup(self, config: dict[str, Any], **parameters: Any) -> None:
+            self.parameters, self.count = parameters, workers.worker_count(scaling_config)  # From tune.with_parameters.
+            super().setup(config)
+
     Trainable.__name__ = Trainable._name = getattr(train_loop, "__name__", "train_loop")
     return Trainable
 
 
+def _work(train_loop: Callable[[], Any], address: Address, timeout: float) -> None:
+    """On each worker."""
+    link = RemoteLink(address)
+    check_shared(link, f"A worker on {socket.gethostname()}")
+    own = loop.of_this_process = TrialLoop(link, threading.current_thread(), timeout)
+    train_api.redirect(rays_report.report, own.checkpoint)
+    own.run(train_loop)
+
+
 class _TorchTrial(workers.WorkersTrainable):
-    """Runs the trainer on a thread, and hands its workers' reports to Tune one by one."""
+    """Serves its link to the workers while the trainer runs."""
 
-    _attempt: tuple[Any, threading.Thread] | None = None
+    _attempt: tuple[Server, threading.Event] | None = None
+    count: int
 
-    def trainer(self, config: dict[str, Any], queue: Any, trial: workers.TrialContext) -> Any:
+    def trainer(self, config: dict[str, Any], address: Address, folder: Folder) -> Any:
         raise NotImplementedError
 
-    def setup(self, config: dict[str, Any], **parameters: Any) -> None:
-        self.parameters = parameters  # From tune.with_parameters.
-        super().setup(config)
-
-    def run(self, config: dict[str, Any], trial: workers.TrialContext) -> None:
-        # On a worker's node, a preemption would take the reports that Tune has not yet seen.
-        queue = ray.remote(num_cpus=0, scheduling_strategy=workers.on_this_node())(ReportQueue).remote()
-        trainer = self.trainer(config, queue, trial)
-        errors: list[BaseException] = []
-
-        def fit() -> None:
-            try:
-                trainer.fit()
-            except BaseException as error:
-                errors.append(error)
-            queue.close.remote()
-
-        thread = threading.Thread(target=fit, daemon=True)
-        thread.start()
-        attempt = self._attempt = queue, thread
-        for number in count():
-            report = ray.get(queue.take.remote(number))
-            if self._attempt is not attempt:
-                sys.exit(0)  # As Ray ends the thread of a stopped trial.
-            if report is None:
-                break
-            workers.report_for_workers(*report)
-        if errors:
-            raise workers.for_tune(errors[0])
+    def run(self, config: dict[str, Any]) -> None:
+        own = loop.current()
+        assert isinstance(own, TrialLoop)
+        # Only Train's controller has the workers' handles, and it takes no calls while it starts them.
+        self.worker_names = [f"raytrack-worker-{rank}-{secrets.token_hex(8)}" for rank in range(self.count)]
+        server, ended = attempt = self._attempt = Server(own.link, ray.util.get_node_ip_address()), threading.Event()
+        try:
+            self.trainer(config, server.address, own.link.folder).fit()
+        except BaseException as error:
+            if self._attempt is attempt:
+                raise workers.for_tune(error) from None
+        finally:
+            server.close()
+            ended.set()
+        if self._attempt is not attempt:
+            own.end()
 
     @property
     def has_workers(self) -> bool:
-        return self._attempt is not None and self._attempt[1].is_alive()
+        return self._attempt is not None and not self._attempt[1].is_set()
 
     def end_workers(self) -> None:
-        """Ask the workers to end at their next report, and after a moment end them by force."""
+        """Let the workers end at their next report, and after a moment end them by force."""
         if self._attempt is None:
             return
-        (queue, thread), self._attempt = self._attempt, None
-        queue.close.remote()
-        thread.join(_GRACE_SECONDS)
+        (server, ended), self._attempt = self._attempt, None
+        server.close()
+        deadline, patience = time.monotonic() + _SHUTDOWN_SECONDS, _GRACE_SECONDS
         # Not the controller: it has to live to withdraw its request from the autoscaler.
-        queue.kill_workers.remote()
-        thread.join(_SHUTDOWN_SECONDS)
+        while not ended.wait(patience) and time.monotonic() < deadline:
+            patience = 0.5
+            for name in self.worker_names:
+                with suppress(ValueError):  # It has ended, or has yet to be made.
+                    ray.kill(ray.get_actor(name))

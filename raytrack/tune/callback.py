@@ -9,14 +9,16 @@ import ray
 from ray.tune import Callback, ResultGrid, Tuner
 from ray.tune.experiment import Trial
 
-from raytrack._ray.run import callbacks_of, require_run, resume_when_fitted, run_config_of
+from raytrack import _ray
+from raytrack._ray.controller import tuner_parts
 from raytrack.metrics.checks import whole_number
 from raytrack.store import snapshots
 from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease
 from raytrack.store.location import JOURNAL, SWEEP, locate
 from raytrack.tune.evaluators import Evaluator, as_evaluators
-from raytrack.tune.notices import note_users_handlers
+from raytrack.tune.run import Restart, current_run
+from raytrack.tune.signals import note_users_handlers
 from raytrack.tune.tracker import Tracker
 
 
@@ -58,7 +60,8 @@ class TrackingCallback(Callback):
         return {name: value for name, value in vars(self).items() if name != "_tracker"}
 
     def setup(self, **info: Any) -> None:
-        run = require_run()
+        _ray.require("TrackingCallback")
+        run = current_run()
         if run.tracker is not None:
             raise ValueError("a sweep takes one TrackingCallback, and this one has two")
         lease = Lease(run.folder, "the driver of a sweep", run.is_running).acquire()
@@ -81,7 +84,7 @@ class TrackingCallback(Callback):
         self._tracker.completed(trial)
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
-        self._tracker.step()
+        self._tracker.step_ended()
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
         self._tracker.finish()
@@ -102,7 +105,7 @@ def restore(path: str, trainable: Any, *, callback: TrackingCallback | None = No
             "with `ray job submit`. An experiment that was begun with the callback needs only Tuner.restore."
         )
     tuner = Tuner.restore(str(path), trainable, **options)
-    callbacks = callbacks_of(tuner)
+    callbacks = _callbacks_of(tuner)
     own = next((one for one in callbacks if isinstance(one, TrackingCallback)), None)
     callbacks[:] = [callback or own or TrackingCallback(), *(one for one in callbacks if one is not own)]
     return tuner
@@ -118,7 +121,7 @@ def fit_or_resume(tuner: Tuner) -> ResultGrid:
     """
     if ray.util.client.ray.is_connected():
         raise RuntimeError("raytrack.fit_or_resume does not work through Ray Client (ray://). Use `ray job submit`.")
-    config, callbacks = run_config_of(tuner), callbacks_of(tuner)
+    callbacks, (config, arguments) = _callbacks_of(tuner), tuner_parts(tuner)
     if re.search(r"_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d$", config.name):
         raise ValueError(
             f"a restarted job would not find {config.name!r}, which has the time in it. Give RunConfig a name."
@@ -127,5 +130,14 @@ def fit_or_resume(tuner: Tuner) -> ResultGrid:
         callbacks.insert(0, TrackingCallback())
     folder = locate(config.storage_path, config.storage_filesystem) / config.name
     if snapshots.sessions(folder) or (Journal(folder / SWEEP / JOURNAL).files() and snapshots.has_progress(folder)):
-        resume_when_fitted(tuner)
+        # Unlike ``Tuner.restore``, this resumes with the Tuner's own settings, and needs no ``tuner.pkl``.
+        arguments["resume_config"] = Restart(errored=Restart.ResumeType.RESUME)
     return tuner.fit()
+
+
+def _callbacks_of(tuner: Tuner) -> list[Any]:
+    """The list itself: ``Tuner.restore`` takes no callbacks."""
+    _ray.require("fit_or_resume")
+    config = tuner_parts(tuner)[0]
+    config.callbacks = list(config.callbacks or [])
+    return config.callbacks

@@ -1,19 +1,28 @@
 """The checkpoints that PBT passes from one trial to another."""
 
+from ray.tune.schedulers import PopulationBasedTraining, PopulationBasedTrainingReplay
+
+from raytrack import _ray
 from raytrack._ray.manager import TrackedManager
-from raytrack._ray.run import TuneRun
+from raytrack._ray.search import offered_by_pbt
 from raytrack.engine.pins import CLONED, OFFERED, Place
 from raytrack.engine.rows import Row
 from raytrack.engine.sweep import Engine
+from raytrack.tune.run import TuneRun
 
 
 class Clones:
     def __init__(self, run: TuneRun) -> None:
-        self._run = run
+        self.are_made = isinstance(run.scheduler, PopulationBasedTraining | PopulationBasedTrainingReplay)
+        self._pbt = run.scheduler if isinstance(run.scheduler, PopulationBasedTraining) else None
+        if self.are_made:
+            _ray.require("PBT")
         self.paths: dict[str, str] = {}  # By trial: the checkpoint that it has been given. Its manager writes here.
 
     def in_use(self) -> dict[Place, str]:
-        paths = dict.fromkeys(self._run.offered_for_cloning(), OFFERED) | dict.fromkeys(self.paths.values(), CLONED)
+        paths = dict.fromkeys(offered_by_pbt(self._pbt) if self._pbt else (), OFFERED) | dict.fromkeys(
+            self.paths.values(), CLONED
+        )
         return {_place(path): reason for path, reason in paths.items()}
 
 

@@ -1,8 +1,7 @@
 """Warn, once, when checkpoints cannot be ranked as the user meant."""
 
 from raytrack._log import Once
-from raytrack.engine.rows import Row
-from raytrack.engine.trial import Checkpoint
+from raytrack.engine.rows import Row, step_of
 from raytrack.metrics.lookup import MISSING, as_score, find
 from raytrack.policy.objective import Objective
 
@@ -22,20 +21,20 @@ class ScoreAdvice:
         (self._validated.discard if find(self._metric, metrics) is MISSING else self._validated.add)(trial_id)
         self._compare()
 
-    def checkpoint(self, trial_id: str, saved: Checkpoint) -> None:
+    def checkpoint(self, trial_id: str, metrics: Row) -> None:
         if self._metric is None:
             return
         self._validated.discard(trial_id)
-        value = find(self._metric, saved.metrics)
+        value = find(self._metric, metrics)
         self._saved_unscored |= value is MISSING
         try:
-            self._with_k[trial_id] = self._with_k.get(trial_id, self._objective).seen_in(saved.metrics)
+            self._with_k[trial_id] = self._with_k.get(trial_id, self._objective).seen_in(metrics)
         except ValueError as error:
             self._once.warn("k", f"In trial {trial_id}, {error}")
         if value is not MISSING and as_score(value) is None:
             self._once.warn(
                 "not a number",
-                f"{self._metric!r} is {value!r:.40} at step {saved.step} of trial {trial_id}. A checkpoint whose "
+                f"{self._metric!r} is {value!r:.40} at step {step_of(metrics)} of trial {trial_id}. A checkpoint whose "
                 "score is not a number is unscored, and ranks last.",
             )
         self._compare()

@@ -1,11 +1,12 @@
 """What must hold of a simulated sweep. It reads the records as plain JSON, and shares no code with the engine."""
 
-import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import orjson
 
 FILES = ("weights", "optimizer", "rng")
-_RECORD = re.compile(r"sweep/(t\d)/journal/(?:\d+/)?(\d+)\.jsonl")
+_RECORD = re.compile(r"sweep/(t\d+)/journal/(?:\d+/)?(\d+)\.jsonl")
 
 
 class Violation(BaseException):
@@ -20,8 +21,10 @@ class Save:
     name: str
     step: int
     score: float | None
-    order: int
+    order: float
+    writer: object = field(repr=False)
     whole: bool = False
+    stray: bool = False  # It was written to after raytrack had given it up.
 
     @property
     def paths(self):
@@ -42,7 +45,9 @@ class Audit:
 
     def stored(self, path):
         if match := _RECORD.fullmatch(path):
-            self._records[match[1]][int(match[2])] = [json.loads(line) for line in self.files[path][0].splitlines()[1:]]
+            self._records[match[1]][int(match[2])] = [
+                orjson.loads(line) for line in self.files[path][0].splitlines()[1:]
+            ]
             self.fold(match[1])
 
     def fold(self, trial):
@@ -54,10 +59,13 @@ class Audit:
                 standing = {one for one in standing if one.step <= event["step"]}
             elif kind == "row":
                 steps.append(event["metrics"]["training_iteration"])
-            elif kind == "saving":
+            elif kind == "saving" and save:
+                save.order = event["time"]
                 standing.add(save)
             elif kind == "checkpoint" and event["resumable"]:
                 committed.append(save)
+            elif kind == "evaluation" and save:
+                save.score = event["metrics"].get("score", save.score)
             elif kind == "evict":
                 self.evicted[trial].add(save)
             elif kind == "state" and event["state"] == "finished":

@@ -1,190 +1,108 @@
-"""One seeded schedule of a small sweep, through the engine, writer, journal and lease that ship.
+"""One seeded schedule of a small sweep, through the driver, judges, mailbox, workers' side and storage that ship.
 
-Drivers crash, stall and come in twos. Storage fails, has outages, takes requests that it reports as failed, drops
-files as they are closed, and lets a checkpoint rot. Workers die, also in the middle of a save.
+Drivers crash, stall and come in twos. Storage fails, fills up, takes requests that it reports as failed, drops files
+and lets a checkpoint rot. Workers die, get notices, and upload slowly or never. Mail is lost, and comes late.
 """
 
 import random
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
+from unittest.mock import patch
 
 from raytrack.engine.commands import Delete, ListFiles, Store
-from raytrack.engine.events import Named, Reported, Started
-from raytrack.engine.rows import checkpoint_name
+from raytrack.engine.events import Reported
+from raytrack.engine.judges.halving import Halving
+from raytrack.engine.judges.planned import Planned
+from raytrack.engine.judges.stopping import Judge
+from raytrack.engine.mailbox import Outbox
 from raytrack.engine.sweep import Engine
+from raytrack.policy.budget import spend
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import lease
 from raytrack.store.folder import Folder
-from raytrack.store.lease import Lease, LeaseHeld, LeaseLost, Process
-from raytrack.store.reconcile import reconcile
-from raytrack.store.writer import Writer
-from tests.engine.audit import FILES, Audit, Save, Violation
+from raytrack.store.lease import Lease, LeaseHeld, LeaseLost
+from tests.engine import tune, workers
+from tests.engine.audit import FILES, Audit, Violation
+from tests.engine.fibers import Fibers
 from tests.engine.storage import Connection, Crash
-from tests.store.sweeps import AtOnce, by
+from tests.store.sweeps import by
 
-STEPS, TROUBLED_MOVES = 6, 60
-MANIFEST = dict.fromkeys(FILES, 1)
-
-
-class Host:
-    def __init__(self, world, name):
-        self.world, self.own = world, Process(name, name, len(world.drivers), 0)
-
-    def now(self):
-        return self.world.now
-
-    def pause(self):
-        self.world.advance(lease.RENEW_SECONDS)
-
-    def process(self):
-        return self.own
-
-    def is_alive(self, process, token):
-        return not self.world.drivers[process.pid].connection.dead
-
-    def keep_renewing(self, held):
-        pass  # World.advance does.
-
-
-class Worker:
-    """One attempt. It saves as session.report does, as tune.report does, or in the background."""
-
-    def __init__(self, driver, key, step, last_index):
-        self.driver, self.world, self.key = driver, driver.world, key
-        self.step, self.last_index = step, last_index
-        self.in_flight = []
-
-    def write(self, save, files):
-        for name in files:
-            self.world.files[f"sweep/{self.key}/{save.name}/{name}"] = b"x", self.world.now
-        save.whole = all(path in self.world.files for path in save.paths)
-
-    def files_that_arrive(self):
-        world = self.world
-        if not (world.outage or world.chance("drop")):
-            return FILES
-        world.seen["dropped files"] += 1
-        files = tuple(name for name in FILES[1:] if world.rng.random() < 0.5)
-        # Without a manifest, a partial folder is told only from a whole one before it, and only the first time.
-        if world.style == "plain" and (not self.driver.engine[self.key].latest or (self.key, files) in world.dropped):
-            return ()
-        world.dropped.add((self.key, files))
-        return files
-
-    def train(self):
-        world, engine, key = self.world, self.driver.engine, self.key
-        self.step += 1
-        score, save = None if world.rng.random() < 0.15 else world.rng.random(), None
-        if self.step == STEPS or world.rng.random() < 0.7:
-            self.last_index += 1
-            save = Save(key, checkpoint_name(self.last_index), self.step, score, world.moves)
-            world.audit.saves[key, save.name] = save
-            self.write(save, FILES[:1] if world.style == "background" else self.files_that_arrive())
-            if world.chance("death"):
-                return self.driver.end_attempt(key, "queued")
-        engine.record(key, Reported({"training_iteration": self.step, "score": score}))
-        if save:
-            engine.save_began(key, save.name, world.now, world.style == "background")
-            if world.style == "background":
-                self.in_flight.append(save)
-            else:
-                engine.save_uploaded(key, save.name, None if world.style == "plain" else MANIFEST)
-
-    def finish_a_save(self):
-        save = self.in_flight.pop(0)
-        self.write(save, self.files_that_arrive())
-        self.driver.engine.save_uploaded(self.key, save.name, MANIFEST)
-
-
-class Driver:
-    """Calls the engine in the order that ``tune/tracker.py`` does."""
-
-    def __init__(self, world, host):
-        self.world, self.connection, self.workers = world, Connection(world), {}
-        self.folder = Folder(self.connection, "sweep")
-        self.lease = world.lease_class(self.folder, "a driver", host=Host(world, host))
-        self.engine = world.engine_class()
-        self.writer = Writer(self.folder, self.engine, self.lease, lambda: world.now, AtOnce())
-        world.drivers.append(self)
-
-    def restore(self):
-        for key in self.world.trials:
-            reconcile(self.writer, key, Named(key, key), self.world.retention)
-            self.prepare(key)
-        self.engine.begin_evicting()
-
-    def prepare(self, key):
-        self.writer.flush(key)
-        if self.engine[key].state != "finished":
-            self.engine.attempt_is_near(key)
-
-    def start(self, key):
-        state = self.engine[key]
-        last_index = state.last_index
-        self.engine.check_resume_point(key)
-        self.writer.flush(key)
-        step, newest = state.latest.step if state.latest else 0, self.world.audit.newest[key]
-        if newest and step < newest.step:
-            raise Violation(f"{key} resumes from step {step}, although {newest} is committed")
-        self.engine.record(key, Started(step, {}, self.world.now))
-        self.workers[key] = Worker(self, key, step, last_index)
-        self.writer.flush(key)
-
-    def end_attempt(self, key, state):
-        self.world.seen["saves cut short"] += bool(self.workers.pop(key).in_flight)
-        self.engine.set_state(key, state, self.world.now)
-        self.engine.attempt_ended(key)
-        self.prepare(key)
-
-    def move(self):
-        """Returns whether the sweep is done."""
-        world = self.world
-        unfinished = [key for key in world.trials if self.engine[key].state != "finished"]
-        if not unfinished:
-            return self.writer.drain()
-        key = world.rng.choice(unfinished)
-        worker = self.workers.get(key)
-        if worker is None:
-            self.start(key)
-        elif world.chance("death"):
-            self.end_attempt(key, "queued")
-        elif worker.in_flight and (len(worker.in_flight) == 2 or worker.step == STEPS or world.rng.random() < 0.4):
-            worker.finish_a_save()
-        elif worker.step == STEPS:
-            self.end_attempt(key, "finished")
-        else:
-            worker.train()
-        self.writer.step()
-        return False
+TROUBLED_MOVES, MOST_MOVES = 40, 1500
+LONGEST_MOVE = 120  # Seconds. While nothing is reported, time passes ever faster.
+LONGEST_HOLD, LONGEST_UPLOAD = 600, 7200  # As the manual has them.
+PLAN = spend(3.3, 6, finalists=0)
+RATES = {
+    **{"crash": 0.004, "failure": 0.05, "drop": 0.3, "outage": 0.1, "full disk": 0.05, "rival": 0.05, "rot": 0.4},
+    **{"death": 0.1, "notice": 0.1, "request": 0.03, "slow upload": 0.1, "stuck upload": 0.02},
+    **{"lost mail": 0.4, "late mail": 0.4, "post failure": 0.1},
+}
 
 
 class World:
-    def __init__(self, seed, engine_class=Engine, lease_class=Lease):
+    """``choices`` fix what the seed would choose."""
+
+    def __init__(self, seed, **choices):
         rng = self.rng = random.Random(seed)
-        self.engine_class, self.lease_class = engine_class, lease_class
-        self.trials = ["t0", "t1"]
-        self.style = rng.choice(["checked", "plain", "background"])
-        keep, overall = rng.randint(1, 2), rng.random() < 0.4
-        self.retention = by("score", overall=keep) if overall else by("score", per_trial=keep)
-        self.now = 4e9  # Ahead of the real clock, which dates adopted folders.
-        self.files, self.moves, self.outage = {}, 0, False
-        self.audit = Audit(self.files, self.trials, keep, overall)
-        rates = {"crash": 0.02, "failure": 0.08, "drop": 0.3, "death": 0.1, "outage": 0.1, "rival": 0.2, "rot": 0.4}
-        self.rates = {name: rate * rng.choice([0, 0.3, 1]) for name, rate in rates.items()}
+        self.seed, self.fibers = seed, Fibers(rng, self.advance)
+        self.scheduler = rng.choice(["none", "patience", "halving", "halving", "plan"])
+        self.style = rng.choice(["checked", "plain", "background", "background"])
+        self.scoring = rng.choice(["loop", "evaluator", "loop" if self.style == "plain" else "later"])
+        self.ranks = 1 if self.style == "plain" else rng.choice([1, 1, 2])
+        self.places, self.stride, self.runs_on = rng.randint(1, 3), rng.choice([1, 1, 2]), rng.random() < 0.3
+        self.keep, self.overall = rng.randint(1, 2), rng.random() < 0.4
+        self.rates = {name: rate * rng.choice([0, 0, 0.3, 1]) for name, rate in RATES.items()}
+        scheduler = choices.get("scheduler", self.scheduler)
+        self.count, self.steps = {"plan": (PLAN.trials, 6), "halving": (3, 4)}.get(scheduler, (2, 4))
+        vars(self).update(choices)
+        self.trials = [f"t{at}" for at in range(self.count)]
+        self.retention = by("score", overall=self.keep) if self.overall else by("score", per_trial=self.keep)
+        self.files, self.snapshot, self.moves, self.idle = {}, {}, 0, 0
+        self.outage = self.disk_is_full = False
+        self.audit = Audit(self.files, self.trials, self.keep, self.overall)
         self.drivers, self.holder, self.stalled = [], None, None
-        self.dropped, self.seen = set(), Counter()
+        self.dropped, self.seen = set(), Counter([self.scheduler, self.style, self.scoring, f"{self.ranks} ranks"])
+
+    @property
+    def now(self):
+        return self.fibers.now
+
+    def make_judge(self):
+        return {
+            "none": lambda: None,
+            "patience": partial(Judge, "score", patience=1),
+            "halving": partial(Halving, "score", max_t=4, grace_period=1, reduction_factor=2),
+            "plan": partial(Planned, PLAN, "score"),
+        }[self.scheduler]()
+
+    def score(self, trial, step):
+        """The same for every rank and attempt. Some validations give none."""
+        draw = hash((self.seed, int(trial[1:]), step, 7.3)) % 1009 / 1009
+        return draw + 0.01 if draw > 0.1 or self.scheduler == "plan" else None
+
+    def saves_at(self, trial, step):
+        return self.stride > 1 or hash((self.seed, step, int(trial[1:]), 1.7)) % 10 < 6
+
+    def upload_seconds(self):
+        return 1e9 if self.chance("stuck upload") else 400 if self.chance("slow upload") else self.rng.uniform(0.1, 4)
+
+    def is_abandoned(self, save):
+        return self.holder is not None and save.name in self.holder.engine[save.trial].abandoned
 
     def chance(self, name):
-        happens = self.moves < TROUBLED_MOVES and self.rng.random() < self.rates[name]
-        self.seen[name] += happens
+        happens = self.moves < TROUBLED_MOVES and self.rng.random() < self.rates.get(name, 0)
+        if happens:
+            self.seen[name] += 1
         return happens
 
     def advance(self, seconds):
-        before, self.now = self.now, self.now + seconds
+        before, self.fibers.now = self.now, self.now + seconds
         renews = self.holder and self.holder is not self.stalled and not self.holder.connection.dead
         if renews and before // lease.RENEW_SECONDS != self.now // lease.RENEW_SECONDS:
             with suppress(Exception, Crash):
                 self.holder.lease.renew()
+        if self.stalled is None:
+            self.fibers.run()
 
     def written(self, connection, path):
         self._only_the_holder(connection, path)
@@ -201,10 +119,11 @@ class World:
 
     def launch(self):
         """A driver that takes over leaves the old one to go on, as far as it gets."""
-        driver, old = Driver(self, self.rng.choice("ab")), self.holder
+        driver, old = tune.Tune(self, self.rng.choice("ab")), self.holder
         try:
             driver.lease.acquire()
             self.holder = driver
+            self.bury(old)
             driver.restore()
         except LeaseHeld:
             driver.connection.dead = True
@@ -214,10 +133,17 @@ class World:
         if old and self.holder is not old and not old.connection.dead:
             self.seen["takeovers from a live driver"] += 1
             with suppress(LeaseLost, Crash):
-                for key, worker in old.workers.items():
-                    old.engine.record(key, Reported({"training_iteration": worker.step + 1}))
+                for key in old.driver.attempts:
+                    old.engine.record(key, Reported({"training_iteration": 99}))
                 old.writer.drain()
             old.connection.dead = True
+
+    def bury(self, driver):
+        """A driver's actors end with it."""
+        for save in self.audit.saves.values():
+            save.writer.kill()
+        for trial in driver.trials.values() if driver else ():
+            trial.leave("queued")
 
     def rot(self):
         trial = self.rng.choice(self.trials)
@@ -230,14 +156,15 @@ class World:
     def run(self):
         done = False
         while not done:
-            self.moves += 1
-            if self.moves > TROUBLED_MOVES + 200:
+            self.moves, self.idle = self.moves + 1, self.idle + 1
+            if self.moves > MOST_MOVES:
                 raise Violation("the sweep does not end")
-            self.advance(self.rng.uniform(0.5, 3))
-            self.outage = self.chance("outage") or (
-                self.outage and self.moves < TROUBLED_MOVES and self.rng.random() < 0.7
-            )
+            self.advance(min(LONGEST_MOVE, self.rng.uniform(0.5, 3) * 2 ** min(9, max(0, self.idle - 6))))
+            lasts = self.moves < TROUBLED_MOVES and self.rng.random() < 0.7
+            self.outage = self.chance("outage") or (self.outage and lasts)
+            self.disk_is_full = self.chance("full disk") or (self.disk_is_full and lasts)
             if self.holder is None or self.holder.connection.dead:
+                self.bury(self.holder)
                 if self.chance("rot"):
                     self.rot()
                 self.launch()
@@ -247,76 +174,115 @@ class World:
                 self.stalled = None
             else:
                 try:
-                    done = self.holder.move()
+                    self.disturb(self.holder)
+                    done = self.holder.step()
+                    self.check_holds(self.holder)
                 except (Crash, LeaseLost):
                     self.holder.connection.dead = True
-            self.audit.check()
+        self.audit.check()
         self.check_end()
         return self.seen
 
+    def disturb(self, sweep):
+        if running := [trial for trial in sweep.trials.values() if trial.actor]:
+            trial = self.rng.choice(running)
+            if self.chance("death"):
+                trial.actor.kill()
+                trial.actor.error = True
+            elif self.chance("notice") and not sweep.driver.attempts[trial.id].notice:
+                sweep.driver.notice(trial, "its node was drained")
+        if sweep.trials and self.chance("request"):
+            sweep.driver.request_stop(self.rng.choice(list(sweep.trials.values())), "a user asked")
+
+    def check_holds(self, sweep):
+        for trial in sweep.trials.values():
+            if trial.actor and trial.held_since is not None:
+                trial.unattended = trial.unattended + 1 if trial.actor.error else 0
+                trial.actor.uploaded_at = self.now if trial.actor.uploads else trial.actor.uploaded_at
+                idle, held = self.now - max(trial.held_since, trial.actor.uploaded_at), self.now - trial.held_since
+                if trial.unattended > 3 or max(idle, held - LONGEST_UPLOAD) > LONGEST_HOLD + 8 * LONGEST_MOVE:
+                    raise Violation(f"{trial.id} holds its resources for nothing")
+
     def check_end(self):
         """Through raytrack's reader: each step once, and nothing left but what must stay or is said to be in doubt."""
-        wanted = self.audit.must_exist()
-        for key in self.trials:
+        wanted, reached = self.audit.must_exist(), {}
+        for key in self.holder.trials:
             trial = StoredTrial(Folder(Connection(self, faulty=False), f"sweep/{key}"))
-            if trial.history(["score"])["training_iteration"].to_pylist() != list(range(1, STEPS + 1)):
-                raise Violation(f"the history of {key} does not have each step once")
-            whole = {name for name, one in trial.state.checkpoints.items() if trial.is_whole(one)}
-            if whole != {one.name for one in wanted if one.trial == key}:
+            steps = [row["training_iteration"] for row in trial.rows]
+            if steps != list(range(1, len(steps) + 1)) or (
+                len(steps) < self.steps and not (trial.state.stop or trial.state.state == "halted")
+            ):
+                raise Violation(f"the history of {key} is {steps}")
+            reached[key], kept = len(steps), trial.state.checkpoints
+            whole = {name for name, one in kept.items() if trial.is_whole(one)}
+            owed = {name for name in whole if kept[name].awaits_its_loop}
+            if whole != {one.name for one in wanted if one.trial == key} | owed:
                 raise Violation(f"{key} ends with {sorted(whole)}, and should with {wanted}")
-            if left := {name for name in trial.folder.folders() if name != "journal"} - trial.state.checkpoints.keys():
+            stray = {save.name for save in self.audit.saves.values() if save.trial == key and save.stray}
+            if left := {name for name in trial.folder.folders() if name != "journal"} - kept.keys() - stray:
                 raise Violation(f"{key} ends with the folders {sorted(left)}, which nothing accounts for")
+        if self.scheduler == "plan":
+            self.check_plan(list(reached.values()))
         for driver in self.drivers:
             with suppress(Crash):
                 driver.lease.release()
 
-
-class DeletesFirst(Engine):
-    """Planted: deletes an evicted folder before the journal has the eviction."""
-
-    def next_command(self, key, now=float("inf")):
-        command = super().next_command(key, now)
-        if isinstance(command, Store) and self[key].discarded:
-            return Delete(key, next(iter(self[key].discarded)))
-        return command
+    def check_plan(self, reached):
+        if sum(reached) > PLAN.most_t:
+            raise Violation(f"the plan's trials took {reached} steps, of {PLAN.most_t:g}")
+        if reached.count(self.steps) + self.seen["request"] < PLAN.stages[-1].trials:
+            raise Violation(f"the plan's trials ended at {reached}")
 
 
-class TrustsUploads(Engine):
-    """Planted: commits a save without looking at storage."""
-
-    def done(self, command, answer=None):
-        saving = isinstance(command, ListFiles) and command.name in self[command.trial].saving
-        super().done(command, MANIFEST if saving else answer)
-
-
-class RanksUnstored(Engine):
-    """Planted: a checkpoint that a crash could still lose pushes out another trial's."""
-
-    def record(self, key, event):
-        super().record(key, event)
-        self._trials[key].rank_unstored = False
+def _deletes_first(self, key, now=float("inf"), next_command=Engine.next_command):
+    command = next_command(self, key, now)
+    return (
+        Delete(key, next(iter(self[key].discarded))) if isinstance(command, Store) and self[key].discarded else command
+    )
 
 
-class NeverLapses(Lease):
-    """Planted: a driver goes on writing however long ago it renewed its lease."""
+def _trusts_uploads(self, command, answer=None, done=Engine.done):
+    saving = isinstance(command, ListFiles) and command.name in self[command.trial].saving
+    done(self, command, dict.fromkeys(FILES, 1) if saving else answer)
 
-    def check(self):
-        pass
+
+def _ranks_unstored(self, key, event, record=Engine.record):
+    record(self, key, event)
+    self._trials[key].rank_unstored = False
+
+
+def _sends_once(self, letter, add=Outbox.add):
+    add(self, letter)
+    self.mail = self.mail._replace(first=self.mail.first + 1, letters=())
+
+
+def _times_out(self, on_slow):
+    return workers.Ranks(self.fibers, self.rank, self.groups, "saves")
+
+
+def _stops_all_at_the_budget(self, reporting, result, keep_to_budget=Planned._keep_to_budget):
+    with patch.object(type(PLAN), "stages", [PLAN.stages[-1]._replace(trials=0)]):
+        keep_to_budget(self, reporting, result)
 
 
 PLANTED = {
-    "deletes before the journal is stored": {"engine_class": DeletesFirst},
-    "commits without listing the files": {"engine_class": TrustsUploads},
-    "ranks a checkpoint that is not stored": {"engine_class": RanksUnstored},
-    "writes on a lapsed lease": {"lease_class": NeverLapses},
+    "deletes before the journal is stored": (Engine, "next_command", _deletes_first),
+    "commits without listing the files": (Engine, "done", _trusts_uploads),
+    "ranks a checkpoint that is not stored": (Engine, "record", _ranks_unstored),
+    "writes on a lapsed lease": (Lease, "check", lambda self: None),
+    "waits at a rung for a worker that is dead": (tune.Trial, "has_workers", lambda self: True),
+    "sends a letter only once": (Outbox, "add", _sends_once),
+    "sends no receipt once a rank has been slow": (workers.Ranks, "another", _times_out),
+    "lets overruns spend the finalists' budget": (Planned, "_keep_to_budget", _stops_all_at_the_budget),
 }
 
 
-def first_violation(seeds, **planted):
+def first_violation(seeds, planted=None):
     """The first seed that fails, with what went wrong."""
-    for seed in seeds:
-        try:
-            World(seed, **planted).run()
-        except Violation as violation:
-            return seed, str(violation)
+    with patch.object(*PLANTED[planted]) if planted else nullcontext():
+        for seed in seeds:
+            try:
+                World(seed).run()
+            except Violation as violation:
+                return seed, str(violation)
     return None

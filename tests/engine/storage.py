@@ -71,6 +71,8 @@ class Connection:
 
     def open_output_stream(self, path, compression):
         self._operate()
+        if self.faulty and self.world.disk_is_full:
+            raise OSError("No space left on device")
         return _Upload(self, path)
 
     def move(self, source, target):

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 
 from raytrack.engine.events import (
@@ -11,7 +13,7 @@ from raytrack.engine.events import (
     SaveBegan,
     Started,
 )
-from raytrack.engine.life import MOVES, IllegalMove, Life
+from raytrack.engine.life import IllegalMove, Life
 from raytrack.engine.trial import TrialState
 
 NAME = "checkpoint_000000"
@@ -33,17 +35,23 @@ WAYS = {
 }
 
 
+# A row for each life, and a column for each of EVENTS. A dash is a move that is refused.
+AFTER = {
+    Life.GONE: "saving committed abandoned evicted - -",
+    Life.SAVING: "- committed abandoned - - -",
+    Life.COMMITTED: "- committed - evicted gone committed",
+    Life.ABANDONED: "- committed abandoned - gone -",
+    Life.EVICTED: "- committed - - gone -",
+}
+
+
 @pytest.mark.parametrize("life", Life)
-def test_a_trial_makes_the_moves_in_the_table_and_no_others(life):
-    for event in EVENTS:
+def test_a_checkpoint_makes_these_moves_and_no_others(life):
+    for event, expected in zip(EVENTS, AFTER[life].split(), strict=True):
         state = TrialState(WAYS[life])
-        if (life, type(event)) in MOVES:
+        with pytest.raises(IllegalMove, match=life.value) if expected == "-" else nullcontext():
             state.apply(event)
-            assert state.life_of(NAME) is MOVES[life, type(event)]
-        else:
-            with pytest.raises(IllegalMove, match=life.value):
-                state.apply(event)
-            assert state.life_of(NAME) is life
+        assert state.life_of(NAME).value == (life.value if expected == "-" else expected)
 
 
 def test_a_stop_is_void_if_its_save_is_cut_short_and_stands_if_the_save_only_failed():

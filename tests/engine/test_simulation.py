@@ -2,15 +2,16 @@ from collections import Counter
 
 import pytest
 
-from tests.engine.simulation import PLANTED, World, first_violation
+from tests.engine.simulation import PLANTED, RATES, World, first_violation
 
 
-def test_no_schedule_loses_a_best_or_newest_checkpoint_or_repeats_a_step():
+def test_every_sweep_ends_in_time_and_within_its_budget_and_keeps_its_best_checkpoints():
     seen = sum((World(seed).run() for seed in range(300)), Counter())
-    troubles = {"crash", "outage", "dropped files", "rot", "saves cut short", "takeovers from a live driver"}
-    assert all(seen[trouble] > 20 for trouble in troubles)
+    kinds = {"halving", "plan", "later", "evaluator", "background", "2 ranks"}
+    troubles = {*RATES, "dropped files", "saves cut short", "takeovers from a live driver"}
+    assert [name for name in kinds | troubles if seen[name] < 10] == []
 
 
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault_is_caught(fault):
-    assert first_violation(range(1000), **PLANTED[fault]) is not None
+    assert first_violation(range(1500), fault) is not None

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from pyarrow.fs import LocalFileSystem
 
-from raytrack.session import destinations
+from raytrack.session import loop
+from raytrack.session.trial_loop import TrialLoop
 from raytrack.store.folder import Folder
 
 WORDS = ["<pad>", "<eos>", "yes", "no", *map(str, range(8))]
@@ -104,36 +105,41 @@ def weights(model):
 class OneTrial:
     """Stands in for Tune, so that a resume can be tried from every step. test_through_ray.py has the real one."""
 
-    has_ranks, leads, brief = False, True, None
+    brief = None
 
     def __init__(self, folder, plan=None):
         self.folder, self.plan = Folder(LocalFileSystem(), str(folder)), plan
-        self.rows, self.saves, self.loop_thread = [], {}, threading.current_thread()
+        self.rows, self.saves = [], {}
 
     @contextmanager
     def attempt_from(self, step=None):
-        self.attempt, self._resumes, self.rows = None, self.saves.get(step), []
-        token = destinations.through_handle.set(self)
+        self._resumes, self.rows = self.saves.get(step), []
+        token = loop.through_handle.set(TrialLoop(self, threading.current_thread()))
         try:
             yield
         finally:
-            destinations.through_handle.reset(token)
+            loop.through_handle.reset(token)
 
     def checkpoint(self):
         from ray.tune import Checkpoint
 
         return self._resumes and Checkpoint.from_directory(self._resumes)
 
-    def next_folder(self):
-        return self.folder / f"checkpoint_{len(list(Path(self.folder.path).glob('*'))):06d}"
-
-    def stored(self, folder):
-        pass
+    def reserve(self):
+        return f"checkpoint_{len(list(Path(self.folder.path).glob('checkpoint_*'))):06d}"
 
     def deliver(self, metrics, note):
         self.rows.append(metrics)
         if note.name:
             self.saves.setdefault(note.step, (self.folder / note.name).path)
+
+    def goes_on(self, timeout):
+        return True
+
+    def stored(self, *arguments):
+        pass
+
+    post = flush = news = stored
 
     def steps_with(self, name):
         return [row["global_step"] for row in self.rows if name in row]

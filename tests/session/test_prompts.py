@@ -1,19 +1,18 @@
+from types import SimpleNamespace
+
 import pytest
 
 from raytrack import session
-from raytrack.session import prompts
 from raytrack.session.prompts import SavePrompts
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(prompts.time, "monotonic", lambda: now[0])
-    return now
+def clock():
+    return [0.0]
 
 
-def saves_at(asking, clock, every, cost):
-    times = []
+def saves_at(clock, every, cost):
+    asking, times = SavePrompts(None, None, None, SimpleNamespace(monotonic=lambda: clock[0])), []
     while clock[0] < 1000:
         clock[0] += 1
         if asking.ask(every, None):
@@ -24,11 +23,11 @@ def saves_at(asking, clock, every, cost):
 
 
 def test_every_counts_from_the_end_of_the_last_save(clock):
-    assert saves_at(SavePrompts(None), clock, 300, cost=50) == [300, 650, 1000]
+    assert saves_at(clock, 300, cost=50) == [300, 650, 1000]
 
 
 def test_auto_measures_a_save_and_says_what_it_chose(clock, said):
-    assert saves_at(SavePrompts(None), clock, "auto", cost=8) == [1, 484, 967]
+    assert saves_at(clock, "auto", cost=8) == [1, 484, 967]
     assert len(said("every 474.7 s", "for 8 s")) == 1
 
 

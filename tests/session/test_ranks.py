@@ -11,15 +11,14 @@ import pytest
 import torch.distributed as dist
 
 from raytrack import Timer, _ranks, reduce, session
-from raytrack.session import attempt
-from raytrack.session.backlog import send_held_reports
+from raytrack.session import loop
 from tests.timing.fake_gpu import FakeGpu
 
 
 def lagging(rank):
     """Rank 0's GPU is one step behind, and rank 1's three. Only rank 0 saves."""
     gpu, rows, counts = FakeGpu(pytest.MonkeyPatch().setattr), [], []
-    attempt.Attempt.hand_over = lambda self, destination, metrics, *_: rows.append(metrics)
+    loop.current().hand_over = lambda metrics, *_: rows.append(metrics)
     for step in range(1, 11):
         gpu.clock.now = step
         gpu.streams[0].busy_until = step + [1, 3][rank]
@@ -28,7 +27,7 @@ def lagging(rank):
         counts.append(len(rows))
         assert step >= 6 or not gpu.waits
     dist.destroy_process_group()
-    send_held_reports()
+    loop.current().backlog.flush()
     return counts, rows
 
 

@@ -9,8 +9,7 @@ import torch
 
 from raytrack import Timer, reduce, score_rollouts, session
 from raytrack.metrics import later
-from raytrack.session import destinations, reporting
-from raytrack.session.backlog import send_held_reports
+from raytrack.session import base_loop, loop
 
 
 def test_no_tensor_makes_it_wait_and_each_keeps_the_value_it_had(gpu, rows):
@@ -71,7 +70,7 @@ def test_a_wrong_value_that_arrives_later_names_its_report_and_key(gpu, rows):
     gpu.launch(1)
     session.report({"loss": reduce.mean(1, weight=gpu.tensor(-1))}, wait=False)
     with pytest.raises(ValueError, match=r"held back.*'loss'.*weight must not be negative"):
-        send_held_reports()
+        loop.current().backlog.flush()
     assert session.report({"n": 1}) == {"n": 1}
 
 
@@ -81,7 +80,7 @@ def test_a_marked_gpu_value_can_be_sent_to_another_process(gpu, rows):
 
 
 def test_where_the_loops_end_is_unknown_it_waits_and_says_so(gpu, rows, monkeypatch, said):
-    monkeypatch.setattr(destinations, "current", lambda: SimpleNamespace(has_ranks=True, plan=None))
+    loop.current().in_ray = True
     gpu.launch(1)
     session.report({"n": gpu.tensor(1)}, wait=False)
     assert rows == [{"n": 1}] and said("in spite of wait=False")
@@ -89,7 +88,7 @@ def test_where_the_loops_end_is_unknown_it_waits_and_says_so(gpu, rows, monkeypa
 
 def test_a_device_that_has_to_be_waited_for_is_named(gpu, rows, monkeypatch, said):
     monkeypatch.setattr(later, "waited_for", set())
-    monkeypatch.setattr(reporting, "waited_for", later.waited_for)
+    monkeypatch.setattr(base_loop, "waited_for", later.waited_for)
     tensor = gpu.tensor(1)
     tensor.is_cuda, tensor.device = False, SimpleNamespace(type="mps")
     session.report({"n": tensor}, wait=False)

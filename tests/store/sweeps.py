@@ -5,6 +5,7 @@ from concurrent.futures import Executor, Future
 
 from pyarrow.fs import LocalFileSystem
 
+from raytrack.engine.counting import record_outcomes
 from raytrack.engine.events import Named, Reported, SessionBegan, Started, StateChanged
 from raytrack.engine.sweep import Engine
 from raytrack.passk.outcomes import take_outcomes
@@ -12,7 +13,6 @@ from raytrack.policy.objective import Objective
 from raytrack.policy.retention import Retention
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Journal
-from raytrack.store.outcomes import record_outcomes
 from raytrack.store.reconcile import reconcile
 from raytrack.store.settings import retention_fields
 from raytrack.store.writer import Writer

@@ -1,7 +1,7 @@
 import pytest
 
-from raytrack.session import attempt, destinations
-from raytrack.session.backlog import backlog
+from raytrack.session import loop
+from raytrack.session.base_loop import Loop
 from tests.timing.fake_gpu import FakeGpu
 
 
@@ -14,7 +14,7 @@ def gpu(monkeypatch):
 def rows(monkeypatch):
     """The metrics of each report that is handed over."""
     sent = []
-    monkeypatch.setattr(destinations, "current", lambda: None)
-    monkeypatch.setattr(attempt.Attempt, "hand_over", lambda self, destination, metrics, *_: sent.append(metrics))
-    yield sent
-    backlog.__init__()
+    own = Loop()
+    monkeypatch.setattr(loop, "current", lambda: own)
+    monkeypatch.setattr(Loop, "hand_over", lambda self, metrics, *_: sent.append(metrics))
+    return sent

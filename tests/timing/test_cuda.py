@@ -8,7 +8,7 @@ import pytest
 
 from raytrack import Timer, reduce, session
 from raytrack.metrics.streams import current_stream
-from raytrack.session.backlog import send_held_reports
+from raytrack.session import loop
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
@@ -68,7 +68,7 @@ def test_reports_of_tensors_leave_the_device_running_and_keep_their_values(kerne
             timer.count("tokens", tokens)
             session.report({"loss": loss, "mean": reduce.mean(loss, tokens)}, timer=timer, wait=False)
         running = not torch.cuda.current_stream().query()
-        send_held_reports()
+        loop.current().backlog.flush()
         return running
 
     steps()  # Loading a kernel or pinning memory for the first time may wait.

@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from raytrack import Timer, session
-from raytrack.session.backlog import send_held_reports
+from raytrack.session import loop
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_each_rows_figures_belong_to_its_own_step(gpu, rows, wait):
         timer.count("tokens", gpu.tensor(100 * length))
         session.report({}, timer=timer, wait=wait)
     assert bool(gpu.waits) == wait
-    send_held_reports()
+    loop.current().backlog.flush()
     assert [row["timing/train/mean"] for row in rows] == approx(lengths)
     assert [row["throughput/tokens_per_second"] for row in rows] == approx([100] * 8)
     assert [row["timing/train/share"] for row in rows] == approx([1] * 8)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from raytrack import Timer, Timings, session
+from raytrack.session.base_loop import TrainerLoop
 from raytrack.timing.timings import Total, summarize
 from tests.timing.fake_gpu import Clock
 
@@ -95,7 +96,7 @@ def test_the_slowest_rank_is_named_only_when_no_collective_can_have_hidden_it(to
 
 def test_a_blocking_report_is_a_wait_and_is_in_the_estimate(clock, monkeypatch):
     class Blocking:
-        has_ranks, plan = False, None
+        plan = None
 
         def checkpoint(self):
             return None
@@ -103,7 +104,8 @@ def test_a_blocking_report_is_a_wait_and_is_in_the_estimate(clock, monkeypatch):
         def send(self, *_):
             clock.now += 3
 
-    monkeypatch.setattr(session.destinations, "current", Blocking)
+    own = TrainerLoop(Blocking())
+    monkeypatch.setattr(session.loop, "current", lambda: own)
     timer, reports = Timer(10, clock=clock, device=False, unit="minutes"), []
     for _ in range(4):
         spend(timer, clock, "work", 1)

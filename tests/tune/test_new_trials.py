@@ -9,7 +9,7 @@ from ray.tune.search import ConcurrencyLimiter
 from ray.tune.search.optuna import OptunaSearch
 
 import raytrack
-from raytrack._ray import snapshot
+from raytrack.tune.resume import snapshot
 from tests.loops import (
     KillDriver,
     by_index,

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,8 @@ from ray.tune.experiment import Trial
 
 from raytrack._log import logger
 from raytrack._ray import trials as ray_trials
-from raytrack._ray.run import require_run
+from raytrack.engine import ports
+from raytrack.tune.run import current_run
 from raytrack.engine.events import Committed, Decided, Event, Scored
 from raytrack.engine.rows import Row
 from raytrack.results.checkpoint import tracked
@@ -97,7 +98,7 @@ class WandbCallback(Callback):
         return {name: value for name, value in vars(self).items() if name not in ("_tune", "_runs", "_open")}
 
     def setup(self, **info: Any) -> None:
-        self._tune = require_run()
+        self._tune = current_run()
         options = {name: value for name, value in self._kwargs.items() if value is not None}
         options["project"] = self._project or os.environ.get("WANDB_PROJECT") or os.environ.get("WANDB_PROJECT_NAME")
         if not options["project"]:
@@ -114,11 +115,14 @@ class WandbCallback(Callback):
         self._open: dict[str, _Logged] = {}
         self._resumed = False
         self._has_receipts = False  # An earlier raytrack, and Ray's own logger, leave runs but no receipts.
-        self._tune.subscribe(self._heard)
+        self._tune.driver.subscribe(self._heard)
 
-    def _awaited(self, trial: Folder, names: list[str]) -> dict[str, str]:
-        """The checkpoints that a resume must not evict, each with the reason. It is asked before ``setup``."""
+    def held_checkpoints(self, trial: Folder, names: list[str]) -> dict[str, str]:
         return dict.fromkeys(awaiting_upload(trial, names), _UPLOADING) if self._uploads else {}
+
+    def release_checkpoints(self) -> None:
+        self._resume()
+        self._runs.wait(lambda: self._tune.in_use, lambda: self._timeout, self._longest_wait)
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         self._resume()
@@ -134,14 +138,14 @@ class WandbCallback(Callback):
             self._upload(trial, trial.checkpoint)
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        driver = self._tune.driver
         while self._runs.stopped:
-            self._tune.stop(self._tune.trials[self._runs.stopped.pop()], "user", "Stop was pressed in W&B")
-        tracker = self._tune.tracker
+            driver.request_stop(driver.trials[self._runs.stopped.pop()], "Stop was pressed in W&B")
         for logged in list(self._open.values()):
             self._send_stored(logged)
             if logged.trial.is_finished():
                 logged.ended = "failed" if logged.trial.status == Trial.ERROR else "finished"
-                if not (logged.waiting or (tracker and tracker.evaluating(logged.trial))):
+                if not (logged.waiting or self._evaluating(logged.trial)):
                     self._end(logged)
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
@@ -155,28 +159,36 @@ class WandbCallback(Callback):
             self._runs.join(lambda: self._timeout, self._longest_wait)
 
     def _longest_wait(self) -> float:
-        return _SECONDS_ON_INTERRUPT if self._tune.interrupted else math.inf
+        return _SECONDS_ON_INTERRUPT if self._tune.interruption.is_set() else math.inf
 
     def _resume(self) -> None:
         """Once every callback is set up: send what a crash or an outage kept from the runs of ended trials."""
         run, resumed, self._resumed = self._tune, self._resumed, True
         if resumed or run.tracker is None:
             return
-        run.before_closing = partial(self._runs.wait, lambda: run.in_use, lambda: self._timeout, self._longest_wait)
         if self._runs.mode != "online":
             run.in_use.clear()
         try:
             self._has_receipts = stored_settings(run.folder) is not None
             store_settings(run.folder, self._runs.options, self._shown, self._uploads)
             for trial in run.trials.values() if self._runs.mode == "online" else ():
-                if trial.is_finished() and not run.tracker.evaluating(trial):
+                if trial.is_finished() and not self._evaluating(trial):
                     stored, hold = StoredTrial(ray_trials.folder_of(trial)), partial(self._hold, trial)
                     how = self._shown, run.objectives.choose(), self._uploads
                     sync.send(self._runs, stored, *how, hold, may_have_a_run=not self._has_receipts)
         except (OSError, ValueError) as error:
             logger.warning(f"W&B may lack rows of earlier runs, which `raytrack sync` can send: {error}")
 
-    def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
+    def _evaluating(self, trial: Trial) -> bool:
+        ledger = self._tune.driver.ledger
+        return ledger is not None and ledger.evaluations.busy_with(ray_trials.key_of(trial))
+
+    def _unstored(self, trial: Trial) -> Sequence[Event]:
+        ledger = self._tune.driver.ledger
+        return ledger.engine.unstored(ray_trials.key_of(trial)) if ledger else ()
+
+    def _heard(self, own: ports.Trial, event: Event, metrics: Row) -> None:
+        trial = self._tune.trials[own.id]
         if isinstance(event, Scored) and event.metrics:
             self._row(trial, late_row(event, metrics))
         elif isinstance(event, Committed) and self._uploads:
@@ -191,9 +203,9 @@ class WandbCallback(Callback):
             return self._open[trial.trial_id]
         folder, tracker, earlier = ray_trials.folder_of(trial), self._tune.tracker, []
         sent = None if tracker is None else 0
-        if tracker is not None and (self._tune.controller.resumed or trial.has_reported_at_least_once):
+        if tracker is not None and (self._tune.resumed or trial.has_reported_at_least_once):
             try:
-                earlier = list(results_in([*Journal(folder / JOURNAL).read().events, *tracker.unstored(trial)]))
+                earlier = list(results_in([*Journal(folder / JOURNAL).read().events, *self._unstored(trial)]))
                 sent = len(earlier) - pending
             except OSError as error:
                 sent = None
@@ -215,13 +227,14 @@ class WandbCallback(Callback):
     def _send_stored(self, logged: _Logged, everything: bool = False) -> None:
         unstored = 0
         if logged.waiting and logged.sent is not None and not everything:
-            unstored = sum(map(makes_row, self._tune.tracker.unstored(logged.trial)))
+            unstored = sum(map(makes_row, self._unstored(logged.trial)))
         while len(logged.waiting) > unstored:
             self._runs.log(logged.trial.trial_id, logged.sent, *logged.waiting.popleft())
             logged.sent = None if logged.sent is None else logged.sent + 1
 
     def _upload_kept(self, trial: Trial) -> None:
-        for one in self._tune.tracker.kept(trial):
+        ledger = self._tune.driver.ledger
+        for one in ledger.engine[ray_trials.key_of(trial)].usable if ledger else ():
             self._upload(trial, tracked(ray_trials.folder_of(trial), trial.trial_id, one))
 
     def _upload(self, trial: Trial, checkpoint: Any) -> None:
@@ -240,7 +253,7 @@ class WandbCallback(Callback):
         trial = logged.trial
         self._send_stored(logged, everything=True)
         del self._open[trial.trial_id]
-        state = logged.ended or ("interrupted" if self._tune.interrupted else "finished")
+        state = logged.ended or ("interrupted" if self._tune.interruption.is_set() else "finished")
         kept = ray_trials.kept_checkpoints(trial, ray_trials.manager_of(trial))
         found = summary(self._tune.objectives.choose(), logged.best, kept, logged.stop_reason or state)
         self._runs.close(trial.trial_id, logged.sent, found, failed=state == "failed")

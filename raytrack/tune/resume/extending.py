@@ -1,18 +1,18 @@
 """What a resume may change about the scheduler."""
 
+from dataclasses import asdict
 from typing import Any
 
 from raytrack._log import logger
 from raytrack._ray import trials
-from raytrack._ray.run import TuneRun
-from raytrack._ray.settings import Settings, refusal
-from raytrack._ray.wrappers import max_t_of
+from raytrack._ray.search import max_t_of, set_samples
 from raytrack.engine.events import SessionBegan
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
 from raytrack.results.stored_trial import StoredTrial
-from raytrack.tune.schedulers.halving import PassKHalvingScheduler
-from raytrack.tune.schedulers.planned import PlannedScheduler
+from raytrack.tune.resume.settings import Settings, refusal
+from raytrack.tune.run import TuneRun
+from raytrack.tune.schedulers.halving import PassKHalvingScheduler, PlannedScheduler
 from raytrack.tune.schedulers.stopping import PassKScheduler
 
 
@@ -28,7 +28,12 @@ def apply_changes(run: TuneRun, settings: Settings, sessions: list[SessionBegan]
     if before is not None and "budget" in before and isinstance(run.scheduler, PlannedScheduler):
         samples = settings.given.get("num_samples", 1)
         settings.apply(samples=False)
+        if 1 < samples < min(run.scheduler.trials, before["trials"]):
+            raise refusal("num_samples", before["trials"], samples)
         run.scheduler.continue_from(before, None if samples == 1 else samples)
+        set_samples(run.search.inner, settings.in_force, run.scheduler.trials)
+        for trial in run.trials.values():
+            trials.send_plan(trial, asdict(run.scheduler.plan()))
     else:
         settings.apply()
     if before is not None and "max_t" in describe(run.scheduler):

@@ -3,12 +3,12 @@
 import time
 from dataclasses import dataclass
 
+from ray.tune import ResumeConfig
+
+from raytrack import _ray
 from raytrack._log import logger
-from raytrack._ray.rebuild import rebuild
-from raytrack._ray.run import TuneRun
-from raytrack._ray.settings import Settings
-from raytrack._ray.snapshot import Snapshot
 from raytrack.engine.events import SessionBegan
+from raytrack.engine.restoring import Resume
 from raytrack.policy.objective import Objective, Objectives
 from raytrack.policy.retention import Retention
 from raytrack.store import snapshots
@@ -16,6 +16,10 @@ from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL, SWEEP
 from raytrack.store.settings import objectives_in, retention_fields
 from raytrack.tune.resume.extending import apply_changes, describe
+from raytrack.tune.resume.rebuild import rebuild
+from raytrack.tune.resume.settings import Settings
+from raytrack.tune.resume.snapshot import Snapshot
+from raytrack.tune.run import Restart, TuneRun
 
 
 @dataclass
@@ -26,11 +30,13 @@ class Opening:
     objectives: Objectives
     retention: Retention
     replaced: list[str]
-    ran_without_us: bool
+    resume: Resume
 
 
 def open_session(run: TuneRun, keep_overall: int | None, evaluators: list[str]) -> Opening:
     """The session is stored before any trial's record, so an older raytrack refuses the sweep from then on."""
+    if config := run.resume_config:
+        _ray.require("a resume")
     journal = Journal(run.folder / SWEEP / JOURNAL)
     sessions = [event for event in journal.read().events if isinstance(event, SessionBegan)]
     previous = sessions[-1] if sessions and run.resume_config else None
@@ -38,10 +44,10 @@ def open_session(run: TuneRun, keep_overall: int | None, evaluators: list[str]) 
     snapshot.resume_despite_tear()
     snapshot.take_over()
     ran_without_us = bool(run.trials) and snapshots.ran_without_raytrack(run.folder)
-    if previous and not (run.controller.resumed and previous.snapshot <= snapshots.sessions(run.folder)[-1]):
+    if previous and not (run.resumed and previous.snapshot <= snapshots.sessions(run.folder)[-1]):
         rebuild(run, snapshot, settings, sessions)
     replaced = []
-    if run.controller.resumed:
+    if run.resumed:
         apply_changes(run, settings, sessions)
         current = {trial.relative_logdir for trial in run.trials.values()}
         replaced = sorted({*snapshot.listed, *(previous.replaced if previous else ())} - current)
@@ -60,16 +66,21 @@ def open_session(run: TuneRun, keep_overall: int | None, evaluators: list[str]) 
         stopper=settings.stopper,
         samples=settings.in_force.get("num_samples"),
         space=settings.space,
-        resumed=run.controller.resumed,
-        snapshot=run.session,
+        resumed=run.resumed,
+        snapshot=run.controller.session,
         replaced=replaced,
     )
     journal.append([session])
-    return Opening(journal, snapshot, settings, objectives, retention, replaced, ran_without_us)
+    reruns = config is not None and config.finished != ResumeConfig.ResumeType.SKIP
+    # Ray calls a trial terminated when the whole sweep stops. It goes on if the sweep would not stop now.
+    goes_on = config is not None and config.unfinished == ResumeConfig.ResumeType.RESUME and not run.halts
+    return Opening(
+        journal, snapshot, settings, objectives, retention, replaced, Resume(reruns, goes_on, ran_without_us)
+    )
 
 
 def _objectives(run: TuneRun, previous: SessionBegan | None) -> Objectives:
-    if previous is None or run.settings_are_complete:
+    if previous is None or isinstance(run.resume_config, Restart):
         return run.objectives
     objectives = run.objectives.resuming(objectives_in(previous))
     if (metric := run.objectives.checkpoints[0]) and objectives.checkpoints != run.objectives.checkpoints:
@@ -78,7 +89,7 @@ def _objectives(run: TuneRun, previous: SessionBegan | None) -> Objectives:
 
 
 def _retention(run: TuneRun, objectives: Objectives, keep_overall: int | None) -> Retention:
-    metric, limit = objectives.checkpoints[0], run.checkpoint_config.num_to_keep
+    metric, limit = objectives.checkpoints[0], run.controller.checkpoint_config.num_to_keep
     if keep_overall is not None:
         if metric is None and None in objectives.sweep:
             raise ValueError("keep_overall needs a checkpoint_score_attribute, or the sweep's metric and mode")

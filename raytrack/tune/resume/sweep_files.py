@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from raytrack._ray.run import TuneRun
 from raytrack.engine.events import StateChanged
 from raytrack.results import overview
 from raytrack.store.lease import Lease
 from raytrack.store.writer import Retries
 from raytrack.tune.resume.opening import Opening
+from raytrack.tune.run import TuneRun
 
 _SNAPSHOT = "store the sweep's state"
 
@@ -20,10 +20,10 @@ class SweepFiles:
         self._snapshot, self._where = opening.snapshot, run.folder.path
 
     def name_trial(self, trial_id: str) -> None:
-        """A trial starts only once storage names it."""
+        """Before its first attempt. If storage fails, the trial starts all the same, and this is tried again."""
         if not self._snapshot.covers(trial_id):
             failed = self._retries.failed(_SNAPSHOT, self._where)
-            self._attempt(_SNAPSHOT, self._snapshot.save if failed else self._snapshot.add_new_trials)
+            self.attempt(_SNAPSHOT, self._snapshot.save if failed else self._snapshot.add_new_trials)
 
     def store_if_due(self) -> None:
         due = self._retries.failed(_SNAPSHOT, self._where) or self._snapshot.due
@@ -31,19 +31,19 @@ class SweepFiles:
             self.store()
 
     def store(self) -> bool:
-        return not self._run.trials or self._attempt(_SNAPSHOT, self._snapshot.save)
+        return not self._run.trials or self.attempt(_SNAPSHOT, self._snapshot.save)
 
     def finish(self) -> bool:
         """False if storage failed. The overview is only a copy, and may be missing."""
         mark = partial(self._opening.journal.append, [StateChanged("finished", time.time())])
-        if not (self.store() and self._attempt("mark the sweep as finished", mark)):
+        if not (self.store() and self.attempt("mark the sweep as finished", mark)):
             return False
-        self._attempt("write the overview", lambda: overview.write(self._run.folder, self._opening.objectives))
+        self.attempt("write the overview", lambda: overview.write(self._run.folder, self._opening.objectives))
         return True
 
-    def _attempt(self, what: str, operation: Callable[[], None]) -> bool:
+    def attempt(self, what: str, operation: Callable[[], None], where: str | None = None) -> bool:
         def checked() -> None:
             self._lease.check()
             operation()
 
-        return self._retries.attempt(what, self._where, checked)
+        return self._retries.attempt(what, where or self._where, checked)

@@ -1,49 +1,58 @@
 """Bring a trial from Ray's stale snapshot up to its journal."""
 
 from collections.abc import Container
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from ray.tune.experiment import Trial
+from ray.tune.logger import JsonLoggerCallback
 
 from raytrack._log import logger
 from raytrack._ray import trials
-from raytrack._ray.run import TuneRun
 from raytrack.engine.rows import Row, step_of
 from raytrack.engine.trial import Checkpoint, TrialState
 from raytrack.policy.retention import Retention
 from raytrack.store import plain_ray
+from raytrack.store.folder import Folder
+from raytrack.tune.run import TuneRun
 
 
-def catch_up(
-    run: TuneRun, trial: Trial, state: TrialState, rows: list[Row], stock: Any, ran_without_us: bool, extended: bool
-) -> str:
-    """``stock`` is the manager from the snapshot. Returns the state that the journal should now have.
+@runtime_checkable
+class Holder(Protocol):
+    """A callback that reads checkpoints in the background."""
 
-    An ``extended`` trial ended at a limit that has since been raised.
-    """
+    def held_checkpoints(self, trial: Folder, names: list[str]) -> dict[str, str]:
+        """Those that a resume must not evict, each with the reason. It is asked before the callback's ``setup``."""
+
+    def release_checkpoints(self) -> None:
+        """The sweep is about to close."""
+
+
+def holders_among(callbacks: list[Any]) -> list[Holder]:
+    return [one for one in callbacks if isinstance(one, Holder)]
+
+
+def catch_up(run: TuneRun, trial: Trial, state: TrialState, rows: list[Row]) -> None:
     trials.catch_up(trial, rows)
     for row in rows or [checkpoint.metrics for checkpoint in state.checkpoints.values()]:
         run.names.observe(row)
         run.search.remember(trial.trial_id, {}, row)
 
-    # A last report whose save was cut short no longer counts as the last.
-    ended = state.state == "finished" or (state.done and state.state == "running")
-    if extended and trial.status != Trial.ERROR:
-        ended, trial.run_metadata.last_result["done"] = False, False
-        run.requeue_terminated(trial)
-    if ended and not trial.is_finished() and not run.reruns_finished:
-        run.finish_restored(trial)
-    halted = trial.status == Trial.TERMINATED and state.state == "halted" and not ran_without_us
-    if trial.status == Trial.TERMINATED and not (halted and run.requeue_halted(trial)):
-        trial.run_metadata.last_result["done"] = True
-        return "finished" if ended or ran_without_us else state.state
+
+def go_on(run: TuneRun, trial: Trial, state: TrialState, stock: Any, ran_without_us: bool) -> None:
+    """Once it is settled whether the trial has ended. ``stock`` is the manager from the snapshot."""
+    if trial.status == Trial.TERMINATED or trial.run_metadata.last_result.get("done"):
+        trial.run_metadata.last_result["done"] = trial.status == Trial.TERMINATED
+    if trial.status == Trial.TERMINATED:
+        return
     if not ran_without_us and state.config:
         trial.set_config(_as_journalled(trial.config, state.config))
     _clone_again(run, trial, state, stock if ran_without_us else None)
-    if trial.is_finished():
-        return state.state
-    _say_where(trial, state, stock)
-    return "queued" if extended or state.state in ("finished", "halted", "failed", "replaced") else state.state
+    if not trial.is_finished():
+        _say_where(trial, state, stock)
+
+
+def writes_result_json(run: TuneRun) -> bool:
+    return any(isinstance(callback, JsonLoggerCallback) for callback in run.controller.callbacks)
 
 
 def fill_results(trial: Trial, state: TrialState, rows: list[Row]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from raytrack.metrics.checks import whole_number
 from raytrack.policy.budget import Spending, spend
-from raytrack.tune.schedulers.planned import PlannedScheduler
+from raytrack.tune.schedulers.halving import PlannedScheduler
 from raytrack.tune.schedulers.searcher import RungSearcher
 
 _SET_BY_THE_PLAN = {"grace_period", "reduction_factor", "max_paused"}

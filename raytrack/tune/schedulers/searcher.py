@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from ray.tune.search import Searcher
 
+from raytrack import _ray
 from raytrack._log import logger
 from raytrack._ray import trials
-from raytrack._ray.run import require_run
+from raytrack._ray.search import spec_of
 from raytrack.metrics.checks import sign_of
 from raytrack.policy import search
-from raytrack.tune.schedulers.planned import PlannedScheduler
+from raytrack.tune.run import current_run
+from raytrack.tune.schedulers.halving import PlannedScheduler
 from raytrack.tune.schedulers.space import Space
 
 _TRIES = 200
@@ -35,12 +37,13 @@ class RungSearcher(Searcher):
         return True
 
     def suggest(self, trial_id: str) -> Any:
-        run = require_run()
+        run = current_run()
         if not isinstance(scheduler := run.scheduler, PlannedScheduler):
             raise ValueError("the plan's search_alg needs the plan's scheduler; pass both, as in TuneConfig(**plan)")
         scheduler.check_samples(run.search.total_samples)
         if self._space is None or self._space[0] is not run:
-            self._space = run, Space(run.search.space)
+            _ray.require("plan_sweep")
+            self._space = run, Space(dict((spec_of(run.search.inner) or {})["config"]))
         space, configs = self._space[1], {key: trials.unresolved_config(one) for key, one in run.trials.items()}
         scores, model = scheduler.first_scores(), None
         if len(scores) >= search.RANDOM_START:

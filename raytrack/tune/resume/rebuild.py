@@ -4,23 +4,23 @@ from collections.abc import Collection
 from typing import Any
 
 from ray.tune.experiment import Trial
-from ray.tune.experiment.config_parser import _create_trial_from_spec, _make_parser
 from ray.tune.search import BasicVariantGenerator, SearchGenerator
 from ray.tune.search.sample import Domain
 
+from raytrack import _ray
 from raytrack._log import logger
+from raytrack._ray import search as generators
 from raytrack._ray import trials
-from raytrack._ray.run import TuneRun
-from raytrack._ray.settings import Settings
-from raytrack._ray.snapshot import Snapshot
 from raytrack.engine.events import SessionBegan
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import TrialState
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.store.location import SWEEP
+from raytrack.tune.resume.settings import Settings
+from raytrack.tune.resume.snapshot import Snapshot
+from raytrack.tune.run import TuneRun
 
 _STATUS = {"finished": Trial.TERMINATED, "halted": Trial.TERMINATED, "failed": Trial.ERROR}
-_PLACEHOLDERS = ("__ref_ph", "__fn_ph")  # Ray's stand-ins for the objects and functions in a config.
 
 
 def rebuild(run: TuneRun, snapshot: Snapshot, settings: Settings, sessions: list[SessionBegan]) -> None:
@@ -32,7 +32,8 @@ def rebuild(run: TuneRun, snapshot: Snapshot, settings: Settings, sessions: list
     lost = {key: state for key, state in lost.items() if state.trial_id not in run.trials}
     if not lost:
         return
-    if not run.controller.resumed:
+    _ray.require("a resume without Ray's snapshot")
+    if not run.resumed:
         _restore_space(run, settings, sessions[-1], lost.values())
     search, spec = run.search.inner, settings.in_force
     made = _generate(search, max(map(_number, lost.values()))) if isinstance(search, BasicVariantGenerator) else {}
@@ -40,10 +41,10 @@ def rebuild(run: TuneRun, snapshot: Snapshot, settings: Settings, sessions: list
     snapshot.requeue(rebuilt)
     for trial in made.values():
         if trial.trial_id not in run.trials:
-            run.controller.add_trial(trial)
+            run.controller.tune.add_trial(trial)
     if isinstance(search, BasicVariantGenerator):
-        search._live_trials = {key for key, trial in run.trials.items() if not trial.is_finished()}
-    run.controller._resumed = True
+        generators.counted_by(search).clear()
+        generators.counted_by(search).update(key for key, trial in run.trials.items() if not trial.is_finished())
     logger.warning(
         f"Ray's snapshot of {len(lost)} trials is lost, so they are made again from their journals, with their "
         "configs, history and checkpoints. Lost with it: their failure counts, the stopper's and other callbacks' state"
@@ -62,10 +63,9 @@ def _restore_space(run: TuneRun, settings: Settings, last: SessionBegan, lost: C
     spec["config"] = spec["config"] or last.space or {}
     spec["num_samples"] = last.samples if spec["num_samples"] == 1 and last.samples else spec["num_samples"]
     if isinstance(search, BasicVariantGenerator):
-        search._iterators, search._trial_generator, search._total_samples = [], [], 0
-        search.add_configurations(run.arguments["experiments"])
-    elif isinstance(search, SearchGenerator):
-        search._total_samples = spec["num_samples"]
+        generators.start_over(search, run.arguments["experiments"])
+    else:
+        generators.set_samples(search, spec, spec["num_samples"])
 
 
 def _number(state: TrialState) -> int:
@@ -85,11 +85,8 @@ def _generate(search: BasicVariantGenerator, last: int) -> dict[int, Trial]:
 
 def _trial(key: str, state: TrialState, fresh: Trial | None, spec: Row) -> Trial:
     config = _config(state.config, fresh.config if fresh else spec["config"], f"trial {state.trial_id}: config")
-    trial = _create_trial_from_spec(
-        {**spec, "config": config},
-        _make_parser(),
-        trial_id=state.trial_id,
-        experiment_tag=state.tag or (fresh.experiment_tag if fresh else ""),
+    trial = generators.make_trial(
+        {**spec, "config": config}, state.trial_id, state.tag or (fresh.experiment_tag if fresh else "")
     )
     trials.rename_folder(trial, key)
     trial.set_status(_STATUS.get(state.state, Trial.PENDING))
@@ -98,7 +95,7 @@ def _trial(key: str, state: TrialState, fresh: Trial | None, spec: Row) -> Trial
 
 def _config(journalled: Any, given: Any, where: str) -> Any:
     """The journal's values, with the script's objects in place of those that it has only as text."""
-    if isinstance(given, tuple) and given[:1] and given[0] in _PLACEHOLDERS:
+    if isinstance(given, tuple) and given[:1] and given[0] in trials.PLACEHOLDERS:
         return given
     if isinstance(journalled, dict):
         others = given if isinstance(given, dict) else {}

@@ -8,16 +8,15 @@ import zlib
 from typing import Any
 
 from ray.tune.experiment import Trial
-from ray.tune.search import BasicVariantGenerator, SearchGenerator
 from ray.tune.search.sample import Domain
-from ray.tune.stopper import NoopStopper
+from ray.tune.stopper import FunctionStopper, NoopStopper
 
 from raytrack._log import logger
-from raytrack._ray import trials, wrappers
-from raytrack._ray.run import TuneRun
+from raytrack._ray import search, trials
 from raytrack.engine.events import SessionBegan
 from raytrack.engine.rows import Row
 from raytrack.metrics.shape import flatten
+from raytrack.tune.run import Restart, TuneRun
 
 _FIXED = ("restore", "export_formats", "log_to_file")
 
@@ -41,10 +40,7 @@ class Settings:
     @property
     def in_force(self) -> Row:
         """The spec that the searcher makes trials from."""
-        search = self._run.search.inner
-        if isinstance(search, BasicVariantGenerator) and search._iterators:
-            return search._iterators[-1].unresolved_spec
-        return search._experiment.spec if isinstance(search, SearchGenerator) and search._experiment else self.given
+        return search.spec_of(self._run.search.inner) or self.given
 
     @property
     def space(self) -> Row | None:
@@ -66,19 +62,17 @@ class Settings:
             if new[name] and new[name] != old[name]:
                 logger.info(f"This resume changes {name} from {old[name]!r} to {new[name]!r}.")
                 old[name] = new[name]
-        config = _merged(controller._trial_checkpoint_config, new["checkpoint_config"], run.settings_are_complete)
-        old["checkpoint_config"] = controller._trial_checkpoint_config = config
+        complete = isinstance(run.resume_config, Restart)
+        old["checkpoint_config"] = _merged(controller.checkpoint_config, new["checkpoint_config"], complete)
         self._set_stopper()
 
-        fail_fast = run.arguments["fail_fast"]
-        controller._fail_fast = fail_fast.upper() if isinstance(fail_fast, str) else fail_fast
-        controller._has_errored = any(trial.status == Trial.ERROR for trial in run.trials.values())
-        controller._reuse_actors = run.arguments["reuse_actors"]
+        controller.set_arguments(
+            old["checkpoint_config"], run.arguments["fail_fast"], run.arguments["max_concurrent_trials"]
+        )
         if limit := run.arguments["max_concurrent_trials"]:
             (run.search.limiter or run.search.inner).max_concurrent = limit
-            controller._max_pending_trials = max(limit, controller._max_pending_trials)
-        if isinstance(run.search.inner, BasicVariantGenerator | SearchGenerator) and not run.halts:
-            run.search.inner._finished = False  # Ray sets it to halt a sweep. A generator that is spent sets it again.
+        if not run.halts:
+            search.reopen(run.search.inner)
         self._applied = True
         for trial in run.trials.values():
             self.apply_to(trial)
@@ -87,7 +81,7 @@ class Settings:
         """Also for each new trial, as Ray's generator has a copy of the old settings for the rest of a grid."""
         if self._applied:
             spec = self.in_force
-            trials.manager_of(trial)._checkpoint_config = spec["checkpoint_config"]
+            trials.set_checkpoint_config(trial, spec["checkpoint_config"])
             trial.max_failures = spec["max_failures"]
             if _is_plain(spec["stop"]) and not any("grid_search" in name for name in flatten(spec["stop"])):
                 trial.stopping_criterion = spec["stop"]
@@ -95,8 +89,8 @@ class Settings:
 
     def apply_to_new(self, trial: Trial) -> None:
         self.apply_to(trial)
-        if self._applied and self._run.resources_per_trial:
-            trial.update_resources(self._run.resources_per_trial)
+        if self._applied and (resources := self._run.arguments.get("resources_per_trial")):
+            trial.update_resources(resources)
 
     def _check_space(self, old: Row, new: Row) -> None:
         if not new["config"] or old is new:
@@ -113,24 +107,16 @@ class Settings:
             logger.warning(f"A resume cannot change the config. All trials keep {shown}.")
 
     def _set_samples(self, old: Row, samples: int) -> None:
-        search, before = self._run.search.inner, old["num_samples"]
-        if samples in (1, before):
+        if samples in (1, before := old["num_samples"]):
             return
-        if samples < before or not isinstance(search, BasicVariantGenerator | SearchGenerator):
+        if samples < before or not search.set_samples(self._run.search.inner, old, samples):
             raise refusal("num_samples", before, samples)
-        if isinstance(search, BasicVariantGenerator):
-            iterator = search._iterators[-1]
-            if iterator.num_points_to_evaluate or search._total_samples % before:
-                raise refusal("num_samples", before, samples)
-            iterator.num_samples_left += samples - before
-        search._total_samples = search._total_samples // before * samples
-        old["num_samples"] = samples
         logger.info(f"This resume changes num_samples from {before} to {samples}.")
 
     def _set_stopper(self) -> None:
         """The same stopper keeps what it has seen, and a time budget what it has spent."""
         run, own = self._run, self._experiment.stopper
-        stored = run.controller._stopper.inner
+        stored = run.controller.stopper.inner
         if own is None or own is stored:
             return
         if self._previous and self._previous.stopper:
@@ -139,8 +125,7 @@ class Settings:
             changed = isinstance(stored, NoopStopper) or _limits(stored) != _limits(own)
         if changed:
             logger.info("This resume changes the stopper or time_budget_s. The new one starts afresh.")
-            run.controller._stopper = own
-            run.wrap_stopper()
+            run.wrap_stopper(own)
 
 
 def _merged(old: Any, new: Any, complete: bool) -> Any:
@@ -181,16 +166,17 @@ def _is_plain(value: Any) -> bool:
 
 
 def _limits(stopper: Any) -> list[tuple[str, object]]:
-    return [(type(one).__name__, getattr(one, "_timeout_seconds", None)) for one in wrappers.stoppers_in(stopper)]
+    return [(type(one).__name__, search.limit_of(one)) for one in search.stoppers_in(stopper)]
 
 
 def _described(stopper: Any) -> str:
     """What tells a stopper that has seen nothing yet from another: its class, its plain fields and its function."""
     parts = []
-    for one in wrappers.stoppers_in(stopper):
+    for one in search.stoppers_in(stopper):
         fields = {name: value for name, value in vars(one).items() if isinstance(value, int | float | str)}
-        if code := getattr(getattr(one, "_fn", None), "__code__", None):
-            held = [cell.cell_contents for cell in one._fn.__closure__ or ()]
+        functions = [value for value in vars(one).values() if hasattr(value, "__code__")]
+        for function in functions if isinstance(one, FunctionStopper) else ():
+            code, held = function.__code__, [cell.cell_contents for cell in function.__closure__ or ()]
             constants = [value for value in (*code.co_consts, *held) if isinstance(value, int | float | str)]
             fields["function"] = zlib.crc32(code.co_code + ascii(constants).encode())
         parts.append(f"{type(one).__name__}{fields}")

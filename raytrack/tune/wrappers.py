@@ -12,9 +12,10 @@ from typing import Any
 from ray.tune.result import DEFAULT_METRIC
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, SearchGenerator
-from ray.tune.stopper import CombinedStopper, ExperimentPlateauStopper, TrialPlateauStopper
 
-from raytrack._ray.channel import NOTE
+from raytrack._ray import search
+from raytrack._ray.post import NOTE
+from raytrack._ray.search import metrics_of_stopper, stoppers_in
 from raytrack.metrics.lookup import MISSING, as_score, find
 
 Result = dict[str, Any]
@@ -28,22 +29,6 @@ def innermost(owner: Any) -> Any:
 def metrics_of(owner: Any) -> list[str]:
     named = innermost(owner).metric
     return [name for name in (named if isinstance(named, list) else [named]) if name and name != DEFAULT_METRIC]
-
-
-def max_t_of(scheduler: Any) -> dict[str, Any]:
-    """The ``max_t`` and ``time_attr`` of ASHA or HyperBand."""
-    max_t = getattr(scheduler, "_max_t", None) or getattr(scheduler, "_max_t_attr", None)
-    return {"max_t": max_t, "time_attr": getattr(scheduler, "_time_attr", "training_iteration")} if max_t else {}
-
-
-def stoppers_in(stopper: Any) -> list[Any]:
-    if isinstance(stopper, CombinedStopper):
-        return [one for part in stopper._stoppers for one in stoppers_in(part)]
-    return [stopper]
-
-
-def metrics_of_stopper(stopper: Any) -> list[str]:
-    return [stopper._metric] if isinstance(stopper, TrialPlateauStopper | ExperimentPlateauStopper) else []
 
 
 class _Wrapper:
@@ -97,15 +82,19 @@ class SchedulerWrapper(_Wrapper):
         self._names = metrics_of(inner)
 
     def on_trial_add(self, controller: Any, trial: Any) -> None:
-        self.inner.on_trial_add(controller, trial)
         self.run.trial_added(trial)
+        self.inner.on_trial_add(controller, trial)
 
     def choose_trial_to_run(self, controller: Any) -> Any:
-        return None if self.run.winding_down else self.inner.choose_trial_to_run(controller)
+        run = self.run
+        if run.judge:
+            run.judge.review()
+        run.driver.stop_idle()
+        return None if run.driver.winding_down else self.inner.choose_trial_to_run(controller)
 
     def on_trial_result(self, controller: Any, trial: Any, result: Result) -> str:
         result.pop(NOTE, None)
-        action: str = self.run.settle(trial, self._ask(controller, trial, result))
+        action: str = self.run.answer(trial.trial_id, self._ask(controller, trial, result))
         return action
 
     def _ask(self, controller: Any, trial: Any, result: Result) -> str:
@@ -115,8 +104,6 @@ class SchedulerWrapper(_Wrapper):
         action: str = self.inner.on_trial_result(controller, trial, resolved)
         # A scheduler may leave word for its searcher in the result, as BOHB's does.
         result.update({key: value for key, value in resolved.items() if key not in self._names})
-        if action == TrialScheduler.STOP:
-            self.run.stopped_by_scheduler.add(trial.trial_id)
         return action
 
 
@@ -136,29 +123,22 @@ class SearchWrapper(_Wrapper):
             owner = getattr(owner, "searcher", None)
         return owner if owner is not None and owner.max_concurrent else None
 
-    @property
-    def space(self) -> dict[str, Any]:
-        """That of a ``SearchGenerator``, as a resume has restored it."""
-        return dict(self.inner._experiment.spec["config"])
-
-    def set_samples(self, samples: int) -> None:
-        """Of a ``SearchGenerator``."""
-        self.inner._total_samples = self.inner._experiment.spec["num_samples"] = samples
-
     def is_finished(self) -> bool:
         """Once a search is over Ray drops every actor that falls idle, though a paused trial could reuse it."""
-        run = self._run
-        spares = run.promotes and run.controller._reuse_actors and run.controller._paused_trials and not run.has_tasks()
-        return bool(self.inner.is_finished()) and not spares
+        driver = self._run.driver
+        if not (self.inner.is_finished() and driver.rungs and driver.tune.reuses_actors):
+            return bool(self.inner.is_finished())
+        return bool(driver.ledger and driver.ledger.evaluations) or not (
+            driver.rungs.parked() or driver.rungs.promoted()
+        )
 
     def catch_up(self) -> None:
         """Ray stores its trials and its searcher in separate files, and a crash can leave one behind the other."""
         trials = self._run.trials
         self.restored = set(trials)
-        if isinstance(self.inner, SearchGenerator):
-            self.inner._counter = len(trials)
+        search.set_made(self.inner, len(trials))
         if limiter := self.limiter:
-            live = limiter._live_trials if limiter is self.inner else limiter.live_trials
+            live = search.counted_by(limiter)
             for trial_id in list(live):
                 if trial_id not in trials or trials[trial_id].is_finished():
                     self.restored.add(trial_id)
@@ -179,7 +159,7 @@ class SearchWrapper(_Wrapper):
             return None
         # Ray counts paused trials against the limit, so a rung larger than the limit could never fill.
         limiter = self.limiter
-        parked = self._run.parked() if limiter else 0
+        parked = rungs.parked() if limiter and (rungs := self._run.driver.rungs) else 0
         if parked:
             limiter.max_concurrent += parked
         try:

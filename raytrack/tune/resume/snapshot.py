@@ -9,9 +9,9 @@ from ray.tune.impl.out_of_band_serialize_dataset import out_of_band_serialize_da
 from ray.tune.search import BasicVariantGenerator
 
 from raytrack._log import logger
-from raytrack._ray.run import TuneRun
 from raytrack.results.listed import listed_trials
 from raytrack.store import snapshots
+from raytrack.tune.run import TuneRun
 
 # Plain Ray reads only the whole snapshot. So a new trial is an addition to it only in a large sweep, and not for long.
 _FEW_TRIALS = 32
@@ -34,14 +34,14 @@ class Snapshot:
     def resume_despite_tear(self) -> None:
         """Ray answers a torn snapshot by starting the experiment again. Mend it and resume instead."""
         run, controller = self._run, self._controller
-        if run.resume_config is None or controller.resumed or not snapshots.sessions(run.folder):
+        if run.resume_config is None or run.resumed or not snapshots.sessions(run.folder):
             return
         mended = snapshots.mend(run.folder)
         if mended and snapshots.sessions(run.folder):
             self._clear_staging()
-            controller.resume(run.resume_config)
-            controller._resumed = True
-            run.wrap_stopper()
+            controller.tune.resume(run.resume_config)
+            self.requeue([])
+            run.wrap_stopper(controller.stopper)
         elif not mended and snapshots.has_progress(run.folder):
             raise RuntimeError(
                 f"Ray could not resume {run.folder.path}, for the reason that it logged above, and would now "
@@ -49,19 +49,18 @@ class Snapshot:
             )
 
     def take_over(self) -> None:
-        # With num_to_keep, Ray rewrites the snapshot every few checkpoints, to keep it from naming deleted
-        # ones. The journal does that job.
-        self._controller._checkpoint_manager._sync_every_n_trial_checkpoints = None
-        if self._controller.resumed:
+        self._controller.stop_forced_snapshots()
+        if (config := self._run.resume_config) and self._run.resumed:
             self._clear_staging()
-            self.listed.update(listed_trials(self._run.folder)[1] if self._run.restarts else ())
+            restarts = config.ResumeType.RESTART in (config.finished, config.unfinished, config.errored)
+            self.listed.update(listed_trials(self._run.folder)[1] if restarts else ())
             self._resume_missing()
 
     def save(self) -> None:
         """Store the whole snapshot now."""
         self.wait_for_sync()
         with out_of_band_serialize_dataset():
-            self._controller.save_to_dir()
+            self._controller.tune.save_to_dir()
         snapshots.save(self._run.folder, self._state_files(self._staging()))
         self._covers, self._failed, self._added_at = set(self._run.trials), self._failed_now(), None
 
@@ -71,7 +70,7 @@ class Snapshot:
 
     def add_new_trials(self) -> None:
         """Store only their entries: Ray may make trials one by one, and a whole snapshot grows with each."""
-        run, session = self._run, self._controller._session_str
+        run, session = self._run, self._controller.session
         # A resume goes by the snapshot in choosing what to do with a trial that has failed.
         if not self._covers or len(run.trials) <= _FEW_TRIALS or self._failed != self._failed_now():
             return self.save()
@@ -88,14 +87,13 @@ class Snapshot:
     def wait_for_sync(self) -> None:
         """Ray copies the driver's files to storage on a thread, and would overwrite ours with older ones."""
         try:
-            self._controller._storage.syncer.wait()
+            self._controller.storage.syncer.wait()
         except Exception as error:
             logger.warning(f"Ray could not store its logs and snapshot: {error}")
 
     def requeue(self, trials: list[Trial]) -> None:
-        """Resume, restart or leave each trial, as the user's ``resume`` says."""
         self.listed.update(trial.relative_logdir for trial in trials)
-        self._controller._requeue_restored_trials(trials, self._run.resume_config)
+        self._controller.requeue(trials, self._run.resume_config)
 
     def _resume_missing(self) -> None:
         """Do for the trials that began after Ray's snapshot what Ray has done for those in it."""
@@ -107,9 +105,9 @@ class Snapshot:
                     Path(folder, name).write_bytes(data)
                 run.search.restore_from_dir(folder)
         if entries:
-            self.requeue(controller._restore_trials({"trial_data": entries}))
-        if run.resources_per_trial:
-            controller.update_pending_trial_resources(run.resources_per_trial)
+            self.requeue(controller.restore_entries(entries))
+        if resources := run.arguments.get("resources_per_trial"):
+            controller.tune.update_pending_trial_resources(resources)
 
     def _failed_now(self) -> set[str]:
         return {key for key, trial in self._run.trials.items() if trial.status == Trial.ERROR}
@@ -118,11 +116,11 @@ class Snapshot:
         return {
             path.name: path.read_bytes()
             for path in folder.iterdir()
-            if (match := snapshots.STATE_FILE.fullmatch(path.name)) and match[2] == self._controller._session_str
+            if (match := snapshots.STATE_FILE.fullmatch(path.name)) and match[2] == self._controller.session
         }
 
     def _staging(self) -> Path:
-        return Path(self._controller._storage.experiment_driver_staging_path)
+        return Path(self._controller.storage.experiment_driver_staging_path)
 
     def _clear_staging(self) -> None:
         """A resume downloads tuner.pkl and old snapshots, and each later sync could tear them in storage."""

@@ -1,0 +1,193 @@
+"""Tune's controller, with a name for each thing that raytrack reads of it or does to it."""
+
+import inspect
+import time
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import ray
+from ray.tune.execution.tune_controller import TuneController
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import TrialScheduler
+
+from raytrack.store.folder import Folder
+
+_HELD = object()
+_PING_SECONDS = 0.2
+
+
+def find() -> tuple[TuneController | None, FrameType | None]:
+    """Ray hands callbacks neither the controller nor the arguments of ``tune.run``, so both come off the stack."""
+    controller, frame = None, inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == TuneController.__module__:
+            owner = frame.f_locals.get("self")
+            controller = owner if isinstance(owner, TuneController) else controller
+        elif frame.f_globals.get("__name__") == "ray.tune.tune" and frame.f_code.co_name == "run":
+            break
+        frame = frame.f_back
+    return controller, frame
+
+
+def tuner_parts(tuner: Any) -> tuple[Any, dict[str, Any]]:
+    """Its ``RunConfig``, and the further arguments that it gives ``tune.run``."""
+    return tuner._local_tuner.get_run_config(), tuner._local_tuner._tuner_kwargs
+
+
+class Controller:
+    """``tune`` is Ray's own object, for its public methods."""
+
+    def __init__(self, tune: TuneController, reuses_actors: bool) -> None:
+        self.tune, self.reuses_actors = tune, reuses_actors
+        self.storage = tune._storage
+        self.folder = Folder(self.storage.storage_filesystem, self.storage.experiment_fs_path)
+        self._pinged: dict[Trial, float] = {}
+        self._without_workers: set[Trial] = set()
+
+    @property
+    def session(self) -> str:
+        """The name of this run in Ray's files."""
+        return str(self.tune.experiment_state_file_name.removeprefix("experiment_state-").removesuffix(".json"))
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return self.tune._callbacks._callbacks
+
+    @property
+    def stopper(self) -> Any:
+        return self.tune._stopper
+
+    @property
+    def checkpoint_config(self) -> Any:
+        return self.tune._trial_checkpoint_config
+
+    @property
+    def fails_fast(self) -> bool:
+        return bool(self.tune._fail_fast and self.tune._has_errored)
+
+    def interpose(self, scheduler: Any, search: Any) -> None:
+        self.tune._scheduler_alg, self.tune._search_alg = scheduler, search
+
+    def set_stopper(self, stopper: Any) -> None:
+        """Ray is shown no metric, as it would demand that of every report."""
+        self.tune._stopper, self.tune._metric = stopper, None
+
+    def set_arguments(self, checkpoint_config: Any, fail_fast: Any, concurrent: int | None) -> None:
+        """Those of a resume, in place of the snapshot's."""
+        tune = self.tune
+        tune._trial_checkpoint_config, tune._reuse_actors = checkpoint_config, self.reuses_actors
+        tune._fail_fast = fail_fast.upper() if isinstance(fail_fast, str) else fail_fast
+        tune._has_errored = any(trial.status == Trial.ERROR for trial in tune.get_trials())
+        tune._max_pending_trials = max(concurrent or 0, tune._max_pending_trials)
+
+    def stop_forced_snapshots(self) -> None:
+        """With ``num_to_keep``, Ray rewrites the snapshot every few checkpoints, lest it name a deleted one."""
+        self.tune._checkpoint_manager._sync_every_n_trial_checkpoints = None
+
+    def restore_entries(self, entries: list[Any]) -> list[Trial]:
+        return list(self.tune._restore_trials({"trial_data": entries}))
+
+    def requeue(self, trials: list[Trial], resume_config: Any) -> None:
+        """Resume, restart or leave each trial, as the user's ``resume`` says."""
+        self.tune._requeue_restored_trials(trials, resume_config)
+        self.tune._resumed = True
+
+    def changed(self, trial: Trial) -> None:
+        """Ray's snapshot reuses a trial's JSON until it is told otherwise."""
+        trial.invalidate_json_state()
+        trial.run_metadata.invalidate_cache()
+        self.tune._mark_trial_to_checkpoint(trial)
+
+    def set_status(self, trial: Trial, status: str) -> None:
+        self.tune._set_trial_status(trial, status)
+        live = self.tune.get_live_trials()
+        (live.discard if status == Trial.TERMINATED else live.add)(trial)
+
+    def save(self, trial: Trial) -> None:
+        self.tune._schedule_trial_save(trial)
+
+    def hold_stop(self, trial: Trial) -> None:
+        """Tune keeps its decision on the result being processed back while the trial is saving."""
+        trial.temporary_state.saving_to = _HELD
+
+    def is_saving(self, trial: Trial) -> bool:
+        return trial.is_saving and trial.temporary_state.saving_to is not _HELD
+
+    def forget_hold(self, trial: Trial) -> None:
+        """A decision that was kept back is in Ray's snapshot too, and would follow the next attempt's first save."""
+        self._pinged.pop(trial, None)
+        self._without_workers.discard(trial)
+        if not self.is_saving(trial):
+            trial.temporary_state.saving_to = None
+            self.tune._cached_trial_decisions.pop(trial.trial_id, None)
+
+    def carry_out(self, trial: Trial, action: str) -> None:
+        """For a trial whose last result Tune has done nothing about, and which has saved since."""
+        self.forget_hold(trial)
+        if action == TrialScheduler.STOP and trial.status == Trial.RUNNING:
+            trial.run_metadata.last_result["done"] = True
+        self.tune._execute_action(trial, action, after_save=True)
+
+    def has_workers(self, trial: Trial) -> bool:
+        """By the last answer. Tune learns of a dead actor only through a task, and a held trial has no other."""
+
+        def answered(trial: Trial, has_workers: bool) -> None:
+            self._pinged[trial] = time.monotonic()
+            self._without_workers.update([] if has_workers else [trial])
+
+        if time.monotonic() - self._pinged.setdefault(trial, time.monotonic()) > _PING_SECONDS:
+            self._pinged[trial], ping = float("inf"), lambda trainable: getattr(trainable, "has_workers", True)
+            self.tune._schedule_trial_task(
+                trial, "execute", (ping,), on_result=answered, on_error=self.tune._trial_task_failure
+            )
+        return trial not in self._without_workers
+
+    def holders(self) -> dict[Trial, Any]:
+        """The trials that hold their resources, each with its placement group. Some have yet to start."""
+        live, trials = self.tune._actor_manager._live_actors_to_ray_actors_resources, self.tune._actor_to_trial
+        return {trials[actor]: resources.placement_group for actor, (_, resources) in live.items() if actor in trials}
+
+    def on_draining_nodes(self) -> list[Trial]:
+        """``ray.nodes()`` does not show a drain."""
+        from ray._private.state import state
+
+        draining = state.get_draining_nodes().keys()
+        groups = self.holders() if draining else {}
+        tables = {trial: ray.util.placement_group_table(group) for trial, group in groups.items()}
+        return [trial for trial, table in tables.items() if draining & {*table.get("bundles_to_node_id", {}).values()}]
+
+    def look_past_starting(self) -> None:
+        """With a searcher Ray allows one pending trial. Let those whose actors are starting not count."""
+        self.tune.update_max_pending_trials()
+        self.tune._max_pending_trials += sum(trial.status == Trial.PENDING for trial in self.holders())
+
+    def kill_all(self) -> None:
+        """Tune gives an actor that is in the middle of a step 15 s to end."""
+        for actor, _ in self.tune._actor_manager._live_actors_to_ray_actors_resources.values():
+            ray.kill(actor)
+
+    # These, with ``reuses_actors``, are what the driver asks of Tune.
+
+    @property
+    def unmade(self) -> int:
+        search = self.tune.search_alg
+        return 0 if search.inner.is_finished() else max(0, search.total_samples - len(self.tune.get_trials()))
+
+    @property
+    def unplaced(self) -> bool:
+        pending = {trial for trial in self.tune.get_live_trials() if trial.status == Trial.PENDING}
+        return bool(pending) and not pending <= self.holders().keys()
+
+    @property
+    def has_idle(self) -> bool:
+        return self.reuses_actors and bool(self.tune._actor_cache.num_cached_objects)
+
+    def end_search(self) -> None:
+        self.tune.search_alg.set_finished()
+
+    def release(self, groups: Sequence[Any]) -> None:
+        for group in groups:
+            ray.util.remove_placement_group(group)
+        if self.reuses_actors:
+            self.tune._cleanup_cached_actors(force_all=True)

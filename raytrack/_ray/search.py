@@ -1,0 +1,97 @@
+"""The private state of Tune's two trial generators, and of its stoppers and schedulers."""
+
+from typing import Any
+
+import ray
+from ray.tune.experiment import Trial
+from ray.tune.search import BasicVariantGenerator, SearchGenerator
+from ray.tune.stopper import CombinedStopper, ExperimentPlateauStopper, TrialPlateauStopper
+
+
+def spec_of(search: Any) -> dict[str, Any] | None:
+    """What it makes trials from, as a resume has restored it."""
+    if isinstance(search, BasicVariantGenerator):
+        return search._iterators[-1].unresolved_spec if search._iterators else None
+    return search._experiment.spec if isinstance(search, SearchGenerator) and search._experiment else None
+
+
+def set_samples(search: Any, spec: dict[str, Any], samples: int) -> bool:
+    """False if it cannot be done."""
+    before = spec["num_samples"]
+    if isinstance(search, BasicVariantGenerator):
+        if search._iterators[-1].num_points_to_evaluate or search._total_samples % before:
+            return False
+        search._iterators[-1].num_samples_left += samples - before
+        search._total_samples = search._total_samples // before * samples
+    elif isinstance(search, SearchGenerator):
+        search._total_samples = samples
+    else:
+        return False
+    spec["num_samples"] = samples
+    return True
+
+
+def start_over(search: BasicVariantGenerator, experiments: Any) -> None:
+    search._iterators, search._trial_generator, search._total_samples = [], [], 0
+    search.add_configurations(experiments)
+
+
+def reopen(search: Any) -> None:
+    """Ray calls a generator finished to halt a sweep. One that is spent says so again."""
+    if isinstance(search, BasicVariantGenerator | SearchGenerator):
+        search._finished = False
+
+
+def set_made(search: Any, count: int) -> None:
+    if isinstance(search, SearchGenerator):
+        search._counter = count
+
+
+def counted_by(limiter: Any) -> set[str]:
+    """The trials that count against ``max_concurrent_trials``."""
+    return limiter._live_trials if isinstance(limiter, BasicVariantGenerator) else limiter.live_trials
+
+
+def make_trial(spec: dict[str, Any], trial_id: str, tag: str) -> Trial:
+    from ray.tune.experiment.config_parser import _create_trial_from_spec, _make_parser
+
+    return _create_trial_from_spec(spec, _make_parser(), trial_id=trial_id, experiment_tag=tag)
+
+
+def stoppers_in(stopper: Any) -> list[Any]:
+    if isinstance(stopper, CombinedStopper):
+        return [one for part in stopper._stoppers for one in stoppers_in(part)]
+    return [stopper]
+
+
+def metrics_of_stopper(stopper: Any) -> list[str]:
+    return [stopper._metric] if isinstance(stopper, TrialPlateauStopper | ExperimentPlateauStopper) else []
+
+
+def limit_of(stopper: Any) -> float | None:
+    return getattr(stopper, "_timeout_seconds", None)
+
+
+def base_of(scheduler: Any) -> Any:
+    """``ResourceChangingScheduler`` wraps the real one."""
+    return getattr(scheduler, "_base_scheduler", scheduler)
+
+
+def max_t_of(scheduler: Any) -> dict[str, Any]:
+    """The ``max_t`` and ``time_attr`` of ASHA or HyperBand."""
+    max_t = getattr(scheduler, "_max_t", None) or getattr(scheduler, "_max_t_attr", None)
+    return {"max_t": max_t, "time_attr": getattr(scheduler, "_time_attr", "training_iteration")} if max_t else {}
+
+
+def offered_by_pbt(scheduler: Any) -> set[str]:
+    """The checkpoints that it has noted for other trials to clone, which it does not tell the manager."""
+    paths = set()
+    for trial, state in scheduler._trial_state.items():
+        checkpoint = state.last_checkpoint
+        if (future := getattr(checkpoint, "future", None)) is not None:
+            # A save that is still running is for its trial's newest checkpoint, which stays anyway.
+            saved = ray.wait([future], timeout=0)[0] and checkpoint.resolve()
+            checkpoint = saved.checkpoint if saved else None
+        if checkpoint is not None and not trial.is_finished():
+            paths.add(checkpoint.path)
+    return paths

@@ -1,0 +1,1 @@
+"""The decisions of raytrack's schedulers. ``tune/schedulers`` puts them behind Tune's hooks."""

@@ -1,0 +1,219 @@
+"""Halving that keeps to a budget.
+
+A loop may run past a rung before it can be scored or paused. The budget pays for that with fewer trials: once what is
+left would only just bring the leaders to their end, all others stop.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from raytrack.engine.attempt import Input
+from raytrack.engine.driver import Driver
+from raytrack.engine.events import Event, Scored
+from raytrack.engine.judges.halving import Halving
+from raytrack.engine.ports import Trial
+from raytrack.engine.rows import Row
+from raytrack.engine.trial import TrialState
+from raytrack.policy.budget import Spending, extensions
+from raytrack.policy.ladder import Ladder
+from raytrack.policy.pausing import Situation
+from raytrack.policy.plan import ValidationPlan, late_schedule
+from raytrack.policy.stopping import Decision
+
+
+class Planned(Halving):
+    _SETTINGS = (*Halving._SETTINGS, "_planned")
+
+    def __init__(self, spending: Spending, metric: str, **options: Any) -> None:
+        self._planned = spending
+        super().__init__(metric, max_t=spending.max_t, **options)
+        self._spend(spending)
+
+    def join(self, driver: Driver) -> None:
+        super().join(driver)
+        self._spend(self._planned)  # Until a resume says what has been spent already.
+        self.reasons: dict[str, str] = {}  # Why the searcher made each trial that has yet to start.
+        self._first: dict[str, float | None] = {}
+        self._reached: dict[str, float] = {}
+        self._evaluating: dict[str, tuple[float, float]] = {}  # The rung and t at which each was held for a score.
+        self._finalists: dict[str, float | None] = {}  # Once they alone go on: how far each had come.
+        self._overran = False  # A trial has gone past a rung that it was not yet promoted from.
+        self._width = 1  # The most trials that have run at once.
+        self._stride = 1.0  # The most that one report has advanced a trial.
+        self._lag = 0.0  # The most that a trial has run on before its loop gave a late score.
+
+    @property
+    def trials(self) -> int:
+        return self._spending.trials
+
+    def describe(self) -> dict[str, Any]:
+        spending = self._spending
+        samples = min(spending.trials, len(self._driver.trials) + self._driver.tune.unmade) or spending.trials
+        return super().describe() | {"budget": spending.budget, "trials": samples, "places": list(spending.places)}
+
+    def continue_from(self, before: Row, samples: int | None) -> None:
+        """The rungs follow from ``max_t``, but those passed stay."""
+        plan, kept = self._planned, [t for t in before["rungs"] if t < self._max_t]
+        self.check_samples(samples or 0)
+        rungs = (*kept, *(t for t in plan.rungs if t >= before["max_t"]))
+        earlier = {name: before[name] for name in ("trials", "reduction_factor")}
+        sunk = replace(plan, rungs=rungs, places=tuple(before["places"][: len(kept)]), **earlier)
+        larger = extensions(sunk, len(kept), max(samples or 0, sunk.trials + 1), plan.reduction_factor)
+        affordable = [one for one in larger if one.cost <= plan.budget + 1e-9 and one.trials <= (samples or 0)]
+        for_trials = plan.budget > before["budget"] and plan.max_t <= before["max_t"] and samples == plan.trials
+        if not affordable and (for_trials or sunk.cost > plan.budget + 1e-9):
+            what, cost = ("one more trial to its end", larger[0].cost) if for_trials else ("its trials", sunk.cost)
+            raise ValueError(
+                f"a resume cannot change the budget from {before['budget']:g} to {plan.budget:g}. To train {what}, "
+                f"with {plan.finalists} finalists, the sweep needs {math.ceil(100 * cost) / 100:g} or more. Nothing "
+                "was changed."
+            )
+        self._spend([sunk, *affordable][-1])
+
+    def check_samples(self, samples: int) -> None:
+        if samples > self._spending.trials:
+            raise ValueError(
+                f"a budget of {self._spending.budget:g} pays for {self._spending.trials} trials, and the sweep's "
+                f"num_samples gives {samples}. Use the plan's num_samples, or plan with a larger budget."
+            )
+
+    def first_scores(self) -> dict[str, float | None]:
+        """By trial. One that failed before the first rung has the worst."""
+        return {key: None for key, trial in self._driver.trials.items() if trial.state == "failed"} | self._first
+
+    def judge(self, trial: Trial, result: Row) -> Input | None:
+        verdict = super().judge(trial, result)
+        self._keep_to_budget(trial, result)
+        return None if trial.id in self._driver.stops or not self.holds(trial) else verdict
+
+    def holds(self, trial: Trial) -> bool:
+        return not self._finalists and (super().holds(trial) or self._awaits_evaluator(trial))
+
+    def outgrows(self, state: TrialState) -> bool:
+        cut_short = state.stop is not None and state.stop.cause == "budget"
+        return super().outgrows(state) or (cut_short and ((state.stop and state.stop.cutoff) or 0) < self._most_t)
+
+    def replay(self, trial: Trial, state: TrialState, rows: list[Row], reruns: bool) -> None:
+        if state.latest is not None:
+            self._note_checkpoint(trial, self.time_of(trial, state.latest.metrics) or 0)
+        super().replay(trial, state, rows, reruns)
+        self._overran |= self._reached.get(trial.id, 0) > self._ladder.may_reach(trial.id, self._max_t)
+        for one in state.decisions:
+            if one.cause in ("finalist", "budget") and one.peers and (one.cutoff or 0) >= self._most_t:
+                self._finalists = one.peers
+
+    def review(self) -> None:
+        self._close()  # A crash may have lost the decisions on some trials.
+        super().review()
+
+    def _spend(self, spending: Spending) -> None:
+        self._spending, self._most_t = spending, spending.most_t
+        self._rungs, self._factor = list(spending.rungs), spending.reduction_factor
+        self._max_paused = max(2, spending.trials)
+        self._ladder = Ladder(self._rungs, self._factor, self._rule.mode, spending.places)
+
+    def _schedule(self) -> ValidationPlan:
+        return late_schedule(self._rungs, self._max_t)
+
+    def _note_checkpoint(self, trial: Trial, t: float) -> None:
+        """The first checkpoint at or after a rung is the one whose evaluation it waits for."""
+        rung = max((one for one in self._rungs if one <= t), default=0)
+        if rung > self._evaluating.get(trial.id, (0, 0))[0]:
+            self._evaluating[trial.id] = rung, t
+
+    def _awaits_evaluator(self, trial: Trial) -> bool:
+        ledger, attempt = self._driver.ledger, self._driver.attempts.get(trial.id)
+        rung, t = self._evaluating.get(trial.id, (0, 0))
+        if not (ledger and ledger.engine.pins.evaluators and self._ladder.reached(trial.id) < rung):
+            return False
+        return t == self._reached.get(trial.id) and (
+            bool(attempt and attempt.unanswered) or ledger.evaluations.busy_with(trial.key)
+        )
+
+    def _undecided(self, trial: Trial, action: str, why: str) -> Decision:
+        if self._ladder.waits_at(trial.id) is None:
+            return Decision(action, "evaluator", f"waiting at a rung for an evaluator's score; {why}")
+        return super()._undecided(trial, action, why)
+
+    def _situation(self, trial: Trial, stretch: float) -> Situation:
+        """Steps past a rung without a promotion are outside the plan."""
+        if self._ladder.waits_at(trial.id) is None:
+            return Situation(self._driver.wanted(), 0.0, None, None)
+        unplanned = sum(
+            max(t, self._going_on.get(key, 0)) - rung
+            for key, t in self._reached.items()
+            if (rung := self._ladder.waits_at(key) or self._ladder.cut_at(key))
+        )
+        return replace(super()._situation(trial, stretch), affordable=unplanned + stretch <= self._spending.spare_t)
+
+    def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
+        if isinstance(event, Scored) and not event.evaluator:
+            self._lag = max(self._lag, self._reached.get(trial.id, 0) - (self.time_of(trial, metrics) or 0) + 1)
+        super()._heard(trial, event, metrics)
+
+    def _saw(self, trial: Trial, row: Row) -> None:
+        super()._saw(trial, row)
+        t, before = self.time_of(trial, row) or 0, self._reached.get(trial.id, 0)
+        self._reached[trial.id], self._stride = max(t, before), max(self._stride, t - before)
+        attempt = self._driver.attempts.get(trial.id)
+        self._overran |= bool(attempt) and t > self._ladder.may_reach(trial.id, self._max_t)
+        if attempt and attempt.pausable:
+            self._note_checkpoint(trial, t)
+
+    def _ranked(self, trial: Trial, metrics: Row, validation: float | None) -> None:
+        super()._ranked(trial, metrics, validation)
+        if (self.time_of(trial, metrics) or 0) >= [*self._rungs, self._max_t][0]:
+            self._first.setdefault(trial.id, validation)
+
+    def _give_verdicts(self, force: bool = False, reporting: tuple[Trial, Row] | None = None) -> None:
+        if not self._finalists:
+            super()._give_verdicts(force, reporting)
+
+    def _keep_to_budget(self, reporting: Trial, result: Row) -> None:
+        driver, reached = self._driver, self._reached
+        self._width = max(self._width, len(driver.attempts))
+        if self._finalists or not self._overran:
+            return
+        live = [trial for trial in self.live() if trial.id not in driver.stops]
+        live.sort(key=lambda trial: (self._ladder.standing(trial.id), reached.get(trial.id, 0)), reverse=True)
+        ended = [key for key, t in reached.items() if t >= self._max_t]
+        places = max(0, self._spending.stages[-1].trials - len(ended))
+        # Each place may be in a step of another trial when that is stopped.
+        others = max(0, len(live) - places) + driver.tune.unmade
+        left = self._most_t + 1e-6 - sum(reached.values()) - min(self._width, others) * self._stride
+        needed = places * (self._max_t + self._lag)
+        # A leader that has run past a rung may yet lose its place to one that has not.
+        sure = sum(min(reached.get(one.id, 0), self._ladder.may_reach(one.id, self._max_t)) for one in live[:places])
+        if not others or needed - sure <= left - self._stride:
+            return
+        # If the best are too far from their end, those that have come furthest take some of their places.
+        for best in reversed(range(places + 1)):
+            furthest = sorted(live[best:], key=lambda trial: -reached.get(trial.id, 0))
+            leaders = [*live[:best], *furthest[: places - best]]
+            if needed - sum(reached.get(trial.id, 0) for trial in leaders) <= left:
+                break
+        self._finalists = {key: reached.get(key) for key in (*ended, *(trial.id for trial in leaders))}
+        self._once.warn(
+            "spent",
+            f"Only {len(leaders)} more trials go on, as {self._spent}. Trials ran past their rungs before they could "
+            "be scored and paused.",
+        )
+        for trial in leaders:
+            self._decide(trial, self._closing("promote", "finalist", "it gets the rest of the budget"), trial.last)
+        self._close((reporting, result))
+
+    @property
+    def _spent(self) -> str:
+        return f"the sweep has spent its budget of {self._spending.budget:g} whole trainings, but for its leaders' part"
+
+    def _closing(self, action: str, cause: str, reason: str) -> Decision:
+        return Decision(action, cause, reason, cutoff=self._most_t, peers=self._finalists)
+
+    def _close(self, reporting: tuple[Trial, Row] | None = None) -> None:
+        if self._finalists:
+            self._driver.tune.end_search()
+            for trial in self.live():
+                if not (trial.id in self._finalists or trial.id in self._driver.stops):
+                    last = reporting[1] if reporting and reporting[0] is trial else trial.last
+                    self._decide(trial, self._closing("stop", "budget", self._spent), last)

@@ -1,0 +1,178 @@
+"""All that an attempt and the driver tell each other, besides Tune's results and decisions.
+
+The attempt numbers its letters, and sends those that are not yet acknowledged again and again: with each note, and
+through a post that may lose or delay them. The driver takes each once, in order. It answers with the brief, which is
+its whole state, so a brief that is lost is made good by the next. Both carry the attempt's stamp, and a writer that
+outlives its attempt reaches nothing.
+"""
+
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+from raytrack.engine.manifests import Files
+from raytrack.engine.rows import Row
+
+SAVE_SECONDS = 7200.0  # The longest that anything waits for a save whose writer is alive.
+RESEND_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """A save has ended, with a ``manifest`` or a ``failure``."""
+
+    name: str
+    manifest: Files | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class LateScore:
+    """Metrics that join the checkpoint ``name``. As a Tune result they would count as a step."""
+
+    name: str
+    metrics: Row
+
+
+@dataclass(frozen=True)
+class Owned:
+    """The attempt has made a handle, and these placement groups are to end with it."""
+
+    groups: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """No trial of this sweep can have a result."""
+
+    reason: str
+
+
+Letter = Receipt | LateScore | Owned | Refusal
+
+
+class Mail(NamedTuple):
+    stamp: str
+    first: int  # The number of the first letter.
+    letters: tuple[Letter, ...]
+
+
+@dataclass(frozen=True)
+class Note:
+    """Rides in a result. Not a dict, which Ray would flatten into that.
+
+    The report's save has this ``name``. Without a ``receipt`` it is in flight, and a letter will bring one.
+    """
+
+    name: str | None = None
+    receipt: Receipt | None = None
+    saving: float = 0.0  # Seconds that the loop stood still since the last report.
+    validating: float = 0.0
+    step: int | None = None
+    scored_later: bool = False
+    last: bool = False  # The loop makes no further step.
+    mail: Mail | None = None
+
+    @property
+    def in_flight(self) -> bool:
+        return self.name is not None and self.receipt is None
+
+
+@dataclass(frozen=True)
+class Brief:
+    stamp: str
+    claim: str = ""  # A file that the workers see if they share the driver's storage.
+    t: float | None = 0  # Where the attempt begins, as its scheduler counts.
+    resumed: tuple[int, str] | None = None  # The ``step=`` and name of its own checkpoint that it begins from.
+    foreground: bool = False  # The scheduler needs each checkpoint to be whole when it is reported.
+    seconds_held: float = 0.0  # By the whole sweep, as are the interruptions.
+    interruptions: int = 0
+    save_requests: int = 0
+    notice: bool = False
+    taken: int = 0  # How many letters the driver has.
+
+
+class Post(Protocol):
+    """A place for one message under each address. Any call may fail with an ``OSError``."""
+
+    def put(self, address: str, message: Brief | Mail) -> None: ...
+
+    def get(self, address: str) -> Any: ...
+
+    def delete(self, address: str) -> None: ...
+
+
+class Inbox:
+    """The driver's end. The brief is at the trial's ``address``, and the mail below it under the attempt's stamp."""
+
+    def __init__(self, post: Post, address: str, brief: Brief) -> None:
+        self._post, self._address, self._mail = post, address, f"{address}/{brief.stamp}"
+        self.brief = brief
+        self._letters: dict[int, Letter] = {}
+        self._posted = True
+        post.put(address, brief)  # Without its first, an attempt would not know that it is tracked.
+
+    def tell(self, **news: Any) -> None:
+        self.brief, self._posted = replace(self.brief, **news), False
+        with suppress(OSError):
+            self._post.put(self._address, self.brief)
+            self._posted = True
+
+    def fetch(self) -> None:
+        """Mail that comes between the two calls is lost, and so is sent again."""
+        with suppress(OSError):
+            if mail := self._post.get(self._mail):
+                self.receive(mail)
+                self._post.delete(self._mail)
+                self._posted &= mail.first >= self.brief.taken  # Else it has not heard what was taken.
+        if not self._posted:
+            self.tell()
+
+    def receive(self, mail: Mail) -> None:
+        if mail.stamp == self.brief.stamp:
+            numbered = enumerate(mail.letters, mail.first)
+            self._letters |= {number: letter for number, letter in numbered if number >= self.brief.taken}
+
+    def letters(self, begun: Container[str]) -> Iterator[Letter]:
+        """A letter can overtake the note of its save, and then waits until that is among those ``begun``."""
+        while letter := self._letters.get(self.brief.taken):
+            if isinstance(letter, Receipt | LateScore) and letter.name not in begun:
+                return
+            del self._letters[self.brief.taken]
+            self.tell(taken=self.brief.taken + 1)
+            yield letter
+
+    def close(self) -> None:
+        for address in (self._address, self._mail):
+            with suppress(OSError):
+                self._post.delete(address)
+
+
+class Outbox:
+    """The attempt's end. It is ``closed`` once the driver has ended the attempt."""
+
+    def __init__(self, post: Post, address: str, brief: Brief) -> None:
+        self._post, self._address = post, address
+        self.brief = brief
+        self.mail = Mail(brief.stamp, 0, ())
+        self.closed = False
+
+    def add(self, letter: Letter) -> None:
+        self.mail = self.mail._replace(letters=(*self.mail.letters, letter))
+        self.send()
+
+    def send(self) -> None:
+        self.refresh()
+        if self.mail.letters and not self.closed:
+            with suppress(OSError):
+                self._post.put(f"{self._address}/{self.mail.stamp}", self.mail)
+
+    def refresh(self) -> None:
+        with suppress(OSError):
+            brief = self._post.get(self._address)
+            self.closed = brief is None or brief.stamp != self.mail.stamp
+            if not self.closed:
+                stamp, first, letters = self.mail
+                taken = max(first, brief.taken)
+                self.brief, self.mail = brief, Mail(stamp, taken, letters[taken - first :])

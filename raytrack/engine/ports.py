@@ -1,0 +1,111 @@
+"""What the driver needs of the world. Ray, storage and the clock are behind these, and so is the simulation."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from raytrack.engine.attempt import Order
+from raytrack.engine.rows import Row
+from raytrack.engine.trial import Checkpoint
+
+
+class Clock(Protocol):
+    """The ``time`` module is one."""
+
+    def time(self) -> float: ...
+
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+class Trial(Protocol):
+    """One of Tune's trials."""
+
+    id: str
+
+    @property
+    def key(self) -> str:
+        """The name of its folder, by which the engine knows it."""
+
+    @property
+    def state(self) -> str:
+        """One of queued, running, paused, finished and failed."""
+
+    @property
+    def last(self) -> Row:
+        """Its last result."""
+
+    @property
+    def is_class(self) -> bool:
+        """A class saves when Tune tells it to. A function's checkpoint comes with its report."""
+
+    @property
+    def saving(self) -> bool:
+        """Tune is busy with a checkpoint of its."""
+
+    @property
+    def saved(self) -> bool:
+        """Its last result has a checkpoint."""
+
+    def save(self) -> None: ...
+
+    def carry_out(self, order: Order) -> None:
+        """Continue or pause it while it is held, or stop it at any time."""
+
+    def has_workers(self) -> bool:
+        """Keep asking while it is held. Tune hears of a dead actor only through a call."""
+
+    def put_in(self, state: str) -> None:
+        """For one without an actor: make it queued, paused or finished."""
+
+    def number_saves(self, last_index: int) -> None:
+        """Its next actor numbers its folders from here."""
+
+
+class Tune(Protocol):
+    """The sweep, as Tune runs it."""
+
+    @property
+    def unmade(self) -> int:
+        """How many trials the searcher has yet to make."""
+
+    @property
+    def unplaced(self) -> bool:
+        """Whether a queued trial has no resources yet."""
+
+    @property
+    def has_idle(self) -> bool:
+        """Whether an actor waits to be reused."""
+
+    @property
+    def reuses_actors(self) -> bool: ...
+
+    def end_search(self) -> None: ...
+
+    def release(self, groups: Sequence[Any]) -> None:
+        """Remove these placement groups, and end the actors that wait to be reused."""
+
+
+class Storage(Protocol):
+    """Carries out the engine's commands."""
+
+    def flush(self, key: str) -> object: ...
+
+    def step(self) -> None: ...
+
+
+class Tasks(Protocol):
+    """Runs the evaluators."""
+
+    def submit(self, evaluator: str, key: str, checkpoint: Checkpoint) -> Any: ...
+
+    def finished(self, tasks: list[Any], timeout: float) -> list[Any]: ...
+
+    def result(self, task: Any) -> tuple[float, Row] | str:
+        """When it began and its metrics, or what went wrong."""
+
+    def cancel(self, task: Any) -> None: ...
+
+
+def is_over(trial: Trial) -> bool:
+    return trial.state in ("finished", "failed")

@@ -1,0 +1,85 @@
+"""The schedulers' decisions, through the shipped driver and workers' side, on an untroubled simulated sweep."""
+
+import pytest
+
+from raytrack.engine.judges.halving import Halving
+from raytrack.engine.judges.planned import Planned
+from raytrack.engine.judges.stopping import Judge
+from raytrack.policy.budget import spend
+from tests.engine.simulation import World
+
+PLAIN = {"rates": {}, "style": "background", "scoring": "loop", "ranks": 1, "stride": 1, "runs_on": False}
+
+
+def sweep(make_judge, scores, steps, places=1, **choices):
+    """``scores`` has a score or a list of them for each trial."""
+
+    def score(trial, step):
+        own = scores[int(trial[1:])]
+        return own[step - 1] if isinstance(own, list) else own
+
+    own = {"make_judge": make_judge, "score": score, "steps": steps, "count": len(scores), "places": places}
+    world = World(0, **{**PLAIN, "scheduler": "own", "saves_at": lambda *_: True, **own, **choices})
+    world.run()
+    return world
+
+
+def states(world):
+    return [world.holder.engine[key] for key in world.holder.trials]
+
+
+def reached(world):
+    return [(state.last_row or {}).get("training_iteration", 0) for state in states(world)]
+
+
+def actions(world):
+    return [[one.action for one in state.decisions] for state in states(world)]
+
+
+def test_a_target_and_patience_stop_their_trials():
+    world = sweep(lambda: Judge("score", target=0.6, patience=2), [[0.4, 0.65, 0.9, 1], [0.3, 0.2, 0.2, 0.5]], 4)
+    assert reached(world) == [2, 3] and [state.stop.cause for state in states(world)] == ["target", "patience"]
+
+
+def test_a_winner_ends_the_sweep():
+    world = sweep(lambda: Judge("score", target=0.8, stop_experiment=True), [[0.1, 0.9, 1], 0.1, 0.1, 0.1], 3)
+    assert reached(world) == [2, 0] and states(world)[1].stop.cause == "experiment"
+
+
+@pytest.mark.parametrize("places", [1, 2, 6])
+@pytest.mark.parametrize("scoring", ["loop", "later"])
+def test_halving_brings_the_best_to_the_end_however_many_run_at_once(places, scoring):
+    scores = [0.3, 0.9, 0.1, 0.8, 0.2, 0.4]
+    world = sweep(lambda: Halving("score", max_t=9), scores, 9, places, scoring=scoring)
+    assert [at for at, steps in enumerate(reached(world)) if steps == 9] == [1, 3]
+    assert scoring == "later" or reached(world) == [1, 9, 1, 9, 1, 1]
+
+
+def test_no_trial_is_paused_while_none_needs_its_place():
+    world = sweep(lambda: Halving("score", max_t=3), [0.1, 0.8, 0.9], 3, places=3)
+    assert reached(world) == [1, 3, 3] and not any("pause" in own for own in actions(world)[1:])
+
+
+@pytest.mark.parametrize("loop", [{}, {"scoring": "later"}, {"scoring": "evaluator"}, {"stride": 4}], ids=str)
+@pytest.mark.parametrize("places", [1, 3])
+def test_a_plan_brings_two_trials_to_the_end_within_its_budget(loop, places):
+    plan = spend(4, 20)
+    scores = [(7 * at % plan.trials + 1) / 20 for at in range(plan.trials)]
+    world = sweep(lambda: Planned(plan, "score"), scores, 20, places, **loop)
+    assert reached(world).count(20) == 2 and sum(reached(world)) <= plan.most_t
+    tried = [score for score, steps in zip(scores, reached(world), strict=False) if steps >= 4 or not loop]
+    ends = [score for score, steps in zip(scores, reached(world), strict=False) if steps == 20]
+    assert max(ends) == max(tried)
+
+
+def test_a_schedulers_error_on_a_late_score_is_its_own_and_the_other_scores_are_kept():
+    class Failing(Judge):
+        def _validated(self, trial, metrics):
+            if "score" in metrics:
+                raise ZeroDivisionError
+
+    world = World(0, **PLAIN | {"scoring": "later", "make_judge": lambda: Failing("score"), "score": lambda *_: 0.5})
+    with pytest.raises(ZeroDivisionError):
+        world.run()
+    assert any(one.evaluated for state in states(world) for one in state.checkpoints.values())
+    assert not world.holder.writer.retries._failing
