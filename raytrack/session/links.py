@@ -82,21 +82,23 @@ class SavedSteps:
     def __init__(self, brief: Brief | None) -> None:
         resumed = [brief.resumed] if brief and brief.resumed else []
         self._saved = {step: (name, True) for step, name in resumed}  # With whether its score is awaited.
-        self._last: tuple[int, Collection[str]] = (resumed[0][0] if resumed else -1, ())
+        self._last = resumed[0][0] if resumed else 0
+        self._first_names: set[str] | None = None
 
     def joins(self, step: int | None, names: Collection[str], save: str | None, scored_later: bool) -> str | None:
         """Take each report in turn. Returns the checkpoint that it joins, if it is no row of its own."""
         if step is None:
             return None
         name, awaited = self._saved.get(step, (None, False))
-        last, last_names = self._last
-        if name and not save and (awaited or step == last or set(names) != last_names):
+        # A count that begins again goes back, and reports what it did at first.
+        again = step < self._last and (bool(save) or set(names) == self._first_names)
+        if name and not save and (awaited or not again):
             return name
-        again = step < last and (save or set(names) == last_names)
         if again:
             self._saved = {at: one for at, one in self._saved.items() if at < step or one[1]}
-        if again or step > last:
-            self._last = step, set(names)
+        if step and self._first_names is None:
+            self._first_names = set(names)
+        self._last = step if again else max(step, self._last)
         self._saved |= {step: (save, scored_later)} if save else {}
         return None
 

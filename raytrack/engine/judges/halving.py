@@ -91,13 +91,16 @@ class Halving(Judge):
 
     def review(self) -> None:
         super().review()
-        parked = sum(self._ladder.waits_at(trial.id) is not None for trial in self.live() if trial.state == "paused")
+        live = self.live()
+        parked = sum(self._ladder.waits_at(trial.id) is not None for trial in live if trial.state == "paused")
         # With every trial parked, the searcher has just declined to make another, and waiting would be for ever.
-        self._give_verdicts(force=parked > 0 and (parked == len(self._unfinished) or parked >= self._max_paused))
+        self._give_verdicts(force=parked > 0 and (parked == len(live) or parked >= self._max_paused))
 
     def live(self) -> list[Trial]:
-        self._unfinished = {key: trial for key, trial in self._unfinished.items() if not is_over(trial)}
-        return list(self._unfinished.values())
+        """Tune calls a trial terminated for a moment as it pauses it, so one is dropped only after its attempt."""
+        attempts = self._driver.attempts
+        self._unfinished = {key: one for key, one in self._unfinished.items() if key in attempts or not is_over(one)}
+        return [trial for trial in self._unfinished.values() if not is_over(trial)]
 
     def holds(self, trial: Trial) -> bool:
         return self._ladder.waits_at(trial.id) is not None
