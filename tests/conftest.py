@@ -70,13 +70,14 @@ def cluster(local_only):
 
 
 @pytest.fixture
-def own_cluster(local_only):
-    """For a test that starts Ray by itself."""
+def own_cluster(local_only, monkeypatch):
+    """For a test that starts Ray by itself. Without the variable, a script would join any Ray that is running."""
     import ray
 
     from tests.loops import end_other_drivers
 
     ray.shutdown()
+    monkeypatch.setenv("RAY_ADDRESS", "local")
     yield
     end_other_drivers()
     ray.shutdown()

@@ -50,3 +50,12 @@ def test_a_failed_trial_takes_no_place():
     for trial, score in zip("abc", (0.9, 0.2, 0.1), strict=True):
         ladder.record(trial, 1, score)
     assert [found[0].action for found in ladder.decide({"b", "c"}, failed={"a"}).values()] == ["promote"] * 2
+
+
+def test_a_leader_that_finds_the_places_taken_after_its_failure_is_told_so():
+    ladder = Ladder([1], 3, places=())
+    for trial, score in enumerate([0.9, 0.8, 0.7, 0.3, 0.2, 0.1]):
+        ladder.record(str(trial), 1, score)
+    ladder.decide([], failed=["0"])
+    (verdict,) = ladder.decide(["0"])["0"]
+    assert verdict.action == "stop" and "others had been given those places" in verdict.reason

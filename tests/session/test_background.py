@@ -187,7 +187,6 @@ def test_move_takes_the_folder_and_leaves_no_copy(tmp_path, same_disk):
     assert not same_disk or [[file.stat().st_ino] for file in files] == notes(tmp_path / "inodes")
 
 
-@pytest.mark.slow
 def test_ranks_save_together_and_resume_after_a_failure(tmp_path):
     def train(config):
         torch.manual_seed(0)

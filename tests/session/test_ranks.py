@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,20 @@ def dying(rank):
     with pytest.raises(_ranks.RankLost) as raised:
         session.report({})
     return str(raised.value)
+
+
+def skipping(rank):
+    with pytest.raises(_ranks.RanksApart) as raised:
+        session.report({}, step=3 + rank)
+    return str(raised.value)
+
+
+def slow(rank):
+    told = []
+    ranks = _ranks.current(0.5).another(told.append)
+    told.clear()
+    time.sleep(2 * rank)
+    return ranks.exchange(rank), ranks.exchange(told)
 
 
 def distributed(rank):
@@ -83,6 +98,14 @@ def test_a_dtensor_is_reported_as_its_whole_value(tmp_path):
 def test_a_dead_rank_is_not_told_as_one_that_skipped_a_report(tmp_path):
     message, _ = on_two_ranks(dying, tmp_path)
     assert "rank 1" in message and "died" in message and "same number of times" not in message
+
+
+def test_ranks_that_report_different_steps_are_told_both(tmp_path):
+    assert all("step 3" in message and "step 4" in message for message in on_two_ranks(skipping, tmp_path))
+
+
+def test_the_ranks_of_saves_stay_in_step_after_one_was_too_slow(tmp_path):
+    assert on_two_ranks(slow, tmp_path) == [[[0, 1], [[0.5], []]]] * 2
 
 
 if __name__ == "__main__":
