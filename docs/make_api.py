@@ -10,6 +10,7 @@ import raytrack
 from raytrack import reduce, session
 from raytrack.cli import main
 from raytrack.integrations import lightning, transformers, trl
+from raytrack.rehearsal.rehearse import Rehearsal
 from raytrack.results.comparison import Comparison
 from raytrack.results.experiment import Problem
 from raytrack.session.handles import Handle
@@ -37,6 +38,7 @@ SECTIONS = {
 # What a function returns, which has no name of its own in the package.
 RETURNED = {
     "plan_sweep": [SweepPlan],
+    "rehearse": [Rehearsal],
     "revalidate": [Finalist, Winner],
     "compare": [Comparison],
     "Experiment": [Problem],

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from raytrack.metrics.lookup import unflattened_lookup
     from raytrack.passk.estimators import pass_all_k, pass_at_k
     from raytrack.passk.scoring import score_rollouts
+    from raytrack.rehearsal.rehearse import rehearse
     from raytrack.results.checkpoint import TrackedCheckpoint
     from raytrack.results.comparison import compare
     from raytrack.results.experiment import Experiment, load
@@ -51,6 +52,7 @@ _HOMES = {
     "pass_at_k": "passk.estimators",
     "plan_sweep": "tune.schedulers.planning",
     "recover": "store.snapshots",
+    "rehearse": "rehearsal.rehearse",
     "restore": "tune.callback",
     "revalidate": "tune.finalists",
     "score_rollouts": "passk.scoring",
@@ -79,6 +81,7 @@ __all__ = [
     "plan_sweep",
     "recover",
     "reduce",
+    "rehearse",
     "restore",
     "revalidate",
     "score_rollouts",

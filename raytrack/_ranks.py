@@ -1,5 +1,6 @@
 """Exchange small objects between the ranks of a ``torch.distributed`` job."""
 
+import os
 import pickle
 import re
 import sys
@@ -8,6 +9,8 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
+
+import psutil
 
 DEFAULT_TIMEOUT = 1800.0
 _USUAL = 8192
@@ -40,6 +43,7 @@ class Ranks:
         data = pickle.dumps(own)
         try:
             if self._group is None:
+                _choose_interface()
                 self._group = self._dist.new_group(
                     backend="gloo", timeout=timedelta(seconds=self._timeout + 86400 * bool(self._on_slow))
                 )
@@ -84,6 +88,15 @@ class RanksApart(RuntimeError):
 
 class RankLost(RanksApart):
     """The process of another rank is gone."""
+
+
+def _choose_interface() -> None:
+    """Gloo goes by the host's name, which may resolve to loopback. The address that Ray uses is known to work."""
+    ray = sys.modules.get("ray")
+    if "GLOO_SOCKET_IFNAME" not in os.environ and ray and ray.is_initialized():
+        own = ray.util.get_node_ip_address()
+        for name in (name for name, found in psutil.net_if_addrs().items() if own in [one.address for one in found]):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
 
 
 def gather(ranks: Ranks | None, own: Any) -> list[Any]:

@@ -52,7 +52,7 @@ FEATURES = {
     },
     "fit_or_resume": {
         "ray.tune.tuner:Tuner.__init__>": "_local_tuner",
-        "ray.tune.impl.tuner_internal:TunerInternal.__init__>": "_tuner_kwargs",
+        "ray.tune.impl.tuner_internal:TunerInternal.__init__>": "_tune_config _tuner_kwargs",
     },
     "a resume without Ray's snapshot": {"ray.tune.experiment.config_parser:": "_create_trial_from_spec _make_parser"},
     "reuse_actors": {_CONTROLLER: "_cleanup_cached_actors __init__>_actor_cache"},
@@ -61,7 +61,10 @@ FEATURES = {
         "_PBTTrialState.__init__>last_checkpoint PopulationBasedTraining._exploit>_latest_checkpoint_result",
     },
     "plan_sweep": {"ray.tune.experiment:Trial.__init__>": "_Trial__unresolved_config"},
-    "notices of drained nodes": {"ray._private.state:": "state.get_draining_nodes"},
+    "notices of drained nodes": {
+        "ray._private.state:": "state.get_draining_nodes",
+        "ray:": "_raylet.GcsClient.drain_node",
+    },
     "as_trainable": {
         "ray.tune.trainable:": "FunctionTrainable._trainable_func",
         "ray.train:": "ScalingConfig._resources_per_worker_not_none",

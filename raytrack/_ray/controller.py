@@ -35,6 +35,11 @@ def tuner_parts(tuner: Any) -> tuple[Any, dict[str, Any]]:
     return tuner._local_tuner.get_run_config(), tuner._local_tuner._tuner_kwargs
 
 
+def tuner_sweep(tuner: Any) -> tuple[Any, Any, Any]:
+    """Its trainable, ``param_space`` and ``TuneConfig``."""
+    return tuner._local_tuner.trainable, tuner._local_tuner.param_space, tuner._local_tuner._tune_config
+
+
 class Controller:
     """``tune`` is Ray's own object, for its public methods."""
 
@@ -147,15 +152,6 @@ class Controller:
         """The trials that hold their resources, each with its placement group. Some have yet to start."""
         live, trials = self.tune._actor_manager._live_actors_to_ray_actors_resources, self.tune._actor_to_trial
         return {trials[actor]: resources.placement_group for actor, (_, resources) in live.items() if actor in trials}
-
-    def on_draining_nodes(self) -> list[Trial]:
-        """``ray.nodes()`` does not show a drain."""
-        from ray._private.state import state
-
-        draining = state.get_draining_nodes().keys()
-        groups = self.holders() if draining else {}
-        tables = {trial: ray.util.placement_group_table(group) for trial, group in groups.items()}
-        return [trial for trial, table in tables.items() if draining & {*table.get("bundles_to_node_id", {}).values()}]
 
     def look_past_starting(self) -> None:
         """With a searcher Ray allows one pending trial. Let those whose actors are starting not count."""

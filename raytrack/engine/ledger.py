@@ -47,6 +47,7 @@ class Ledger:
             stamp=f"{self._terms.stamp}-{self._attempts}",
             t=t,
             resumed=(step, own.name) if own and step is not None else None,
+            save_seconds=self[trial].save_seconds if own else None,
             seconds_held=sum(one.seconds_held for one in self.engine.states),
             interruptions=sum(one.interruptions for one in self.engine.states),
         )

@@ -72,6 +72,7 @@ class Note:
     step: int | None = None
     scored_later: bool = False
     last: bool = False  # The loop makes no further step.
+    looked: bool | None = None  # The loop has asked for the checkpoint to resume from.
     mail: Mail | None = None
 
     @property
@@ -88,6 +89,7 @@ class Brief:
     foreground: bool = False  # The scheduler needs each checkpoint to be whole when it is reported.
     seconds_held: float = 0.0  # By the whole sweep, as are the interruptions.
     interruptions: int = 0
+    save_seconds: float | None = None  # The least that a save of this trial has stopped its loop for.
     save_requests: int = 0
     notice: bool = False
     taken: int = 0  # How many letters the driver has.

@@ -73,6 +73,7 @@ class TrialState:
         self.started_at = 0.0
         self.seconds_held = 0.0  # Up to each attempt's last report.
         self.interruptions = 0  # Attempts that ended in a crash or a failure.
+        self.save_seconds: float | None = None  # The least that a save has stopped its loop for.
         self.last_seen = 0.0  # When the newest attempt is last known to have been running.
         self.source: Row | None = None  # Another trial's checkpoint that this one would resume from.
         self.last_row: Row | None = None
@@ -170,6 +171,7 @@ class TrialState:
             case Reported():
                 self.last_row = {**event.metrics, "config": self.config}
                 self.done, self.unsaved = event.metrics.get("done") is True, True
+                self.save_seconds = min(filter(None, [self.save_seconds, event.saving]), default=None)
                 if event.time is not None:
                     self.seconds_held += max(0.0, event.time - self.last_seen)
                     self.last_seen = event.time

@@ -80,3 +80,24 @@ class Objectives:
 
     def _named(self) -> Iterable[tuple[str | None, str | None]]:
         return self.checkpoints, self.sweep, self.scheduler
+
+
+class OneK:
+    """Scores at different k cannot be ranked together, so a sweep's first k is that of all its trials."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, dict[str, int]] = {}  # By metric: each trial's first k.
+
+    def see(self, trial: str, metrics: Mapping[str, Any], ranked: Iterable[str], stored: bool = False) -> None:
+        """A ``ValueError`` for a trial with another k, unless what was ``stored`` has such trials already."""
+        for metric in ranked:
+            firsts = self._first.setdefault(metric, {})
+            if trial in firsts or (k := Objective(metric).seen_in(metrics).k) is None:
+                continue
+            if not stored and len(others := set(firsts.values())) == 1 and k not in others:
+                other = others.pop()
+                raise ValueError(
+                    f"{metric!r} has k={k} in trial {trial} and k={other} in trial {next(iter(firsts))}, so their "
+                    f"scores cannot be ranked together. Pass k={other} to fit or score_rollouts, and resume the sweep."
+                )
+            firsts[trial] = k

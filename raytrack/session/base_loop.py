@@ -41,7 +41,7 @@ class Loop:
         self.plan, self.clock = plan, clock
         self.prompts, self.validations = SavePrompts(plan, self.brief, news, clock), Validations(plan, clock)
         self.backlog = Backlog(self)
-        self._is_last = False
+        self.looked = self._is_last = False
         self._lock = threading.RLock()
 
     def checkpoint(self) -> Any:
@@ -129,7 +129,9 @@ class Loop:
             )
         began, save = self.clock.monotonic(), held.save or (Save() if savers else None)
         later = any(part.scored_later for part in parts)
-        note = Note(validating=held.note.validating, step=step, scored_later=later, last=held.note.last)
+        note = Note(
+            validating=held.note.validating, step=step, scored_later=later, last=held.note.last, looked=self.looked
+        )
         write_seconds = self.hand_over(merged, note, save, ranks)
         if save:
             self.prompts.saved(save.seconds + self.clock.monotonic() - began, save.is_state, write_seconds or 0.0)

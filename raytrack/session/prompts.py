@@ -116,12 +116,11 @@ class SavePrompts:
         return bool(save)
 
     def _period(self) -> float:
-        """The first save comes at once, to measure its cost. That one also allocates buffers, so the least counts."""
-        if not self._costs:
+        """A trial's first save comes at once, to measure its cost. One may allocate buffers, so the least counts."""
+        if (cost := min(self._costs, default=self._brief.save_seconds if self._brief else None)) is None:
             return 0.0
         held, interruptions = (self._brief.seconds_held, self._brief.interruptions) if self._brief else (0.0, 0)
         between = period.between_interruptions(held + self._saved_at - self._began, interruptions)
-        cost = min(self._costs)
         seconds = max(period.save_period(cost, between), self._write_seconds)
         if not math.isclose(seconds, self._announced, rel_tol=0.3):
             self._announced = seconds

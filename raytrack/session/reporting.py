@@ -70,7 +70,9 @@ def should_save(every: float | str | None = None) -> bool:
 
 def get_checkpoint() -> Any:
     """Ray's ``Checkpoint`` to resume from; ``None`` on a fresh start and outside Ray."""
-    return loop.current().checkpoint()
+    own = loop.current()
+    own.looked = True
+    return own.checkpoint()
 
 
 def load_state(state: dict[str, Any]) -> bool:

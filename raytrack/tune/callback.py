@@ -17,6 +17,7 @@ from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease
 from raytrack.store.location import JOURNAL, SWEEP, locate
 from raytrack.tune.evaluators import Evaluator, as_evaluators
+from raytrack.tune.notices import Source, check_source
 from raytrack.tune.run import Restart, current_run
 from raytrack.tune.signals import note_users_handlers
 from raytrack.tune.tracker import Tracker
@@ -33,10 +34,13 @@ class TrackingCallback(Callback):
         evaluators: Functions, or ``Evaluator`` objects, that score each checkpoint while training goes on.
         grace_seconds: After a SIGTERM or SIGUSR1, the driver lets trials save, and ends within this time. Saves
             in flight get as long when the sweep is halted.
+        notices: Where each node that the sweep uses learns of its preemption: ``"aws"``, ``"gcp"``, or a function that
+            is called on the node every second and gives the seconds left, or ``None``. Without it, none is asked.
     """
 
     _tracker: Tracker
     _grace_seconds = 30.0
+    _notices: Source = None
 
     def __init__(
         self,
@@ -44,12 +48,14 @@ class TrackingCallback(Callback):
         evaluators: Iterable[Evaluator | Callable[..., Any]] = (),
         *,
         grace_seconds: float = 30,
+        notices: Source = None,
     ) -> None:
         self._keep_overall = None if keep_overall is None else whole_number("keep_overall", keep_overall)
         self._evaluators = as_evaluators(evaluators if isinstance(evaluators, Iterable) else [evaluators])
         if isinstance(grace_seconds, bool) or not (isinstance(grace_seconds, Real) and grace_seconds >= 0):
             raise ValueError(f"grace_seconds must be a number of seconds, got {grace_seconds!r}")
-        self._grace_seconds = grace_seconds
+        check_source(notices)
+        self._grace_seconds, self._notices = grace_seconds, notices
         note_users_handlers()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -59,6 +65,9 @@ class TrackingCallback(Callback):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_tracker"}
 
+    def options(self) -> tuple[int | None, list[Evaluator], float, Source]:
+        return self._keep_overall, self._evaluators, self._grace_seconds, self._notices
+
     def setup(self, **info: Any) -> None:
         _ray.require("TrackingCallback")
         run = current_run()
@@ -66,7 +75,7 @@ class TrackingCallback(Callback):
             raise ValueError("a sweep takes one TrackingCallback, and this one has two")
         lease = Lease(run.folder, "the driver of a sweep", run.is_running).acquire()
         try:
-            self._tracker = Tracker(run, lease, self._keep_overall, self._evaluators, self._grace_seconds)
+            self._tracker = Tracker(run, lease, *self.options())
         except BaseException:
             lease.release()
             raise

@@ -23,7 +23,7 @@ from raytrack.engine.mailbox import Note
 from raytrack.engine.rows import Row
 from raytrack.metrics.watch import NameWatch
 from raytrack.passk.outcomes import Outcomes, take_outcomes
-from raytrack.policy.objective import Objectives
+from raytrack.policy.objective import Objectives, OneK
 from raytrack.policy.stopping import Decision
 from raytrack.results.listed import RAY_STATES
 from raytrack.tune import wrappers
@@ -114,7 +114,7 @@ class TuneRun:
         self._frame, self._thread = frame, threading.get_ident()
         self._unchecked: list[Trial] = []
         self._going_on: list[ports.Trial] = []
-        self._once = Once()
+        self._once, self._one_k = Once(), OneK()
 
         outer = tune.scheduler_alg
         self.scheduler = search.base_of(outer)
@@ -169,6 +169,10 @@ class TuneRun:
             self.controller.hold_stop(self.trials[trial.id])
             self._going_on += [trial] * (order is Order.CONTINUE)
 
+    def observe(self, trial_id: str, metrics: Row, stored: bool = False) -> None:
+        self.names.observe(metrics)
+        self._one_k.see(trial_id, metrics, self.objectives.metrics or ["val/pass_k"], stored)
+
     def is_running(self) -> bool:
         """Ray calls no hook when ``tune.run`` is left by a second Ctrl-C, or by an error in a callback's setup."""
         frame = sys._current_frames().get(self._thread)
@@ -205,7 +209,7 @@ class TuneRun:
             self._once.warn("outcomes", "keep_outcomes=True needs TrackingCallback, so these outcomes are not kept.")
         if self.resumed and self.judge and self.tracker is None:
             self._once.warn("untracked", "Without TrackingCallback, the scheduler starts afresh after a restore.")
-        self.names.observe(result)
+        self.observe(trial_id, result)
         if self.names.missing and trial not in self._unchecked:
             self._unchecked.append(trial)
         # Ray cannot make a function save: it takes what was reported.

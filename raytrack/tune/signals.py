@@ -62,6 +62,12 @@ class Signals:
             self._run.controller.kill_all()
         self._run.interruption.set()
 
+    def end_as_on_sigterm(self, name: str, seconds: float) -> None:
+        if self.came is None:
+            self._wait_seconds = min(self._wait_seconds, max(seconds / 2, seconds - _EXIT_SECONDS))
+            self.came = name, time.monotonic() + self._wait_seconds
+            self._run.controller.callbacks.append(_Exit(128 + signal.SIGTERM))
+
     def close(self) -> None:
         for number, handler in self._replaced.items():
             if signal.getsignal(number) == self._on_signal:

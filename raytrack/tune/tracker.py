@@ -8,7 +8,6 @@ from functools import partial
 import ray
 from ray.tune.experiment import Trial
 
-from raytrack import _ray
 from raytrack._log import logger
 from raytrack._ray import trials
 from raytrack._ray.manager import TrackedManager
@@ -31,6 +30,7 @@ from raytrack.store.reconcile import reconcile
 from raytrack.store.writer import Writer
 from raytrack.tune.clones import Clones, source_of
 from raytrack.tune.evaluators import Evaluator, EvaluatorTasks
+from raytrack.tune.notices import Notices, Source
 from raytrack.tune.resume import trials as resuming
 from raytrack.tune.resume.opening import open_session
 from raytrack.tune.resume.sweep_files import SweepFiles
@@ -38,18 +38,21 @@ from raytrack.tune.run import TuneRun
 from raytrack.tune.scores import ScoreAdvice
 from raytrack.tune.signals import Signals
 
-_DRAIN_POLL_SECONDS = 0.25
-
 
 class Tracker:
     def __init__(
-        self, run: TuneRun, lease: Lease, keep_overall: int | None, evaluators: list[Evaluator], grace_seconds: float
+        self,
+        run: TuneRun,
+        lease: Lease,
+        keep_overall: int | None,
+        evaluators: list[Evaluator],
+        grace_seconds: float,
+        notices: Source,
     ) -> None:
         self._run, self._driver, self._lease, self.grace_seconds = run, run.driver, lease, grace_seconds
         self._held_since: dict[Trial, float] = {}  # Those whose actors are starting.
         self._clones = Clones(run)
         self._winners: set[Place] = set()
-        self._sees_drains, self._polled_at = _ray.has("notices of drained nodes"), 0.0
         self._finished = False
 
         backlogs = {evaluator.name: evaluator.max_backlog for evaluator in evaluators}
@@ -66,6 +69,7 @@ class Tracker:
         run.driver.subscribe(self._heard)
         self._restore()
         self._signals = Signals(run, grace_seconds)
+        self._notices = Notices(run, notices, self._signals)
         self._complete = bool(run.trials) and run.controller.tune.is_finished()
 
     def add(self, trial: Trial) -> None:
@@ -127,7 +131,7 @@ class Tracker:
 
     def step(self) -> None:
         """The driver calls it at the end of its own."""
-        run, now = self._run, time.monotonic()
+        run = self._run
         self._lease.raise_if_lost()
         starting = [trial for trial in run.controller.holders() if trial.status == Trial.PENDING]
         self._held_since = {trial: self._held_since.get(trial) or time.time() for trial in starting}
@@ -135,12 +139,7 @@ class Tracker:
             if own.is_class and own.saving and (state := self._ledger[own]).unsaved:
                 self._engine.save_began(own.key, state.next_name, time.time())
         self._writer.step()
-        if self._sees_drains and self._driver.attempts and now - self._polled_at >= _DRAIN_POLL_SECONDS:
-            self._polled_at = now
-            for key in {trial.trial_id for trial in run.controller.on_draining_nodes()} & self._driver.attempts.keys():
-                if not self._driver.attempts[key].notice:
-                    logger.info(f"A node of trial {key} is about to go. The trial moves at its next save.")
-                    self._driver.notice(self._driver.trials[key], "its node was drained")
+        self._notices.step()
 
     def step_ended(self) -> None:
         self._signals.step()
@@ -168,6 +167,7 @@ class Tracker:
             self._writer.close()
             self._lease.release()
             self._signals.close()
+            self._notices.close()
 
     def _in_use(self) -> dict[Place, str]:
         return self._clones.in_use() | self._run.in_use.copy()
@@ -249,7 +249,7 @@ class Tracker:
         elif isinstance(event, Scored):
             self._unanswered -= {event.evaluator} if event.metrics else set()
             run.names.more_may_come = bool(self._unanswered)
-            run.names.observe(event.metrics)
+            run.observe(own.id, event.metrics)
             trials.count_metrics(trial, event.metrics, step_of(metrics))
             run.search.remember(own.id, {}, event.metrics)
         run.controller.changed(trial)

@@ -83,3 +83,11 @@ def test_a_schedulers_error_on_a_late_score_is_its_own_and_the_other_scores_are_
         world.run()
     assert any(one.evaluated for state in states(world) for one in state.checkpoints.values())
     assert not world.holder.writer.retries._failing
+
+
+def test_a_plan_whose_trial_passes_its_rungs_unscored_is_stopped_there():
+    plan = spend(4, 20)
+    with pytest.raises(
+        ValueError, match=r"t0 has passed the plan's last rung, at 6, without a 'score'.*can be resumed"
+    ):
+        sweep(lambda: Planned(plan, "score"), [None] * plan.trials, 20)

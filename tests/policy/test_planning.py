@@ -110,3 +110,13 @@ def test_a_pause_is_weighed_against_a_restart(situation, action):
 def test_the_chance_of_promotion_follows_the_rank():
     assert chance_of_promotion(0, 1, 3) == pytest.approx(1 / 3)
     assert chance_of_promotion(0, 20, 3) > 0.99 > 0.01 > chance_of_promotion(15, 20, 3)
+
+
+@pytest.mark.ray
+def test_a_rounded_range_has_one_zero():
+    from ray import tune
+
+    from raytrack.tune.schedulers.space import Space
+
+    space = Space({"x": tune.quniform(-2, 2, 1)})
+    assert len({space.identity(space.config_at([at / 1000])) for at in range(1000)}) == 5

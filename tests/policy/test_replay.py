@@ -18,10 +18,16 @@ def test_tables_are_replayed_to_a_line_of_json(tmp_path, capsys):
     chances = lr[:, None, None] * np.linspace(0.1, 1, 21)[:, None] * rng.random(16)
     np.savez(tmp_path / "task.npz", usual=(255 * np.sqrt(chances)).astype(np.uint8), config_lr=lr)
     scheduling.main(["--tables", str(tmp_path), "--sweeps", "4", "--json"])
-    found = json.loads(capsys.readouterr().out.splitlines()[-1])
-    for peer in ("equal_asha", "equal_tpe"):
-        assert list(found[f"saved_vs_{peer}"]) == ["0.1", "0.5"]
-        assert all(low <= high < 1 for low, high in found["intervals"][peer].values())
+    output = capsys.readouterr().out
+    found = json.loads(output.splitlines()[-1])
+    # The first table has each method's compute at each regret, rounded, and what raytrack saves of it.
+    rows = [
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines() if line.startswith("| 10%")
+    ]
+    compute = {row[1]: sum(map(int, row[2:-1])) for row in rows[:5]}
+    for key, peer in (("equal_asha", scheduling.ASHA), ("equal_tpe", scheduling.TPE)):
+        assert found[f"saved_vs_{key}"]["0.1"] == pytest.approx(1 - compute[scheduling.OURS] / compute[peer], abs=0.05)
+        assert list(found["intervals"][key]) == ["0.1", "0.5"]
 
 
 def test_a_file_that_is_no_table_is_named(tmp_path, capsys):

@@ -102,3 +102,18 @@ def test_patience_inside_resource_changing_scheduler_survives_a_kill(tmp_path):
 def test_a_plateau_stopper_takes_a_metric_that_comes_every_third_step(tmp_path):
     stopper = TrialPlateauStopper("val/pass_k", num_results=2, grace_period=2, metric_threshold=0.4, mode="max")
     assert last_steps(sweep(scripted([vals(*[None, None, 0.5] * 4)]), tmp_path, stop=stopper, time_budget_s=300)) == [6]
+
+
+def test_a_trial_with_another_k_stops_the_sweep_which_then_resumes(tmp_path):
+    def run():
+        def train(config):
+            k = int((tmp_path / "k").read_text()) if config["i"] else 2
+            report(1, {"val": score_rollouts([1, 0, 0, 1], rollouts_per_prompt=4, k=k)})
+
+        return sweep(train, tmp_path, 3, resume="AUTO", max_concurrent_trials=1)
+
+    (tmp_path / "k").write_text("4")
+    with pytest.raises(tune.TuneError, match=r"k=4 in trial \w+ and k=2"):
+        run()
+    (tmp_path / "k").write_text("2")
+    assert [one.score("val/k") for one in raytrack.load(run()).checkpoints()] == [2, 2, 2]

@@ -48,8 +48,8 @@ class Halving(Judge):
         self._unfinished: dict[str, Trial] = {}  # In the order in which Ray would start them.
         self._changed = False
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"rungs": self._rungs, "max_t": self._max_t, "reduction_factor": self._factor}
+    def shape(self) -> dict[str, Any]:
+        return super().shape() | {"rungs": self._rungs, "max_t": self._max_t, "reduction_factor": self._factor}
 
     def plan(self) -> ValidationPlan:
         own = super().plan()

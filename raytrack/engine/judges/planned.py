@@ -84,6 +84,7 @@ class Planned(Halving):
 
     def judge(self, trial: Trial, result: Row) -> Input | None:
         verdict = super().judge(trial, result)
+        self._refuse_if_unscored(trial)
         self._keep_to_budget(trial, result)
         return None if trial.id in self._driver.stops or not self.holds(trial) else verdict
 
@@ -169,6 +170,17 @@ class Planned(Halving):
     def _give_verdicts(self, force: bool = False, reporting: tuple[Trial, Row] | None = None) -> None:
         if not self._finalists:
             super()._give_verdicts(force, reporting)
+
+    def _refuse_if_unscored(self, trial: Trial) -> None:
+        """A loop that can save only now and then gets until its first save past the rungs."""
+        driver, t = self._driver, self._reached[trial.id]
+        attempt, last = driver.attempts[trial.id], (self._rungs or [self._max_t])[-1]
+        to_come = attempt.owed or (driver.ledger and driver.ledger.engine.pins.evaluators and attempt.has_saved)
+        if not (self._first or self._progress or to_come) and t > last and (attempt.pausable or t >= 2 * last):
+            driver.refuse(
+                f"Trial {trial.id} has passed the plan's last rung, at {last:g}, without "
+                f"a {self._name!r}, so no trial could be ranked. Validate where session.validation_rollouts says."
+            )
 
     def _keep_to_budget(self, reporting: Trial, result: Row) -> None:
         driver, reached = self._driver, self._reached

@@ -70,6 +70,10 @@ class Judge:
         return Objective(self._name, self._rule.mode)
 
     def describe(self) -> dict[str, Any]:
+        """For the journal of a run that it has joined."""
+        return self.shape()
+
+    def shape(self) -> dict[str, Any]:
         return {"metric": self._name, "mode": self._rule.mode, "time_attr": self._time_attr}
 
     def plan(self) -> ValidationPlan:

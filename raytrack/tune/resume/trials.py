@@ -34,7 +34,7 @@ def holders_among(callbacks: list[Any]) -> list[Holder]:
 def catch_up(run: TuneRun, trial: Trial, state: TrialState, rows: list[Row]) -> None:
     trials.catch_up(trial, rows)
     for row in rows or [checkpoint.metrics for checkpoint in state.checkpoints.values()]:
-        run.names.observe(row)
+        run.observe(trial.trial_id, row, stored=True)
         run.search.remember(trial.trial_id, {}, row)
 
 

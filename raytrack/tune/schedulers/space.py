@@ -77,7 +77,8 @@ class Space:
         return dict(filled(self._config, (), False))
 
     def identity(self, config: dict[str, Any]) -> str:
-        return _text([reduce(getitem, one.path, config) for one in self.dimensions])
+        values = (reduce(getitem, one.path, config) for one in self.dimensions)
+        return _text([value + 0.0 if isinstance(value, float) else value for value in values])  # Rounding gives -0.0.
 
 
 def _dimension(path: tuple[Any, ...], domain: Domain) -> Dimension:

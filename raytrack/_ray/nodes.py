@@ -1,0 +1,24 @@
+"""Nodes that are about to go. ``ray.nodes()`` does not show a drain, and only Ray's command line can begin one."""
+
+import time
+from typing import Any
+
+import ray
+
+
+def draining() -> set[str]:
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
+def drain(node: str, seconds: float) -> None:
+    """Ray then places nothing new on it, and counts no failure there towards ``max_failures``."""
+    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+    gcs = ray._raylet.GcsClient(address=ray.get_runtime_context().gcs_address)
+    gcs.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "a preemption notice", int(1000 * (time.time() + seconds)))
+
+
+def of_group(group: Any) -> set[str]:
+    return set(ray.util.placement_group_table(group).get("bundles_to_node_id", {}).values())

@@ -1,0 +1,99 @@
+import itertools
+import os
+import time
+
+import pytest
+from ray import tune
+
+import raytrack
+from raytrack import session
+from raytrack.rehearsal import findings
+from tests.conftest import slow
+from tests.loops import Counter
+from tests.store.faults import Faulty
+
+
+def endless(fault=None):
+    """Descent with momentum, which stands for an optimizer's state."""
+
+    def train(config):
+        import json
+        import tempfile
+        from pathlib import Path
+
+        state = {"weight": 5.0, "momentum": 0.0}
+        if fault != "never loads" and (checkpoint := session.get_checkpoint()):
+            with checkpoint.as_directory() as folder:
+                state |= json.loads(Path(folder, "state").read_text())
+        for _ in itertools.count():
+            metrics = {"val": {"pass_k": 1 / (1 + state["weight"] ** 2)}, "step_time": time.time() % 1}
+            state["momentum"] = 0.9 * state["momentum"] + state["weight"]
+            state["weight"] -= config["lr"] * state["momentum"]
+            time.sleep(300 if fault == "stuck" else 0.05 * (fault != "never saves"))
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "state").write_text(
+                    json.dumps({"weight": state["weight"]} if fault == "optimizer" else state)
+                )
+                session.report(metrics, folder if fault != "never saves" and session.should_save() else None)
+
+    return train
+
+
+def tuner(root, trainable, metric="val/pass_k", filesystem=None, **options):
+    return tune.Tuner(
+        trainable,
+        param_space={"lr": tune.grid_search([0.01, 0.02, 0.03])},
+        tune_config=tune.TuneConfig(metric=metric, mode="max", **options),
+        run_config=tune.RunConfig("sweep", str(root), filesystem, stop={"training_iteration": 900}),
+    )
+
+
+def test_a_sound_sweep_is_measured_and_nothing_is_left(tmp_path, cluster, capsys):
+    scheduler = raytrack.PassKHalvingScheduler(max_t=90, grace_period=30)
+    found = raytrack.rehearse(tuner(tmp_path, endless(), scheduler=scheduler))
+    assert found.problems == [] and found.figures["Resume"] == "exact in 1 metrics"
+    assert "fits in 30 s" in found.figures["A notice"] and "3 trials and up to 90 steps" in found.figures["The sweep"]
+    assert {"A step", "A checkpoint", "A restart", "Its storage"} < found.figures.keys()
+    assert str(found) in capsys.readouterr().out and os.listdir(tmp_path) == ["sweep"]
+
+
+@pytest.mark.parametrize("fault", ["optimizer", *slow("never loads", "never saves")])
+def test_a_loop_that_would_spoil_the_sweep_is_named(tmp_path, cluster, fault):
+    (problem,) = raytrack.rehearse(tuner(tmp_path, endless(fault))).problems
+    assert fault in problem
+
+
+@pytest.mark.slow
+def test_a_misspelt_metric_is_named_and_a_class_is_rehearsed_too(tmp_path, cluster):
+    found = raytrack.rehearse(tuner(tmp_path, Counter, metric="val/pas_k"))
+    (problem,) = found.problems
+    assert "'val/pas_k'" in problem and "'val/pass_k'" in problem and found.figures["Resume"].startswith("exact")
+
+
+@pytest.mark.slow
+def test_a_trial_that_is_stuck_or_cannot_store_its_checkpoint_is_named(tmp_path, cluster):
+    assert "no report for 8 s" in raytrack.rehearse(tuner(tmp_path, endless("stuck")), timeout=8).problems[0]
+
+    def refuse(path):
+        raise PermissionError("denied")
+
+    def train(config):
+        raytrack.store.uploads.PATIENCE_SECONDS = 0
+        endless()(config)
+
+    disk = Faulty(tmp_path)
+    disk.gate = refuse
+    (problem,) = raytrack.rehearse(tuner(tmp_path, train, filesystem=disk.filesystem)).problems
+    assert "could not be stored" in problem and os.listdir(tmp_path) == ["sweep"]
+
+
+@pytest.mark.ray
+def test_noise_that_two_resumes_show_too_is_no_missing_state():
+    def rows(*losses):
+        return [{"loss": loss} for loss in losses]
+
+    fresh, went_on = rows(9, 8, 7), rows(3, 2, 1)
+    assert findings.compare(fresh, went_on, [rows(3, 2.001, 1.002), rows(3, 1.999, 1.001)], True)[0] is None
+    assert "optimizer" in findings.compare(fresh, went_on, [rows(3, 2.5, 2.001), rows(3, 2.5, 2)], True)[0]
+    assert "never loads" in findings.compare(fresh, went_on, [fresh, fresh], None)[0]
+    assert "never loads" in findings.compare(fresh, went_on, [rows(7, 6, 5), rows(11, 9, 8)], False)[0]
