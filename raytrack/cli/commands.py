@@ -4,7 +4,6 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
@@ -26,7 +25,7 @@ from raytrack.results.phases import phases
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.verdicts import Verdicts
 from raytrack.store import format, snapshots
-from raytrack.store.lease import Lease, LeaseHeld, LeaseLost
+from raytrack.store.lease import LeaseHeld, LeaseLost
 from raytrack.store.location import locate
 
 _COUNT = click.IntRange(min=1)
@@ -213,22 +212,19 @@ def prune(
     """Apply a smaller budget to a finished sweep."""
     if (keep is None) == (keep_overall is None):
         raise click.UsageError("give one of --keep and --keep-overall")
-    sweep = open_sweep(path)
-    with ExitStack() as held:
-        if delete and sweep.tracked:
-            lease = held.enter_context(Lease(sweep.folder, "raytrack prune"))
-            sweep = open_sweep(path)
+
+    def judge(sweep: StoredSweep) -> list[budget.Holding]:
         if not sweep.finished or snapshots.ran_without_raytrack(sweep.folder) or not sweep.tracked:
             raise ValueError(
                 f"{sweep.folder.path} did not run to its end with TrackingCallback; resume it with that first"
             )
         budget.refuse_if_unsure(sweep)
         sweep.best(ranking(sweep, metric, mode))  # Nothing is deleted by a name that scores nothing.
-        objective = ranking(sweep, metric, mode, guess=False)
-        found = budget.holdings(sweep, Retention(objective, keep, keep_overall))
-        doomed = [one for one in found if one.why is None]
-        if delete:
-            budget.delete(sweep, doomed, lease)
+        return budget.holdings(sweep, Retention(ranking(sweep, metric, mode, guess=False), keep, keep_overall))
+
+    sweep = open_sweep(path)
+    found = budget.delete(sweep.folder, judge) if delete and sweep.tracked else judge(sweep)
+    objective, doomed = ranking(sweep, metric, mode, guess=False), [one for one in found if one.why is None]
     if as_json:
         show_json({"dry_run": not delete, "delete": doomed, "keep": [one for one in found if one.why]})
         return

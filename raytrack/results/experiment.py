@@ -104,7 +104,8 @@ class Experiment:
         ]
         for trial, one in sweep.checked():
             doubt = one.doubt or (None if one.resumable else one.protected)
-            if problem := one.damage or (doubt and f"it may be incomplete: {doubt}"):
+            problem = one.damage or (doubt and f"it may be incomplete: {doubt}")
+            if problem and one.name not in trial.evicted:
                 problems.append(Problem(trial.state.trial_id, one.step, (trial.folder / one.name).path, problem))
         return problems
 

@@ -1,15 +1,17 @@
 """Why each checkpoint is kept, and what a smaller budget would delete."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from raytrack.engine.events import Evicted, Named
-from raytrack.engine.sweep import Engine
+from raytrack.engine.events import Evicted
 from raytrack.metrics.lookup import score
 from raytrack.policy.retention import Retention
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store import plain_ray, settings
-from raytrack.store.lease import Lease
-from raytrack.store.writer import Writer
+from raytrack.store.folder import Folder, is_full
+from raytrack.store.journal import Journal
+from raytrack.store.lease import Lease, is_held
+from raytrack.store.location import JOURNAL
 
 
 @dataclass
@@ -51,20 +53,39 @@ def refuse_if_unsure(sweep: StoredSweep) -> None:
             )
 
 
-def delete(sweep: StoredSweep, doomed: list[Holding], lease: Lease) -> None:
-    """``sweep`` must have been read under the ``lease``."""
-    paths = {one.path for one in doomed}
-    writer = Writer(sweep.folder, Engine(), lease)
+def delete(experiment: Folder, judge: Callable[[StoredSweep], list[Holding]]) -> list[Holding]:
+    """Delete what ``judge`` has no place for, and return all that it judged.
+
+    A full disk takes neither the lease nor the journal's record, so there one checkpoint goes before both. No driver
+    can start meanwhile, as it too would have to write the lease.
+    """
+    judged: dict[str, Holding] = {}
+    freed: set[str] = set()
+
+    def doomed(sweep: StoredSweep) -> set[str]:
+        found = judge(sweep)
+        judged.update({one.path: one for one in found})
+        return {one.path for one in found if one.why is None}
+
+    while True:
+        try:
+            with Lease(experiment, "raytrack prune") as lease:
+                sweep = StoredSweep(lease.folder)
+                _evict(sweep, doomed(sweep) | freed)
+                return list(judged.values())
+        except OSError as error:
+            if not is_full(error) or is_held(experiment) or not (left := doomed(StoredSweep(experiment)) - freed):
+                raise
+            freed.add(path := max(left, key=lambda path: judged[path].bytes))
+            experiment.delete_folder(path.removeprefix(f"{experiment.path}/"))
+
+
+def _evict(sweep: StoredSweep, paths: set[str]) -> None:
     for trial in sweep.trials:
-        key, state = trial.folder.name, trial.state
-        names = [name for name in state.checkpoints if (trial.folder / name).path in paths]
-        if not (trial.tracked and (names or state.discarded)):
-            continue
-        writer.journal(key).last = trial.contents.last
-        writer.engine.add(key, state, Retention(), Named(state.trial_id, state.name, state.tag), compacted=True)
-        # An earlier prune may have stored an eviction, and failed to delete.
-        writer.engine.forget_missing(key, {*plain_ray.checkpoint_folders(trial.folder), *state.checkpoints})
+        names = [name for name in trial.state.checkpoints if (trial.folder / name).path in paths]
+        if names:
+            Journal(trial.folder / JOURNAL, trial.contents.last).append(map(Evicted, names))
+        if trial.state.discarded:  # An earlier prune may have stored an eviction, and failed to delete.
+            names += trial.state.discarded.keys() & plain_ray.checkpoint_folders(trial.folder)
         for name in names:
-            writer.engine.record(key, Evicted(name))
-        if not writer.flush(key):
-            raise OSError(f"could not prune {trial.folder.path}; run the command again")
+            trial.folder.delete_folder(name)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raytrack._log import logger
 from raytrack.engine import manifests
-from raytrack.engine.events import Event, FoundDamaged
+from raytrack.engine.events import Event, Evicted, FoundDamaged
 from raytrack.engine.history import History, rows_of
 from raytrack.engine.manifests import Files
 from raytrack.engine.pins import protect_if_damaged
@@ -46,6 +46,7 @@ class StoredTrial:
         self.state.trial_id = self.state.trial_id or (self.state.last_row or {}).get("trial_id") or folder.name
         protect_if_damaged(self.state)
         self._files: dict[str, Files] = {}
+        self.evicted: set[str] = set()  # By a running sweep, since the journal was read.
         self.outcomes_at: dict[tuple[str, Any], pa.Table] = {}  # Those of single steps, by metric and step.
 
     @property
@@ -64,9 +65,12 @@ class StoredTrial:
     def files(self, checkpoint: Checkpoint) -> Files:
         """What storage holds of it. If that is not its manifest, it is marked as damaged."""
         if checkpoint.name not in self._files:
-            found = self._files[checkpoint.name] = (self.folder / checkpoint.name).sizes()
+            found = (self.folder / checkpoint.name).sizes()
             if problem := manifests.damage(checkpoint.files, found):
                 self.state.apply(FoundDamaged(checkpoint.name, problem))
+                if self.tracked and checkpoint.name not in self.evicted:
+                    self.evicted |= {one.name for one in self._read(brief=True).events if isinstance(one, Evicted)}
+            self._files[checkpoint.name] = {} if problem and checkpoint.name in self.evicted else found
         return self._files[checkpoint.name]
 
     def is_whole(self, checkpoint: Checkpoint) -> bool:

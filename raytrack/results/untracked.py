@@ -1,7 +1,6 @@
 """Read a trial that has no journal: one of plain Tune, of any version, or a plain Ray Train run."""
 
 import json
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +12,7 @@ from raytrack.engine.trial import TrialState
 from raytrack.results.listed import Listed, snapshot_files
 from raytrack.store import plain_ray
 from raytrack.store.folder import Folder
+from raytrack.store.probe import is_older
 
 TRAIN_RUN = "checkpoint_manager_snapshot.json"
 _CONFIG, _ERROR = "params.json", "error.txt"
@@ -45,10 +45,10 @@ def events_of(folder: Folder, listed_as: Callable[[str], Listed | None]) -> list
 
 def is_stale(experiment: Folder) -> bool:
     """Whether plain Ray has stopped rewriting its snapshot."""
-    names = snapshot_files(experiment)
-    written = [entry.mtime_ns / 1e9 for entry in experiment.entries() if entry.base_name in names and entry.mtime_ns]
+    entries = experiment.entries()
+    written = max((entries[name].mtime_ns or 0 for name in snapshot_files(experiment) if name in entries), default=0)
     limit = _STALE_SECONDS if experiment.is_local else _STALE_SECONDS_REMOTELY
-    return bool(written) and time.time() - max(written) > limit
+    return bool(written) and is_older(experiment, written / 1e9, limit)
 
 
 def _saved_rows(folder: Folder, rows: list[Row], listed: Listed | None) -> dict[str, Row]:

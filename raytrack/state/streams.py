@@ -3,19 +3,21 @@
 import contextlib
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
+import torch
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter, SavePlan, SavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemBase
 
-from raytrack.store.folder import Folder
+from raytrack.store.folder import Folder, is_full
+from raytrack.store.uploads import FLUSH_BYTES, require_room_for
 
 METADATA = ".metadata"
 # torch makes a dozen tiny writes or reads for each tensor. Unbuffered, each would be a wait for the GIL, or a request.
 BUFFER_BYTES = 256 * 2**10
-# pyarrow's S3 stream copies what it is given into a queue of uploads that has no limit. A flush waits for that queue.
-FLUSH_BYTES = 64 * 2**20
+FILE_BYTES = 64 * 2**30  # Well within what S3 takes in one file.
 
 
 class Writer(FileSystemWriter):
@@ -24,6 +26,28 @@ class Writer(FileSystemWriter):
         super().__init__(folder.path, sync_files=False, per_thread_copy_ahead=0)
         self.sizes: dict[str, int] = {}
         self.fs, self.path = _Files(folder, self.sizes), ""
+        self._folder = folder
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future:
+        """DCP would put all of a rank's items in one file."""
+        files: list[list[Any]] = [[]]
+        filled = 0
+        for item in plan.items:
+            data = planner.resolve_data(item)
+            size = len(data.getvalue()) if isinstance(data, io.BytesIO) else data.nbytes
+            require_room_for({item.index.fqn: size}, self._folder)
+            if filled and filled + size > FILE_BYTES:
+                files.append([])
+                filled = 0
+            files[-1].append(item)
+            filled += size
+        results = []
+        for at, items in enumerate(files):
+            named = replace(plan.storage_data, prefix=plan.storage_data.prefix + f"{at}_" * bool(at))
+            results += super().write_data(replace(plan, items=items, storage_data=named), planner).wait()
+        written = torch.futures.Future()
+        written.set_result(results)
+        return written
 
 
 class Reader(FileSystemReader):
@@ -49,12 +73,17 @@ class _Files(FileSystemBase):
             with io.BufferedReader(filesystem.open_input_file(target), BUFFER_BYTES) as stream:
                 yield stream
             return
-        with filesystem.open_output_stream(target, compression=None) as output:
-            sink = _Sink(output)
-            with io.BufferedWriter(sink, BUFFER_BYTES) as buffered:
-                yield buffered
-            if sink.error:
-                raise sink.error
+        try:
+            with filesystem.open_output_stream(target, compression=None) as output:
+                sink = _Sink(output)
+                with io.BufferedWriter(sink, BUFFER_BYTES) as buffered:
+                    yield buffered
+                if sink.error:
+                    raise sink.error
+        except OSError as error:
+            if is_full(error):  # The next try writes every file again, and until then the journal needs the room.
+                self._folder.discard(self._folder.sizes())
+            raise
         self._sizes[path] = sink.tell()
 
     def rename(self, path: str, new_path: str) -> None:

@@ -1,7 +1,7 @@
 """Fold an ended trial's records into an archive, a summary and Parquet files, a few thousand rows at a time."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from tempfile import SpooledTemporaryFile
 from typing import IO
 
@@ -19,8 +19,8 @@ from raytrack.store.location import JOURNAL
 _FRAME = 2**20
 
 
-def compact(trial: Folder, last: int, may_write: Callable[[], None]) -> None:
-    """Replace the records up to ``last``. ``may_write`` raises if this process no longer may."""
+def compact(trial: Folder, last: int) -> None:
+    """Replace the records up to ``last``."""
     journal, contents = Journal(trial / JOURNAL), Contents()
     state, history = TrialState(), History()
     with SpooledTemporaryFile(table.IN_MEMORY) as archive:
@@ -36,11 +36,10 @@ def compact(trial: Folder, last: int, may_write: Callable[[], None]) -> None:
         frames.append(_flush(frame, archive))
 
         damaged = bool(contents.damage or state.damage)
-        may_write()
         if history and not (damaged and trial.has(table.HISTORY)):
             table.write(trial, state.trial_id, history.rows(_events(archive, frames)))
         if state.counted and not (damaged and trial.has(outcomes.file_name(min(state.counted)))):
-            outcomes.Journalled(state.trial_id, history.outcomes(_events(archive, frames))).write(trial, may_write)
+            outcomes.Journalled(state.trial_id, history.outcomes(_events(archive, frames))).write(trial)
         if damaged:
             return
         summary = format.record(format.encode(event)[0] for event in _summary(_events(archive, frames), state))
@@ -51,7 +50,6 @@ def compact(trial: Folder, last: int, may_write: Callable[[], None]) -> None:
     files = journal.files()
     if File(last, ARCHIVE, f"{last:08d}{ARCHIVE}", sum(frames)) not in files:
         raise OSError(f"storage took {journal.folder.path}/{last:08d}{ARCHIVE}, and does not hold it")
-    may_write()
     for run in journal.folder.folders():
         if run.isdigit() and int(run) <= last:
             journal.folder.delete_folder(run)

@@ -2,27 +2,35 @@
 
 import posixpath
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import IO, TypeVar
 
-from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
+from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, SubTreeFileSystem
 
 PARTIAL = ".partial"
-CHUNK = 16 * 2**20
 _THREADS = 16
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
+def is_full(error: object) -> bool:
+    """By its words, as an error that came through pyarrow or from another rank may have lost its number."""
+    return any(words in str(error).lower() for words in ("no space left", "disk quota exceeded"))
+
+
 @dataclass(frozen=True, eq=False)
 class Folder:
+    """``guard`` is called before each write or deletion in it, at any depth, and raises to forbid that."""
+
     filesystem: FileSystem
     path: str
+    guard: Callable[[], object] = bool
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.filesystem, f"{self.path}/{name}")
+        return replace(self, path=f"{self.path}/{name}")
 
     @property
     def name(self) -> str:
@@ -33,30 +41,32 @@ class Folder:
         return bool(self.filesystem.type_name == "local")
 
     @property
-    def is_bucket(self) -> bool:
-        return self.filesystem.type_name in ("s3", "gcs")
+    def store(self) -> str:
+        """pyarrow's name for it, such as ``s3``, ``gcs`` or ``abfs``."""
+        inner = self.filesystem.base_fs if isinstance(self.filesystem, SubTreeFileSystem) else self.filesystem
+        return str(inner.type_name)
 
-    def entries(self, recursive: bool = False) -> list[FileInfo]:
-        return self.filesystem.get_file_info(FileSelector(self.path, allow_not_found=True, recursive=recursive))
+    @property
+    def is_bucket(self) -> bool:
+        return self.store in ("s3", "gcs", "abfs")
+
+    def entries(self, recursive: bool = False) -> dict[str, FileInfo]:
+        """By relative path. adlfs answers a shallow listing with the whole tree."""
+        found = self.filesystem.get_file_info(FileSelector(self.path, allow_not_found=True, recursive=recursive))
+        return {name: entry for entry in found if "/" not in (name := self._relative(entry)) or recursive}
 
     def files(self) -> list[str]:
-        return sorted(entry.base_name for entry in self.entries() if entry.is_file)
+        return sorted(name for name, entry in self.entries().items() if entry.is_file)
 
     def folders(self) -> list[str]:
-        return sorted(entry.base_name for entry in self.entries() if entry.type == FileType.Directory)
-
-    def relative(self, entry: FileInfo) -> str:
-        """A filesystem may list a path as it was given, or normalised and with a root before it."""
-        if entry.path.startswith(f"{self.path}/"):
-            return str(entry.path.removeprefix(self.path).lstrip("/"))
-        own = "/".join(part for part in posixpath.normpath(self.path).split("/") if part not in ("", ".."))
-        if name := f"/{posixpath.normpath(entry.path)}".partition(f"/{own}/")[2]:
-            return name
-        raise OSError(f"the filesystem lists {entry.path} as a file of {self.path}")
+        """On GCS, and perhaps behind a user's own filesystem, a folder shows only in the paths of its files."""
+        found = self.entries(recursive=self.store not in ("local", "s3", "abfs"))
+        inside = [name for name, entry in found.items() if "/" in name or entry.type == FileType.Directory]
+        return sorted({name.partition("/")[0] for name in inside} - {""})
 
     def sizes(self) -> dict[str, int]:
         """The size of every file below this folder, by relative path."""
-        return {self.relative(entry): entry.size for entry in self.entries(recursive=True) if entry.is_file}
+        return {name: entry.size for name, entry in self.entries(recursive=True).items() if entry.is_file}
 
     def has(self, name: str) -> bool:
         return bool(self.filesystem.get_file_info(f"{self.path}/{name}").type != FileType.NotFound)
@@ -71,26 +81,36 @@ class Folder:
             return bytes(stream.read())
 
     def write(self, name: str, data: bytes | IO[bytes]) -> None:
-        """Store a whole file or none of it: by a rename on local disk, by one upload anywhere else."""
+        """Store a whole file or none of it, by a rename or by one upload. On Azure it is empty in between."""
+        self.guard()
         target = f"{self.path}/{name}"
-        with self.filesystem.open_output_stream(target + PARTIAL * self.is_local, compression=None) as stream:
-            if isinstance(data, bytes):
-                stream.write(data)
-            else:
-                shutil.copyfileobj(data, stream, CHUNK)
-        if self.is_local:
-            try:
+        try:
+            with self.filesystem.open_output_stream(target + PARTIAL * self.is_local, compression=None) as stream:
+                if isinstance(data, bytes):
+                    stream.write(data)
+                else:
+                    shutil.copyfileobj(data, stream)
+            if self.is_local:
                 self.filesystem.move(target + PARTIAL, target)
-            except OSError as error:
-                raise OSError(
-                    f"{error}. raytrack needs a folder in which files can be renamed. If this is a mounted bucket, "
-                    "give the bucket's URI as the storage_path, as in s3://bucket/runs"
-                ) from error
+        except OSError as error:
+            if not is_full(error):
+                raise
+            self.discard([name + PARTIAL])
+            advice = "Free a few megabytes there, or move the experiment to a larger disk and resume it there"
+            raise OSError(error.errno, f"No space left for {target}. {advice}") from error
 
     def delete_file(self, name: str) -> None:
+        self.guard()
         self.filesystem.delete_file(f"{self.path}/{name}")
 
+    def discard(self, names: Iterable[str]) -> None:
+        """Delete files that are of no use, as far as storage lets us."""
+        for name in names:
+            with suppress(OSError):
+                self.delete_file(name)
+
     def delete_folder(self, name: str) -> None:
+        self.guard()
         try:
             self.filesystem.delete_dir(f"{self.path}/{name}")
         except OSError:
@@ -105,3 +125,13 @@ class Folder:
         with ThreadPoolExecutor(_THREADS) as pool:
             for start in range(0, len(items), 4 * _THREADS):
                 yield from pool.map(work, items[start : start + 4 * _THREADS])
+
+    def _relative(self, entry: FileInfo) -> str:
+        """A filesystem may list a path as it was given, or normalised and with a root before it."""
+        if f"{entry.path}/".startswith(f"{self.path}/"):
+            return str(entry.path.removeprefix(self.path).strip("/"))
+        own = "/".join(part for part in posixpath.normpath(self.path).split("/") if part not in ("", ".."))
+        _, found, name = f"/{posixpath.normpath(entry.path)}/".partition(f"/{own}/" if own else "/")
+        if not found:
+            raise OSError(f"the filesystem lists {entry.path} as a file of {self.path}")
+        return name.strip("/")

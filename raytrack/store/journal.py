@@ -7,6 +7,7 @@ records lie in a folder of the same number, which one request can delete.
 import io
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
@@ -61,14 +62,17 @@ class Journal:
         return self.last
 
     def files(self) -> list[File]:
-        matches = ((_FILE.fullmatch(name), size) for name, size in self.folder.sizes().items())
+        # pyarrow starts an upload to Azure by making an empty file, which a reader may see and a crash may leave.
+        sizes = {name: size for name, size in self.folder.sizes().items() if size or self.folder.store != "abfs"}
+        matches = ((_FILE.fullmatch(name), size) for name, size in sizes.items())
         return sorted(File(int(match[1]), match[2], match[0], size) for match, size in matches if match)
 
     def read(self, brief: bool = False) -> Contents:
         """Every event so far. ``brief`` may leave out what compaction did not put in the summary."""
-        try:
+        contents = None
+        with suppress(FileNotFoundError):
             contents = self._read(brief)
-        except FileNotFoundError:  # The sweep compacted this journal between the listing and a read.
+        if contents is None or contents.damage:  # The sweep may have added to it or compacted it meanwhile.
             contents = self._read(brief)
         self.last = contents.last
         return contents

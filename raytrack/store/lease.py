@@ -13,15 +13,17 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
+from pyarrow.fs import FileInfo
 
 from raytrack._log import logger
 from raytrack.store.folder import Folder
 from raytrack.store.location import SWEEP
+from raytrack.store.probe import is_older
 
 # A holder stops writing well before a rival may take over, which leaves time for a request that is under way.
 RENEW_SECONDS, VALID_SECONDS, TAKEOVER_SECONDS = 10.0, 30.0, 45.0
@@ -89,8 +91,8 @@ class Lease:
         self, experiment: Folder, purpose: str, in_use: Callable[[], bool] = lambda: True, host: Host | None = None
     ) -> None:
         self.in_use = in_use
-        self._experiment = experiment
-        self._folder = experiment / SWEEP / "lease"
+        self.folder = replace(experiment, guard=self.check)  # Each write or deletion through it checks the lease.
+        self._claims = experiment / SWEEP / "lease"
         self._host = host or Host()
         self._process = self._host.process()
         self._claim = {"purpose": purpose, "since": time.time(), **vars(self._process)}
@@ -105,7 +107,7 @@ class Lease:
     @property
     def claim(self) -> str:
         """The path of a file that exists for as long as the lease is held."""
-        return f"{self._folder.path}/{self._token}{_CLAIM}"
+        return f"{self._claims.path}/{self._token}{_CLAIM}"
 
     def __enter__(self) -> "Lease":
         return self.acquire()
@@ -115,13 +117,13 @@ class Lease:
 
     def acquire(self) -> "Lease":
         """Raises ``LeaseHeld`` if the holder is alive. A holder on another host is watched until that is known."""
-        self._folder.create()
+        self._claims.create()
         _held[self._token] = self
         watched: dict[str, tuple[bytes, float]] = {}
         began = self._host.now()
         try:
             while rival := self._try_to_take(watched):
-                self._folder.delete_file(self._token + _CLAIM)
+                self._claims.delete_file(self._token + _CLAIM)
                 if self._host.now() - began > 2 * TAKEOVER_SECONDS:
                     raise self._refusal(rival)
                 self._host.pause()
@@ -146,7 +148,7 @@ class Lease:
     def raise_if_lost(self) -> None:
         if self._lost:
             raise LeaseLost(
-                f"another process has taken over {self._experiment.path}, as this one did not renew its lease for "
+                f"another process has taken over {self.folder.path}, as this one did not renew its lease for "
                 f"{TAKEOVER_SECONDS:g} s. This one stops, and stores and deletes nothing more."
             )
 
@@ -170,7 +172,7 @@ class Lease:
         with self._lock, suppress(Exception):  # A claim that is left behind expires.
             if _held.pop(self._token, None):
                 self._released.set()
-                self._folder.delete_file(self._token + _CLAIM)
+                self._claims.delete_file(self._token + _CLAIM)
 
     def _try_to_take(self, watched: dict[str, tuple[bytes, float]]) -> bytes | None:
         """Take the lease, or return a claim that is in the way."""
@@ -183,33 +185,32 @@ class Lease:
                 raise self._refusal(claim)
             if alive is not False:
                 return claim
-        self._folder.write(_HOLDER, self._token.encode())
+        self._claims.write(_HOLDER, self._token.encode())
         for token, (claim, _) in self._rivals().items() if rivals else ():
             if token in rivals and claim != rivals[token][0]:
                 raise self._refusal(claim)
         for token, (claim, _) in rivals.items():
             self._crashed.append(_parsed(claim))
             with suppress(FileNotFoundError):
-                self._folder.delete_file(token + _CLAIM)
+                self._claims.delete_file(token + _CLAIM)
         return None
 
     def _rivals(self) -> dict[str, tuple[bytes, float]]:
         """Each other claim, with its age by storage's own clock."""
-        entries = {e.base_name[: -len(_CLAIM)]: e for e in self._folder.entries() if e.base_name.endswith(_CLAIM)}
+        entries = _claims_in(self._claims)
         if (own := entries.pop(self._token, None)) is None:
             raise OSError(f"storage took {self.claim}, and does not list it")
         rivals = {}
         for token, entry in entries.items():
             with suppress(FileNotFoundError):
                 age = (own.mtime_ns - entry.mtime_ns) / 1e9 if own.mtime_ns and entry.mtime_ns else 0.0
-                rivals[token] = self._folder.read(entry.base_name), age
+                rivals[token] = self._claims.read(entry.base_name), age
         return rivals
 
     def _is_alive(self, token: str, claim: bytes, age: float, watched: dict[str, tuple[bytes, float]]) -> bool | None:
         """``None`` while it is too early to tell."""
-        fields = _parsed(claim)
-        if (fields.get("host"), fields.get("machine")) == (self._process.host, self._process.machine):
-            return self._host.is_alive(Process(*(fields[name] for name in vars(self._process))), token)
+        if neighbour := _neighbour(claim, self._process):
+            return self._host.is_alive(neighbour, token)
         if token not in watched and age < TAKEOVER_SECONDS:
             logger.info(f"Waiting up to {TAKEOVER_SECONDS - age:.0f} s to see whether {_described(claim)} is alive.")
         before, since = watched.setdefault(token, (claim, self._host.now()))
@@ -220,19 +221,19 @@ class Lease:
 
     def _write_claim(self) -> None:
         self._writes += 1
-        self._folder.write(
+        self._claims.write(
             self._token + _CLAIM, json.dumps({**self._claim, "at": time.time(), "writes": self._writes}).encode()
         )
 
     def _holder(self) -> str | None:
         try:
-            return self._folder.read(_HOLDER).decode(errors="replace")
+            return self._claims.read(_HOLDER).decode(errors="replace")
         except FileNotFoundError:
             return None
 
     def _refusal(self, claim: bytes) -> LeaseHeld:
         return LeaseHeld(
-            f"{self._experiment.path} is in use by {_described(claim)}. Only one process may write to an experiment; "
+            f"{self.folder.path} is in use by {_described(claim)}. Only one process may write to an experiment; "
             "wait for that one, or end it. Nothing was changed."
         )
 
@@ -250,16 +251,30 @@ def _described(claim: bytes) -> str:
     return "{purpose} (process {pid} on {host})".format(**fields) if fields else "a process whose claim is unreadable"
 
 
-def is_unheld(experiment: Folder) -> bool:
-    """Whether no live process has a claim, as far as one look tells. False for a sweep that never had a lease."""
+def _claims_in(folder: Folder) -> dict[str, FileInfo]:
+    return {name.removesuffix(_CLAIM): entry for name, entry in folder.entries().items() if name.endswith(_CLAIM)}
+
+
+def _neighbour(claim: bytes, own: Process) -> Process | None:
+    """The claim's process, if ``own`` can see whether it runs."""
+    fields = _parsed(claim)
+    near = (fields.get("host"), fields.get("machine")) == (own.host, own.machine)
+    return Process(*(fields[name] for name in vars(own))) if near else None
+
+
+def is_held(experiment: Folder) -> bool:
+    """Whether a live process has a claim, as far as one look tells."""
     folder, host = experiment / SWEEP / "lease", Host()
-    own, entries = host.process(), folder.entries()
-    for entry in [entry for entry in entries if entry.base_name.endswith(_CLAIM)]:
+    for token, entry in _claims_in(folder).items():
         with suppress(FileNotFoundError):
-            fields, token = _parsed(folder.read(entry.base_name)), entry.base_name.removesuffix(_CLAIM)
-            if (fields.get("host"), fields.get("machine")) == (own.host, own.machine):
-                if host.is_alive(Process(*(fields[name] for name in vars(own))), token):
-                    return False
-            elif time.time() - ((entry.mtime_ns or 0) / 1e9 or fields.get("at", 0)) < TAKEOVER_SECONDS:
-                return False
-    return bool(entries)
+            claim = folder.read(entry.base_name)
+            written = (entry.mtime_ns or 0) / 1e9 or _parsed(claim).get("at", 0)
+            neighbour = _neighbour(claim, host.process())
+            if host.is_alive(neighbour, token) if neighbour else not is_older(folder, written, TAKEOVER_SECONDS):
+                return True
+    return False
+
+
+def is_unheld(experiment: Folder) -> bool:
+    """False for a sweep that never had a lease, of whose driver nothing is known."""
+    return not is_held(experiment) and (experiment / SWEEP / "lease").has(_HOLDER)

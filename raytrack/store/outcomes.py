@@ -5,7 +5,7 @@ import io
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from tempfile import SpooledTemporaryFile
 from typing import Any
 from urllib.parse import quote
@@ -113,7 +113,7 @@ class Journalled:
                 n, passes = planes.T.copy().view("<i4").reshape(2, -1)
                 yield of(self._trial_id, own, self._ids[event.prompt_set], n, passes)
 
-    def write(self, folder: Folder, may_write: Callable[[], None]) -> None:
+    def write(self, folder: Folder) -> None:
         for metric, steps in self.by_metric.items():
             text = any(self._ids[event.prompt_set].type == pa.string() for event in steps.values())
             shaped = with_text_ids if text else lambda table: table
@@ -122,7 +122,6 @@ class Journalled:
                     for group in _grouped(self.tables(metric)):
                         writer.write_table(shaped(group))
                 file.seek(0)
-                may_write()
                 folder.write(file_name(metric), file)
 
 

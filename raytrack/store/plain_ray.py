@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from raytrack._log import logger
 from raytrack.engine import manifests
@@ -16,8 +16,10 @@ RESULTS = "result.json"
 UNKNOWN = "adopted, and its score is unknown"
 
 
-def checkpoint_folders(folder: Folder) -> list[str]:
-    return sorted(filter(CHECKPOINT_NAME.fullmatch, folder.folders()), key=index_of)
+def checkpoint_folders(folder: Folder, expected: Iterable[str] = ()) -> list[str]:
+    """One that is ``expected`` is asked for by name before it counts as gone."""
+    listed = set(filter(CHECKPOINT_NAME.fullmatch, folder.folders()))
+    return sorted(listed | {name for name in expected if name not in listed and folder.has(name)}, key=index_of)
 
 
 def read_results(folder: Folder) -> list[Row]:

@@ -30,8 +30,8 @@ def reconcile(
     """
     engine, folder, in_snapshot = writer.engine, writer.experiment / key, in_snapshot or {}
     contents = writer.journal(key).read()
-    events, present = contents.events, plain_ray.checkpoint_folders(folder)
-    state = TrialState(events)
+    events, state = contents.events, TrialState(contents.events)
+    present = plain_ray.checkpoint_folders(folder, state.checkpoints)
     state.damage[:0] = contents.damage
     for problem in contents.damage or state.damage[:1]:
         logger.warning(f"{problem}. It is skipped, and the checkpoints that {folder.path} has now all stay.")

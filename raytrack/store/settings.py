@@ -1,6 +1,7 @@
 """What a sweep's own journals say of how it was set up, and of its finalists."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -47,9 +48,13 @@ def finalists(experiment: Folder) -> list[list[Revalidated]]:
     return list(rounds.values())
 
 
-def write_fresh_outcomes(experiment: Folder, round_: int, table: pa.Table) -> None:
+def store_round(experiment: Folder, standings: list[Revalidated], table: pa.Table) -> None:
+    """Under the next round's number, with its outcomes."""
+    journal = finalists_journal(experiment)
+    number = journal.read().last + 1
     (experiment / SWEEP).create()
-    (experiment / SWEEP).write(outcomes.file_name(f"{REVALIDATE}-{round_}"), outcomes.to_parquet(table))
+    (experiment / SWEEP).write(outcomes.file_name(f"{REVALIDATE}-{number}"), outcomes.to_parquet(table))
+    journal.append(replace(one, round=number) for one in standings)
 
 
 def fresh_outcomes(experiment: Folder, finalist: Revalidated | None = None) -> tuple[pa.Table, int | None]:

@@ -90,8 +90,8 @@ def recover(path: str | os.PathLike[str], *, filesystem: FileSystem | None = Non
     experiment = locate(path, filesystem)
     if not (sessions(experiment) or experiment.has(SWEEP)):
         raise FileNotFoundError(f"{experiment.path} is not an experiment's folder.")
-    with Lease(experiment, "raytrack recover"):
-        return mend(experiment)
+    with Lease(experiment, "raytrack recover") as lease:
+        return mend(lease.folder)
 
 
 def mend(experiment: Folder) -> list[str]:

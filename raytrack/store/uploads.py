@@ -4,17 +4,24 @@
 when an object store reports one.
 """
 
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 from raytrack._log import logger
 from raytrack.engine import manifests
 from raytrack.engine.manifests import Files
-from raytrack.store.folder import CHUNK, Folder
+from raytrack.store.folder import Folder
 
 PATIENCE_SECONDS = 45.0
+# pyarrow's S3 stream copies what it is given into a queue of uploads that has no limit. A flush waits for that queue.
+FLUSH_BYTES = 64 * 2**20
+S3_FILE_BYTES = 10_000 * 10 * 2**20  # S3 takes 10,000 parts, and pyarrow's have 10 MiB.
+_CHUNK, _THREADS = 2 * 2**20, 8
 _T = TypeVar("_T")
 
 
@@ -45,37 +52,59 @@ class Patience:
                 return result
 
 
-class Upload:
-    """Call it until it returns. A file that has arrived is not sent again."""
+def require_room_for(files: Files, target: Folder) -> None:
+    for name, size in files.items():
+        if target.store == "s3" and size > S3_FILE_BYTES:
+            raise ValueError(
+                f"{name} has {size / 2**30:.1f} GiB, and pyarrow can send S3 no file of over "
+                f"{S3_FILE_BYTES / 2**30:.1f} GiB. Save it in shards."
+            )
 
-    def __init__(self, source: Folder, target: Folder, manifest: Files) -> None:
-        self._source, self._target, self.manifest = source, target, manifest
-        self._folders = [source.relative(entry) for entry in source.entries(recursive=True) if not entry.is_file]
+
+class Upload:
+    """Call it until it returns. A file that has arrived is not sent again.
+
+    With ``link``, nothing will change the source's files, so a target on the same disk can share them.
+    """
+
+    def __init__(self, source: Folder, target: Folder, manifest: Files, link: bool = False) -> None:
+        self._source, self._target, self._manifest, self._link = source, target, manifest, link
+        self._folders = [name for name, entry in source.entries(recursive=True).items() if not entry.is_file]
         self._sent: set[str] = set()
+        large = sum(size > FLUSH_BYTES // _THREADS for size in manifest.values())
+        self._chunks_between_flushes = FLUSH_BYTES // _CHUNK // max(1, min(large, _THREADS))
 
     def __call__(self) -> None:
         target = self._target
         target.create()
         for name in self._folders:
             target.filesystem.create_dir((target / name).path)
-        with ThreadPoolExecutor(8) as pool:
-            copies = [pool.submit(self._copy, name) for name in self.manifest.keys() - self._sent]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            copies = [pool.submit(self._copy, name) for name in self._manifest.keys() - self._sent]
         for copy in copies:
             copy.result()
         found = target.sizes()
-        self._sent = {name for name in self._sent if found.get(name) == self.manifest[name]}
-        if self.manifest and (problem := manifests.damage(self.manifest, found)):
+        self._sent = {name for name in self._sent if found.get(name) == self._manifest[name]}
+        if self._manifest and (problem := manifests.damage(self._manifest, found)):
             raise OSError(problem)
+
+    def withdraw(self) -> None:
+        self._sent.clear()
+        self._target.discard(self._manifest)
 
     def _copy(self, name: str) -> None:
         source, target = self._source / name, self._target / name
-        if source.is_local and target.is_local:
-            target.filesystem.copy_file(source.path, target.path)
-        else:
-            with (
-                source.filesystem.open_input_stream(source.path, compression=None) as reader,
-                target.filesystem.open_output_stream(target.path, compression=None) as writer,
-            ):
-                while chunk := reader.read_buffer(CHUNK):
-                    writer.write(chunk)
+        if self._link and target.is_local:
+            Path(target.path).unlink(missing_ok=True)  # A copy onto an earlier try's link would empty the source.
+            with suppress(OSError):
+                os.link(source.path, target.path)
+                return self._sent.add(name)
+        with (
+            source.filesystem.open_input_stream(source.path, compression=None) as reader,
+            target.filesystem.open_output_stream(target.path, compression=None) as writer,
+        ):
+            for count, chunk in enumerate(iter(lambda: reader.read(_CHUNK), b""), 1):
+                writer.write(chunk)
+                if count % self._chunks_between_flushes == 0:
+                    writer.flush()
         self._sent.add(name)

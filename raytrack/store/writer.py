@@ -4,15 +4,17 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from raytrack._log import logger
 from raytrack.engine.commands import Command, Compact, Delete, ListCheckpoints, ListFiles, Store
+from raytrack.engine.events import Abandoned
 from raytrack.engine.sweep import Engine
 from raytrack.store import plain_ray
 from raytrack.store.compaction import compact
-from raytrack.store.folder import Folder
+from raytrack.store.folder import Folder, is_full
 from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease, LeaseLost
 from raytrack.store.location import JOURNAL
@@ -70,10 +72,9 @@ class Writer:
         clock: Callable[[], float] = time.monotonic,
         background: Executor | None = None,
     ) -> None:
-        self.experiment = experiment
+        self.experiment = replace(experiment, guard=lease.check)
         self.engine = engine
         self.retries = Retries(clock)
-        self._lease = lease
         self._clock = clock
         self._background = background or ThreadPoolExecutor(2, "raytrack-compaction")
         self._journals: dict[str, Journal] = {}
@@ -123,19 +124,28 @@ class Writer:
             case ListFiles():
                 answer = (folder / command.name).sizes()
             case ListCheckpoints():
-                answer = plain_ray.checkpoint_folders(folder)
+                answer = plain_ray.checkpoint_folders(folder, self.engine[command.trial].checkpoints)
             case Store():
-                self._lease.check()
-                self.journal(command.trial).append(command.events)
+                self._store(command)
             case Delete():
-                self._lease.check()
                 folder.delete_folder(command.name)
         self.engine.done(command, answer)
+
+    def _store(self, command: Store) -> None:
+        try:
+            self.journal(command.trial).append(command.events)
+        except OSError as error:
+            # A save that filled the disk leaves no room to record its end. Its folder stays, so its name is not reused.
+            for event in command.events if is_full(error) else ():
+                if isinstance(event, Abandoned):
+                    folder = self.experiment / command.trial / event.name
+                    folder.discard(folder.sizes())
+            raise
 
     def _begin_compaction(self, command: Compact) -> bool:
         if command.trial not in self._compacting:
             folder, last = self.experiment / command.trial, self.journal(command.trial).seal()
-            self._compacting[command.trial] = self._background.submit(compact, folder, last, self._lease.check)
+            self._compacting[command.trial] = self._background.submit(compact, folder, last)
             self.engine.done(command)
         return True
 

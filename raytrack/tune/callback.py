@@ -15,6 +15,7 @@ from raytrack.store import snapshots
 from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease
 from raytrack.store.location import JOURNAL, SWEEP, locate
+from raytrack.store.probe import require_fit
 from raytrack.tune.evaluators import Evaluator, as_evaluators
 from raytrack.tune.notices import note_users_handlers
 from raytrack.tune.tracker import Tracker
@@ -61,6 +62,7 @@ class TrackingCallback(Callback):
         run = require_run()
         if run.tracker is not None:
             raise ValueError("a sweep takes one TrackingCallback, and this one has two")
+        require_fit(run.folder)
         lease = Lease(run.folder, "the driver of a sweep", run.is_running).acquire()
         try:
             self._tracker = Tracker(run, lease, self._keep_overall, self._evaluators, self._grace_seconds)

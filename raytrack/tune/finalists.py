@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 
+from raytrack._log import logger
 from raytrack.engine.events import Revalidated
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.lookup import sibling
@@ -22,7 +23,7 @@ from raytrack.policy.finalists import play_off
 from raytrack.results.checkpoint import TrackedCheckpoint
 from raytrack.results.experiment import open_sweep
 from raytrack.store import outcomes
-from raytrack.store.settings import finalists_journal, write_fresh_outcomes
+from raytrack.store.settings import store_round
 from raytrack.tune import tasks
 
 
@@ -123,19 +124,19 @@ def revalidate(
         return [passes for _, passes in results]
 
     standings = play_off(len(entrants), draw, k, rollouts)
-    journal = finalists_journal(sweep.folder)
-    journal.read()
     events, tables, named = [], [], pa.array(range(max(prompts)) if ids is None else ids)
     for standing in standings:
         entrant = entrants[standing.entrant]
         where = entrant.trial_id, entrant.step, time.time()
         name = entrant.path.rpartition("/")[2]
         fields = {**asdict(standing), "mode": objective.mode, "name": name, "k": k}
-        events.append(Revalidated(journal.last + 1, metric, *where, **fields))
+        events.append(Revalidated(0, metric, *where, **fields))
         n = np.full(len(named), standing.rollouts_per_prompt)
         tables.append(outcomes.of(entrant.trial_id, entrant.step, named, n, totals[standing.entrant]))
-    write_fresh_outcomes(sweep.folder, journal.last + 1, outcomes.join(tables))
-    journal.append(events)
+    try:
+        store_round(sweep.folder, events, outcomes.join(tables))
+    except Exception as error:  # The rollouts are paid for, so the caller gets their result.
+        logger.warning(f"The winner could not be stored, so `best` and `prune` do not know of it: {error}")
     first, *others = [Finalist(entrants[s.entrant], s.score, s.low, s.high, s.rollouts_per_prompt) for s in standings]
     tied = [one for one, standing in zip(others, standings[1:], strict=True) if standing.tied]
     return Winner(**vars(first), others=tuple(others), tied_with=tuple(tied))

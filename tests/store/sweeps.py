@@ -46,9 +46,9 @@ class Unleased:
 
 
 class Driver:
-    def __init__(self, experiment):
+    def __init__(self, experiment, lease=None):
         self.engine = Engine()
-        self.writer = Writer(experiment, self.engine, Unleased(), background=AtOnce())
+        self.writer = Writer(experiment, self.engine, lease or Unleased(), background=AtOnce())
 
 
 class Loop:
@@ -105,7 +105,7 @@ class Loop:
 
 
 def describe(root, retention, finished=True, trials=0, scheduler=None, **session):
-    journal = Journal(local(root) / "raytrack" / "journal")
+    journal = Journal((root if isinstance(root, Folder) else local(root)) / "raytrack" / "journal")
     journal.read()
     began = SessionBegan(0, retention_fields(retention), scheduler or {}, trials=trials, **session)
     journal.append([began, StateChanged("finished", 0)] if finished else [began])

@@ -34,7 +34,7 @@ def test_records_that_come_during_a_compaction_outlive_it(tmp_path):
     for name in ("checkpoint_000000", "checkpoint_000001"):
         loop.record(Evicted(name))
         loop.flush()
-    compaction.compact(loop.folder, last, may_write=lambda: None)
+    compaction.compact(loop.folder, last)
     [trial] = StoredSweep(local(tmp_path)).trials
     assert list(trial.state.checkpoints) == ["checkpoint_000002"] and not trial.state.damage
 

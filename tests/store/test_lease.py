@@ -3,14 +3,11 @@ import subprocess
 import sys
 
 import pytest
-from pyarrow.fs import PyFileSystem
 
 import raytrack
 from raytrack.store import lease
-from raytrack.store.folder import Folder
 from raytrack.store.lease import Host, Lease, LeaseHeld, LeaseLost, Process
-from tests.store.faults import Faulty
-from tests.store.sweeps import Loop, by, describe, local, steps_on_disk
+from tests.store.sweeps import Driver, Loop, by, describe, local, steps_on_disk
 
 HOLD = """
 import sys
@@ -25,14 +22,14 @@ input()
 class Elsewhere(Host):
     """Another host, whose waits take no time."""
 
-    def __init__(self, name, clock, meanwhile=lambda: None):
-        self.name, self.clock, self.meanwhile = name, clock, meanwhile
+    def __init__(self, name, clock, meanwhile=lambda: None, pause=1):
+        self.name, self.clock, self.meanwhile, self.seconds = name, clock, meanwhile, pause
 
     def now(self):
         return self.clock[0]
 
     def pause(self):
-        self.clock[0] += 1
+        self.clock[0] += self.seconds
         self.meanwhile()
 
     def process(self):
@@ -79,8 +76,8 @@ def test_a_claim_that_storage_shows_to_be_old_costs_no_wait(tmp_path):
 
 def test_a_driver_that_was_taken_over_stores_and_deletes_nothing(tmp_path):
     clock = [0.0]
-    loop = Loop(local(tmp_path / "t"), by("score", per_trial=1)).start().scores(1)
-    loop.driver.writer._lease = Lease(local(tmp_path), "a driver", host=Elsewhere("far", clock)).acquire()
+    driver = Driver(local(tmp_path), Lease(local(tmp_path), "a driver", host=Elsewhere("far", clock)).acquire())
+    loop = Loop(local(tmp_path / "t"), by("score", per_trial=1), driver).start().scores(1)
     clock[0] = 1000  # A long stall, with no rival, loses nothing.
     loop.scores(2)
     Lease(local(tmp_path), "a driver", host=Elsewhere("near", clock)).acquire().release()
@@ -97,18 +94,3 @@ def test_a_lease_whose_run_has_ended_without_releasing_it_is_free(tmp_path):
     running[0] = False
     with Lease(local(tmp_path), "a later call") as later:
         later.check()
-
-
-def test_a_mount_that_cannot_rename_is_refused_before_anything_is_stored(tmp_path):
-    class Mount(Folder):
-        is_local = True
-
-        def __truediv__(self, name):
-            return Mount(self.filesystem, f"{self.path}/{name}")
-
-    class NoRename(Faulty):
-        def move(self, source, target):
-            raise OSError(38, "Function not implemented")
-
-    with pytest.raises(OSError, match=r"not implemented.*mounted bucket.*s3://"):
-        Lease(Mount(PyFileSystem(NoRename(tmp_path)), "sweep"), "a driver").acquire()

@@ -38,7 +38,7 @@ class SweepFiles:
         mark = partial(self._opening.journal.append, [StateChanged("finished", time.time())])
         if not (self.store() and self._attempt("mark the sweep as finished", mark)):
             return False
-        self._attempt("write the overview", lambda: overview.write(self._run.folder, self._opening.objectives))
+        self._attempt("write the overview", lambda: overview.write(self._lease.folder, self._opening.objectives))
         return True
 
     def _attempt(self, what: str, operation: Callable[[], None]) -> bool:
