@@ -7,12 +7,23 @@ WRAP ?=
 
 .PHONY: setup demo test test-fast test-slow test-versions test-lowest lint docs bench
 
-setup: $(VENV)/.installed
+setup: $(VENV)/.installed $(VENV)/s3/bin/weed $(VENV)/azure/node_modules/.bin/azurite-blob
 
 $(VENV)/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# The servers that stand in for S3 and Azure. The tests of a store skip without its server.
+$(VENV)/s3/bin/weed: | $(VENV)/.installed
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(abspath $(VENV))/s3 --channel conda-forge seaweedfs=4.18; \
+	else echo "There is no micromamba to install SeaweedFS with, so the tests on S3 will skip."; fi
+
+$(VENV)/azure/node_modules/.bin/azurite-blob: | $(VENV)/.installed
+	if command -v npm >/dev/null; then \
+		npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(VENV)/azure azurite@3.35.0; \
+	else echo "There is no npm to install Azurite with, so the tests on Azure will skip."; fi
 
 demo: setup
 	$(WRAP) $(BIN)/raytrack demo $(ARGS)
@@ -21,7 +32,7 @@ test: setup
 	$(WRAP) $(BIN)/pytest -m 'not slow' $(ARGS)
 
 test-fast: setup
-	$(BIN)/pytest -m 'not ray' $(ARGS)
+	$(WRAP) $(BIN)/pytest -m 'not ray' $(ARGS)
 
 test-slow: setup
 	$(WRAP) $(BIN)/pytest -m slow $(ARGS)
@@ -45,7 +56,7 @@ $(LOWEST)/.installed: setup.cfg
 	touch $@
 
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -m 'not ray' $(ARGS)
+	$(WRAP) $(LOWEST)/bin/pytest -m 'not ray' $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

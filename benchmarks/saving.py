@@ -11,8 +11,10 @@ from statistics import median
 
 import ray.train
 import torch
+import torch.distributed.checkpoint as dcp
 from ray import tune
 from ray.train.torch import TorchTrainer
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import raytrack
 from benchmarks.common import start_ray, table, timed
@@ -50,6 +52,23 @@ def ours(config):
     Path(config["out"], "asking").write_text(json.dumps([asking, 0]))
 
 
+def async_save(config):
+    """torch's own background save, with a stager that keeps its buffers. It returns once the state is copied."""
+
+    def save():
+        for earlier in writing:
+            earlier.result()  # Its buffers are used again.
+        writing[:] = [dcp.async_save(state, checkpoint_id=folder, async_stager=stager, no_dist=True)]
+
+    state, writing = make_state(), []
+    on_a_gpu = {"use_pinned_memory": GPU, "use_non_blocking_copy": GPU}
+    stager = DefaultStager(StagingOptions(use_shared_memory=False, use_async_staging=False, **on_a_gpu))
+    with tempfile.TemporaryDirectory() as folder:
+        measure(config, async_save=save)
+        writing[0].result()
+    stager.close()
+
+
 def stock(config):
     def save():
         with tempfile.TemporaryDirectory() as folder:
@@ -84,9 +103,9 @@ def train_v2(config):
 def main():
     start_ray()
     with tempfile.TemporaryDirectory() as out:
-        for loop in (ours, stock, moved):
+        for loop in (ours, async_save, stock, moved):
             with tempfile.TemporaryDirectory() as root:
-                callbacks = [raytrack.TrackingCallback()] * (loop is not stock)
+                callbacks = [raytrack.TrackingCallback()] * (loop in (ours, moved))
                 options = {"resources_per_trial": {"cpu": 1, "gpu": int(GPU)}, "callbacks": callbacks, "verbose": 0}
                 keep = tune.CheckpointConfig(num_to_keep=1)
                 tune.run(loop, config={"out": out}, storage_path=root, checkpoint_config=keep, **options)
@@ -98,6 +117,7 @@ def main():
     labels = {
         "copy": "a copy into reused buffers",
         "state": "session.report(state=)",
+        "async_save": "dcp.async_save, with reused buffers",
         "moved": "torch.save and session.report(move=True)",
         "train_v2": "torch.save and Train V2's ASYNC upload",
         "stock": "torch.save and tune.report",

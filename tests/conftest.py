@@ -1,5 +1,6 @@
 """Keeps Ray and W&B on this machine, and shares one Ray among the tests that need it."""
 
+import contextlib
 import logging
 import os
 import secrets
@@ -80,6 +81,23 @@ def own_cluster(local_only):
     yield
     end_other_drivers()
     ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def server():
+    """``server(name)`` starts that store's server, once for all tests."""
+    from tests.store import servers
+
+    started = {}
+
+    def start(name):
+        try:
+            return started.get(name) or started.setdefault(name, running.enter_context(servers.STORES[name]()))
+        except servers.Absent as error:
+            pytest.skip(str(error))
+
+    with contextlib.ExitStack() as running:
+        yield start
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import outcomes, settings, snapshots, table
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Contents, Journal
-from raytrack.store.lease import is_unheld
+from raytrack.store.lease import is_held
 from raytrack.store.location import JOURNAL, SWEEP
 
 Held = tuple[StoredTrial, Checkpoint]
@@ -83,7 +83,7 @@ class StoredSweep:
         if self.finished:
             return False
         if self.tracked and not snapshots.ran_without_raytrack(self.folder):
-            return is_unheld(self.folder)
+            return (self.folder / SWEEP).has("lease") and not is_held(self.folder)  # The first release took none.
         return untracked.is_stale(self.folder)
 
     @cached_property

@@ -1,5 +1,6 @@
 """The few storage operations that raytrack needs, on any pyarrow filesystem."""
 
+import io
 import posixpath
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -86,10 +87,7 @@ class Folder:
         target = f"{self.path}/{name}"
         try:
             with self.filesystem.open_output_stream(target + PARTIAL * self.is_local, compression=None) as stream:
-                if isinstance(data, bytes):
-                    stream.write(data)
-                else:
-                    shutil.copyfileobj(data, stream)
+                shutil.copyfileobj(io.BytesIO(data) if isinstance(data, bytes) else data, stream)
             if self.is_local:
                 self.filesystem.move(target + PARTIAL, target)
         except OSError as error:

@@ -273,8 +273,3 @@ def is_held(experiment: Folder) -> bool:
             if host.is_alive(neighbour, token) if neighbour else not is_older(folder, written, TAKEOVER_SECONDS):
                 return True
     return False
-
-
-def is_unheld(experiment: Folder) -> bool:
-    """False for a sweep that never had a lease, of whose driver nothing is known."""
-    return not is_held(experiment) and (experiment / SWEEP / "lease").has(_HOLDER)

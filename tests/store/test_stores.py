@@ -1,5 +1,6 @@
 """The same tests on local disk, S3, GCS and Azure."""
 
+import secrets
 import time
 
 import pytest
@@ -11,8 +12,15 @@ from raytrack.store import plain_ray, snapshots
 from raytrack.store.lease import Lease, LeaseHeld, LeaseLost, is_held
 from raytrack.store.probe import require_fit
 from raytrack.store.uploads import Upload
+from tests.conftest import slow
 from tests.store.sweeps import Driver, Loop, by, describe, local
 from tests.store.test_lease import Elsewhere
+
+
+@pytest.fixture(params=["local", "s3", "gcs", "azure", *slow("adlfs")])
+def experiment(request, server):
+    """A new experiment's folder, on each store in turn."""
+    return server(request.param).bucket / f"sweep-{secrets.token_hex(4)}"
 
 
 def load(experiment):
@@ -33,6 +41,7 @@ def test_it_passes_the_probe_which_leaves_no_file(experiment):
     assert experiment.sizes() == {}
 
 
+@pytest.mark.parametrize("experiment", ["local", "s3", "gcs", "azure", "adlfs"], indirect=True)
 def test_a_listing_has_one_level_and_every_folder(experiment):
     for name in ("file", "one/file", "one/deep/file", "other/deep/file"):
         (experiment / name.rpartition("/")[0]).create()

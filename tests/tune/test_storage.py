@@ -1,12 +1,8 @@
-import socket
-import subprocess
-import sys
 import time
 
 import pytest
 import ray
 from click.testing import CliRunner
-from pyarrow.fs import FileSystem
 from ray import tune
 from ray.cluster_utils import Cluster
 
@@ -14,11 +10,16 @@ import raytrack
 from raytrack import TrackingCallback
 from raytrack.cli import main
 from raytrack.results.experiment import open_sweep
+from raytrack.store.location import locate
+from raytrack.store.plain_ray import checkpoint_folders
+from tests.conftest import slow
 from tests.loops import (
+    Counter,
     KillDriver,
-    eventually,
+    first_time,
     keeping,
     logged_steps,
+    note,
     notes,
     on_disk,
     report,
@@ -29,38 +30,59 @@ from tests.loops import (
     vals,
 )
 from tests.store.faults import Faulty
+from tests.store.sweeps import Loop, by, describe, local
+from tests.store.test_faults import NoListing
 
 
-@pytest.fixture
-def s3(cluster):
-    """The URI of a bucket on moto's server."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            with socket.socket() as probe:
-                eventually(lambda: probe.connect_ex(("127.0.0.1", port)) == 0)
-            query = f"scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1&allow_bucket_creation=true"
-            yield f"s3://key:secret@bucket/{{}}?{query}"
-        finally:
-            server.kill()
-
-
-def test_a_kill_and_a_restore_over_s3(tmp_path, s3):
+@pytest.mark.parametrize("store", ["gcs", *slow("local", "s3", "azure", "adlfs")])
+def test_a_sweep_outlives_a_failed_trial_and_a_killed_driver(tmp_path, cluster, server, store, said):
     def run():
-        train = scripted([vals(0.1, 0.9, 0.2, 0.3, 0.4)], log=tmp_path / "log")
-        callbacks = [TrackingCallback(), KillDriver(tmp_path / "killed", 0, 4, "result")]
-        return sweep(train, s3.format("runs"), 1, callbacks, checkpoint_config=keeping(1), resume="AUTO")
+        train = scripted([vals(0.1, 0.9, 0.2, 0.3, 0.4, 0.5)], fail_at=4, log=tmp_path / "log")
+        callbacks = [TrackingCallback(), KillDriver(tmp_path / "killed", 0, 5, "result")]
+        options = {"checkpoint_config": keeping(1), "max_failures": 1, "resume": "AUTO"}
+        return sweep(train, root.path, 1, callbacks, storage_filesystem=root.filesystem, **options)
 
+    root = server(store).bucket / "runs"
     run_until_killed(run)
-    run()
-    assert [step for _, step in notes(tmp_path / "log")] == [1, 2, 3, 4, 4, 5]
-    experiment = raytrack.load(s3.format("runs/sweep"))
-    assert experiment.history()["val/pass_k"].to_pylist() == [0.1, 0.9, 0.2, 0.3, 0.4]
-    assert len([name for name in open_sweep(experiment).trials[0].folder.folders() if "checkpoint" in name]) == 2
-    filesystem, path = FileSystem.from_uri(CliRunner().invoke(main, ["best", s3.format("runs/sweep")]).output.strip())
-    assert filesystem.open_input_stream(f"{path}/weights").read() == b"2"
+    experiment = raytrack.load(run())
+    assert [step for _, step in notes(tmp_path / "log")] == [1, 2, 3, 4, 5, 5, 6]
+    assert experiment.history()["val/pass_k"].to_pylist() == [0.1, 0.9, 0.2, 0.3, 0.4, 0.5]
+    assert len(checkpoint_folders(open_sweep(experiment).trials[0].folder)) == 2
+    assert not experiment.verify() and not said("removed by something")
+    if uri := server(store).uri:
+        best = CliRunner().invoke(main, ["best", uri.format("runs/sweep")]).output.strip()
+        assert locate(best).read("weights") == b"2"
+
+
+@pytest.mark.slow
+def test_a_class_that_fails_on_gcs_resumes_from_its_last_checkpoint(tmp_path, cluster, server):
+    class Failing(Counter):
+        def step(self):
+            if self.iteration == 3 and first_time(tmp_path / "failed"):
+                raise RuntimeError("preempted")
+            note(tmp_path / "log", self.state + 1)
+            return super().step()
+
+    options = {"checkpoint_config": keeping(1, checkpoint_frequency=1), "stop": {"training_iteration": 5}}
+    analysis = sweep(Failing, server("gcs").uri.format("classes"), max_failures=1, **options)
+    assert notes(tmp_path / "log") == [[1], [2], [3], [4], [5]]
+    assert [one.step for one in raytrack.load(analysis).checkpoints()] == [5]
+
+
+def test_an_unfit_store_is_refused_before_a_trial_starts(tmp_path, cluster):
+    with pytest.raises(OSError, match="cannot use the py::faulty store"):
+        sweep(scripted([vals(1)], log=tmp_path / "log"), "runs", storage_filesystem=NoListing(tmp_path).filesystem)
+    assert not notes(tmp_path / "log")
+
+
+def test_revalidate_returns_its_winner_from_read_only_storage(tmp_path, cluster, said):
+    describe(tmp_path / "sweep", by("score"))
+    Loop(local(tmp_path / "sweep/t")).start().scores(1, 2).finish()
+    disk = Faulty(tmp_path)
+    disk.full = "sweep"
+    experiment = raytrack.load("sweep", filesystem=disk.filesystem)
+    winner = raytrack.revalidate(experiment, lambda one, n: [[one.step == 1] * n] * 20, "score", k=1)
+    assert winner.checkpoint.step == 1 and said("The winner could not be stored")
 
 
 def test_a_users_filesystem_that_fills_up_for_a_while(tmp_path, cluster, said):
