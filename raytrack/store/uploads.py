@@ -99,11 +99,12 @@ class Upload:
             with suppress(OSError):
                 os.link(source.path, target.path)
                 return self._sent.add(name)
+        size = _CHUNK * (8 if target.store == "gcs" else 1)  # There each write is a request, and nothing is queued.
         with (
             source.filesystem.open_input_stream(source.path, compression=None) as reader,
             target.filesystem.open_output_stream(target.path, compression=None) as writer,
         ):
-            for count, chunk in enumerate(iter(lambda: reader.read(_CHUNK), b""), 1):
+            for count, chunk in enumerate(iter(lambda: reader.read(size), b""), 1):
                 writer.write(chunk)
                 if count % self._chunks_between_flushes == 0:
                     writer.flush()

@@ -103,11 +103,8 @@ def revalidate(
     if not ray.is_initialized():
         ray.init()
     tasks.check_feasible("revalidate", needs)
-    ids = (
-        None
-        if prompt_ids is None
-        else storable_ids(list(to_numpy(prompt_ids) if is_tensor(prompt_ids) else prompt_ids))
-    )
+    given = to_numpy(prompt_ids) if is_tensor(prompt_ids) else prompt_ids
+    ids = None if given is None else storable_ids(list(given))
     if ids is not None and len(set(ids)) < len(ids):
         raise ValueError("prompt_ids has an id twice; give each row its own")
     prompts: set[int] = set() if ids is None else {len(ids)}

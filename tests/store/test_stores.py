@@ -14,6 +14,7 @@ from raytrack.store.probe import require_fit
 from raytrack.store.uploads import Upload
 from tests.conftest import slow
 from tests.store.sweeps import Driver, Loop, by, describe, local
+from tests.store.test_faults import write_state
 from tests.store.test_lease import Elsewhere
 
 
@@ -57,6 +58,16 @@ def test_a_saved_folder_arrives_whole(experiment, tmp_path):
         (tmp_path / name).write_bytes(data)
     Upload(local(tmp_path), experiment, local(tmp_path).sizes())()
     assert {name: experiment.read(name) for name in experiment.sizes()} == files
+
+
+def test_a_saved_state_loads_again(experiment):
+    torch = pytest.importorskip("torch")
+    from raytrack.state import load
+
+    state, fresh = ({"first": torch.rand(100), "second": torch.rand(100)} for _ in range(2))
+    assert write_state(state, experiment) == experiment.sizes()
+    load(fresh, experiment.filesystem, experiment.path, 0)
+    assert all(torch.equal(fresh[name], state[name]) for name in state)
 
 
 def test_evicted_checkpoints_go_and_a_finished_sweep_opens_and_prunes(experiment, said):
