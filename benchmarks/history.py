@@ -34,7 +34,7 @@ def fill(trials, count, results):
         begun = [Named(trial.trial_id, str(trial)), Started(0, trial.config, 0)]
         reports = [Reported(without_config(row)) for row in rows]
         Journal(folder / "journal").append([*begun, *reports, StateChanged("finished", 0)])
-        compact(folder, 1, may_write=lambda: None)
+        compact(folder, 1)
 
 
 def main():

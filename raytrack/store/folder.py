@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import IO, TypeVar
 
-from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, SubTreeFileSystem
+from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, FSSpecHandler, SubTreeFileSystem
 
 PARTIAL = ".partial"
 _THREADS = 16
@@ -53,7 +53,7 @@ class Folder:
 
     def entries(self, recursive: bool = False) -> dict[str, FileInfo]:
         """By relative path. adlfs answers a shallow listing with the whole tree."""
-        found = self.filesystem.get_file_info(FileSelector(self.path, allow_not_found=True, recursive=recursive))
+        found = self._fresh().get_file_info(FileSelector(self.path, allow_not_found=True, recursive=recursive))
         return {name: entry for entry in found if "/" not in (name := self._relative(entry)) or recursive}
 
     def files(self) -> list[str]:
@@ -70,7 +70,7 @@ class Folder:
         return {name: entry.size for name, entry in self.entries(recursive=True).items() if entry.is_file}
 
     def has(self, name: str) -> bool:
-        return bool(self.filesystem.get_file_info(f"{self.path}/{name}").type != FileType.NotFound)
+        return bool(self._fresh().get_file_info(f"{self.path}/{name}").type != FileType.NotFound)
 
     def create(self) -> None:
         """Make the folder ready for files. A bucket needs nothing, and pyarrow would make a request for each level."""
@@ -78,7 +78,7 @@ class Folder:
             self.filesystem.create_dir(self.path)
 
     def read(self, name: str) -> bytes:
-        with self.filesystem.open_input_stream(f"{self.path}/{name}", compression=None) as stream:
+        with self._fresh().open_input_stream(f"{self.path}/{name}", compression=None) as stream:
             return bytes(stream.read())
 
     def write(self, name: str, data: bytes | IO[bytes]) -> None:
@@ -123,6 +123,12 @@ class Folder:
         with ThreadPoolExecutor(_THREADS) as pool:
             for start in range(0, len(items), 4 * _THREADS):
                 yield from pool.map(work, items[start : start + 4 * _THREADS])
+
+    def _fresh(self) -> FileSystem:
+        """fsspec remembers names and sizes, which other processes change."""
+        if isinstance(handler := getattr(self.filesystem, "handler", None), FSSpecHandler):
+            handler.fs.invalidate_cache()
+        return self.filesystem
 
     def _relative(self, entry: FileInfo) -> str:
         """A filesystem may list a path as it was given, or normalised and with a root before it."""

@@ -51,6 +51,16 @@ def test_a_listing_has_one_level_and_every_folder(experiment):
     assert ((experiment / "one").files(), (experiment / "one").folders()) == (["file"], ["deep"])
 
 
+def test_adlfs_shows_what_another_process_has_written_since_it_listed(server):
+    ours = server("adlfs").bucket / "shared"
+    client = ours.filesystem.handler.fs
+    another = type(client)(**client.storage_options, skip_instance_cache=True)
+    ours.write("file", b"1")
+    client.ls(ours.path)
+    another.pipe({f"{ours.path}/file": b"1234", f"{ours.path}/new/file": b"1"})
+    assert ours.read("file") == b"1234" and ours.has("new")
+
+
 def test_a_saved_folder_arrives_whole(experiment, tmp_path):
     (tmp_path / "shards").mkdir()
     files = {"config": b"", "shards/0.gz": bytes(range(256)) * 1000}
