@@ -18,10 +18,16 @@ from tests.store.test_faults import write_state
 from tests.store.test_lease import Elsewhere
 
 
-@pytest.fixture(params=["local", "s3", "gcs", "azure", *slow("adlfs")])
-def experiment(request, server):
+# S3 comes last, as SeaweedFS holds back writes for the first 15 s after it starts.
+@pytest.fixture(scope="module", params=["local", "gcs", "azure", *slow("adlfs"), "s3"])
+def bucket(request, server):
+    return server(request.param).bucket
+
+
+@pytest.fixture
+def experiment(bucket):
     """A new experiment's folder, on each store in turn."""
-    return server(request.param).bucket / f"sweep-{secrets.token_hex(4)}"
+    return bucket / f"sweep-{secrets.token_hex(4)}"
 
 
 def load(experiment):
@@ -42,7 +48,6 @@ def test_it_passes_the_probe_which_leaves_no_file(experiment):
     assert experiment.sizes() == {}
 
 
-@pytest.mark.parametrize("experiment", ["local", "s3", "gcs", "azure", "adlfs"], indirect=True)
 def test_a_listing_has_one_level_and_every_folder(experiment):
     for name in ("file", "one/file", "one/deep/file", "other/deep/file"):
         (experiment / name.rpartition("/")[0]).create()
@@ -51,7 +56,7 @@ def test_a_listing_has_one_level_and_every_folder(experiment):
     assert ((experiment / "one").files(), (experiment / "one").folders()) == (["file"], ["deep"])
 
 
-def test_adlfs_shows_what_another_process_has_written_since_it_listed(server):
+def test_adlfs_lists_one_level_and_shows_what_another_process_has_written(server):
     ours = server("adlfs").bucket / "shared"
     client = ours.filesystem.handler.fs
     another = type(client)(**client.storage_options, skip_instance_cache=True)
@@ -59,6 +64,7 @@ def test_adlfs_shows_what_another_process_has_written_since_it_listed(server):
     client.ls(ours.path)
     another.pipe({f"{ours.path}/file": b"1234", f"{ours.path}/new/file": b"1"})
     assert ours.read("file") == b"1234" and ours.has("new")
+    assert (ours.files(), ours.folders()) == (["file"], ["new"])
 
 
 def test_a_saved_folder_arrives_whole(experiment, tmp_path):

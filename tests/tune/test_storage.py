@@ -10,7 +10,7 @@ import raytrack
 from raytrack import TrackingCallback
 from raytrack.cli import main
 from raytrack.results.experiment import open_sweep
-from raytrack.store.location import locate
+from raytrack.store.folder import Folder
 from raytrack.store.plain_ray import checkpoint_folders
 from tests.conftest import slow
 from tests.loops import (
@@ -51,7 +51,9 @@ def test_a_sweep_outlives_a_failed_trial_and_a_killed_driver(tmp_path, cluster, 
     assert not experiment.verify() and not said("removed by something")
     if uri := server(store).uri:
         best = CliRunner().invoke(main, ["best", uri.format("runs/sweep")]).output.strip()
-        assert locate(best).read("weights") == b"2"
+        # It prints no key, and a client without one would ask a cloud for it. So only the path is taken.
+        path = best.rpartition("://")[2].partition("?")[0]
+        assert Folder(root.filesystem, path).read("weights") == b"2"
 
 
 @pytest.mark.slow
