@@ -16,6 +16,7 @@ from raytrack.store import snapshots
 from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease
 from raytrack.store.location import JOURNAL, SWEEP, locate
+from raytrack.store.probe import require_fit
 from raytrack.tune.evaluators import Evaluator, as_evaluators
 from raytrack.tune.notices import Source, check_source
 from raytrack.tune.run import Restart, current_run
@@ -73,6 +74,7 @@ class TrackingCallback(Callback):
         run = current_run()
         if run.tracker is not None:
             raise ValueError("a sweep takes one TrackingCallback, and this one has two")
+        require_fit(run.folder)
         lease = Lease(run.folder, "the driver of a sweep", run.is_running).acquire()
         try:
             self._tracker = Tracker(run, lease, *self.options())

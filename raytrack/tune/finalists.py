@@ -1,5 +1,6 @@
 """Validate a sweep's best checkpoints again, to pick the winner on rollouts that did not select it."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 
+from raytrack._log import logger
 from raytrack.engine.events import Revalidated
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.lookup import sibling
@@ -22,7 +24,7 @@ from raytrack.policy.finalists import play_off
 from raytrack.results.checkpoint import TrackedCheckpoint
 from raytrack.results.experiment import open_sweep
 from raytrack.store import outcomes
-from raytrack.store.settings import finalists_journal, write_fresh_outcomes
+from raytrack.store.settings import store_round
 from raytrack.tune import tasks
 
 
@@ -86,14 +88,19 @@ def revalidate(
         metric: The score that picks the finalists.
         mode: How ``metric`` picks the finalists; by default as the sweep ranks it, else ``"max"``.
         k: Defaults to the ``k`` that was reported beside ``metric``.
-        finalists: How many checkpoints take part. The better half gets a second round.
+        finalists: How many checkpoints take part. The better half gets a second round. With 0, nothing is drawn
+            or stored, and the winner is the best validation.
         rollouts: For each prompt in each round; ``8 * k`` by default.
         resources: For each task, by Ray's names; one CPU by default.
         prompt_ids: One for each row, for the outcomes that are kept as ``"revalidate"``; the row's number by default.
     """
     sweep = open_sweep(experiment)
     objective = sweep.objectives.choose(metric, mode)
-    entrants = list(islice(sweep.ranked(objective), whole_number("finalists", finalists)))
+    entrants = list(islice(sweep.ranked(objective), max(1, whole_number("finalists", finalists, least=0))))
+    if not finalists:
+        best, names = entrants[0], (sibling(metric, "pass_k_low"), sibling(metric, "pass_k_high"))
+        low, high = (math.nan if (value := best.score(name)) is None else value for name in names)
+        return Winner(best, best.score(metric) or 0.0, low, high, 0, (), ())
     if k is None and not (k := int(entrants[0].score(sibling(metric, "k")) or 0)):
         raise ValueError(f"no {sibling(metric, 'k')!r} was reported beside {metric!r}; give k")
     rollouts = whole_number("rollouts", 8 * k if rollouts is None else rollouts, least=whole_number("k", k))
@@ -102,11 +109,8 @@ def revalidate(
     if not ray.is_initialized():
         ray.init()
     tasks.check_feasible("revalidate", needs)
-    ids = (
-        None
-        if prompt_ids is None
-        else storable_ids(list(to_numpy(prompt_ids) if is_tensor(prompt_ids) else prompt_ids))
-    )
+    given = to_numpy(prompt_ids) if is_tensor(prompt_ids) else prompt_ids
+    ids = None if given is None else storable_ids(list(given))
     if ids is not None and len(set(ids)) < len(ids):
         raise ValueError("prompt_ids has an id twice; give each row its own")
     prompts: set[int] = set() if ids is None else {len(ids)}
@@ -123,19 +127,19 @@ def revalidate(
         return [passes for _, passes in results]
 
     standings = play_off(len(entrants), draw, k, rollouts)
-    journal = finalists_journal(sweep.folder)
-    journal.read()
     events, tables, named = [], [], pa.array(range(max(prompts)) if ids is None else ids)
     for standing in standings:
         entrant = entrants[standing.entrant]
         where = entrant.trial_id, entrant.step, time.time()
         name = entrant.path.rpartition("/")[2]
         fields = {**asdict(standing), "mode": objective.mode, "name": name, "k": k}
-        events.append(Revalidated(journal.last + 1, metric, *where, **fields))
+        events.append(Revalidated(0, metric, *where, **fields))
         n = np.full(len(named), standing.rollouts_per_prompt)
         tables.append(outcomes.of(entrant.trial_id, entrant.step, named, n, totals[standing.entrant]))
-    write_fresh_outcomes(sweep.folder, journal.last + 1, outcomes.join(tables))
-    journal.append(events)
+    try:
+        store_round(sweep.folder, events, outcomes.join(tables))
+    except Exception as error:  # The rollouts are paid for, so the caller gets their result.
+        logger.warning(f"The winner could not be stored, so `best` and `prune` do not know of it: {error}")
     first, *others = [Finalist(entrants[s.entrant], s.score, s.low, s.high, s.rollouts_per_prompt) for s in standings]
     tied = [one for one, standing in zip(others, standings[1:], strict=True) if standing.tied]
     return Winner(**vars(first), others=tuple(others), tied_with=tuple(tied))

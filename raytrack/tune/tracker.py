@@ -60,7 +60,7 @@ class Tracker:
         engine = self._engine = Engine(Pins(backlogs, self._winners, self._in_use), run.names.missing)
         self._tasks = EvaluatorTasks(evaluators, engine, run.folder)
         self._writer = Writer(run.folder, engine, lease)
-        self._opening = open_session(run, keep_overall, list(backlogs))
+        self._opening = open_session(run, lease, keep_overall, list(backlogs))
         self._files = SweepFiles(run, self._opening, lease, self._writer.retries)
         self._advice = ScoreAdvice(self._opening.retention.objective)
         terms = Brief(secrets.token_hex(4), lease.claim, foreground=self._clones.are_made)

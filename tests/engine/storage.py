@@ -1,5 +1,6 @@
 """Storage in memory, which each driver reaches over a connection that can fail, and die, at any operation."""
 
+import errno
 import io
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ class Connection:
     def open_output_stream(self, path, compression):
         self._operate()
         if self.faulty and self.world.disk_is_full:
-            raise OSError("No space left on device")
+            raise OSError(errno.ENOSPC, "No space left on device")
         return _Upload(self, path)
 
     def move(self, source, target):

@@ -10,7 +10,7 @@ from ray.tune.stopper import TrialPlateauStopper
 import raytrack
 from raytrack import Evaluator, PassKHalvingScheduler, PassKScheduler, TrackingCallback, score_rollouts, session
 from raytrack.results.experiment import open_sweep
-from tests.loops import (
+from tests.loops import report, (
     Counter,
     KillDriver,
     eventually,

@@ -13,6 +13,7 @@ from raytrack.policy.objective import Objective, Objectives
 from raytrack.policy.retention import Retention
 from raytrack.store import snapshots
 from raytrack.store.journal import Journal
+from raytrack.store.lease import Lease
 from raytrack.store.location import JOURNAL, SWEEP
 from raytrack.store.settings import objectives_in, retention_fields
 from raytrack.tune.resume.extending import apply_changes, describe
@@ -33,14 +34,14 @@ class Opening:
     resume: Resume
 
 
-def open_session(run: TuneRun, keep_overall: int | None, evaluators: list[str]) -> Opening:
+def open_session(run: TuneRun, lease: Lease, keep_overall: int | None, evaluators: list[str]) -> Opening:
     """The session is stored before any trial's record, so an older raytrack refuses the sweep from then on."""
     if config := run.resume_config:
         _ray.require("a resume")
-    journal = Journal(run.folder / SWEEP / JOURNAL)
+    journal = Journal(lease.folder / SWEEP / JOURNAL)
     sessions = [event for event in journal.read().events if isinstance(event, SessionBegan)]
     previous = sessions[-1] if sessions and run.resume_config else None
-    settings, snapshot = Settings(run, previous), Snapshot(run)
+    settings, snapshot = Settings(run, previous), Snapshot(run, lease.folder)
     snapshot.resume_despite_tear()
     snapshot.take_over()
     ran_without_us = bool(run.trials) and snapshots.ran_without_raytrack(run.folder)

@@ -11,6 +11,7 @@ from ray.tune.search import BasicVariantGenerator
 from raytrack._log import logger
 from raytrack.results.listed import listed_trials
 from raytrack.store import snapshots
+from raytrack.store.folder import Folder
 from raytrack.tune.run import TuneRun
 
 # Plain Ray reads only the whole snapshot. So a new trial is an addition to it only in a large sweep, and not for long.
@@ -19,8 +20,8 @@ _ADDITION_SECONDS = 60.0
 
 
 class Snapshot:
-    def __init__(self, run: TuneRun) -> None:
-        self._run = run
+    def __init__(self, run: TuneRun, folder: Folder) -> None:
+        self._run, self._folder = run, folder
         self._controller = run.controller
         self._covers: set[str] = set()
         self._failed: set[str] = set()
@@ -34,17 +35,17 @@ class Snapshot:
     def resume_despite_tear(self) -> None:
         """Ray answers a torn snapshot by starting the experiment again. Mend it and resume instead."""
         run, controller = self._run, self._controller
-        if run.resume_config is None or run.resumed or not snapshots.sessions(run.folder):
+        if run.resume_config is None or run.resumed or not snapshots.sessions(self._folder):
             return
-        mended = snapshots.mend(run.folder)
-        if mended and snapshots.sessions(run.folder):
+        mended = snapshots.mend(self._folder)
+        if mended and snapshots.sessions(self._folder):
             self._clear_staging()
             controller.tune.resume(run.resume_config)
             self.requeue([])
             run.wrap_stopper(controller.stopper)
-        elif not mended and snapshots.has_progress(run.folder):
+        elif not mended and snapshots.has_progress(self._folder):
             raise RuntimeError(
-                f"Ray could not resume {run.folder.path}, for the reason that it logged above, and would now "
+                f"Ray could not resume {self._folder.path}, for the reason that it logged above, and would now "
                 "start it from nothing. raytrack stopped that; nothing was changed."
             )
 
@@ -53,7 +54,7 @@ class Snapshot:
         if (config := self._run.resume_config) and self._run.resumed:
             self._clear_staging()
             restarts = config.ResumeType.RESTART in (config.finished, config.unfinished, config.errored)
-            self.listed.update(listed_trials(self._run.folder)[1] if restarts else ())
+            self.listed.update(listed_trials(self._folder)[1] if restarts else ())
             self._resume_missing()
 
     def save(self) -> None:
@@ -61,7 +62,7 @@ class Snapshot:
         self.wait_for_sync()
         with out_of_band_serialize_dataset():
             self._controller.tune.save_to_dir()
-        snapshots.save(self._run.folder, self._state_files(self._staging()))
+        snapshots.save(self._folder, self._state_files(self._staging()))
         self._covers, self._failed, self._added_at = set(self._run.trials), self._failed_now(), None
 
     def covers(self, trial_id: str) -> bool:
@@ -80,7 +81,7 @@ class Snapshot:
             if not isinstance(run.search.inner, BasicVariantGenerator):
                 run.search.save_to_dir(folder, session_str=session)
             entries = [trial.get_json_state() for trial in new]
-            snapshots.add(run.folder, session, entries, self._state_files(Path(folder)))
+            snapshots.add(self._folder, session, entries, self._state_files(Path(folder)))
         self._covers.update(trial.trial_id for trial in new)
         self._added_at = self._added_at or time.monotonic()
 
@@ -98,7 +99,7 @@ class Snapshot:
     def _resume_missing(self) -> None:
         """Do for the trials that began after Ray's snapshot what Ray has done for those in it."""
         run, controller = self._run, self._controller
-        entries, searcher = snapshots.missing(run.folder)
+        entries, searcher = snapshots.missing(self._folder)
         if searcher:
             with tempfile.TemporaryDirectory() as folder:
                 for name, data in searcher.items():
@@ -124,7 +125,7 @@ class Snapshot:
 
     def _clear_staging(self) -> None:
         """A resume downloads tuner.pkl and old snapshots, and each later sync could tear them in storage."""
-        stored = set(self._run.folder.files())
+        stored = set(self._folder.files())
         for path in self._staging().glob("*"):
             if path.suffix in (".json", ".pkl") and (path.name in stored or snapshots.STATE_FILE.fullmatch(path.name)):
                 path.unlink()
