@@ -5,9 +5,10 @@ RAY_VERSIONS ?= 2.44.1 2.51.2 2.61.0
 # A command to run the tests and the demo under, such as one that gives them no network.
 WRAP ?=
 
-.PHONY: setup demo test test-fast test-slow test-versions test-lowest lint docs bench
+.PHONY: setup servers demo test test-fast test-slow test-versions test-lowest test-gpu lint docs bench
 
-setup: $(VENV)/.installed $(VENV)/s3/bin/weed $(VENV)/azure/node_modules/.bin/azurite-blob
+setup: $(VENV)/.installed
+servers: $(VENV)/s3/bin/weed $(VENV)/azure/node_modules/.bin/azurite-blob
 
 $(VENV)/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -28,13 +29,13 @@ $(VENV)/azure/node_modules/.bin/azurite-blob: | $(VENV)/.installed
 demo: setup
 	$(WRAP) $(BIN)/raytrack demo $(ARGS)
 
-test: setup
+test: setup servers
 	$(WRAP) $(BIN)/pytest -m 'not slow' $(ARGS)
 
-test-fast: setup
-	$(WRAP) $(BIN)/pytest -m 'not ray' $(ARGS)
+test-fast: setup servers
+	$(WRAP) $(WRAP) $(BIN)/pytest -m 'not ray' $(ARGS)
 
-test-slow: setup
+test-slow: setup servers
 	$(WRAP) $(BIN)/pytest -m slow $(ARGS)
 
 # Each Ray goes in a folder of its own, ahead of the environment's on the path.
@@ -57,6 +58,10 @@ $(LOWEST)/.installed: setup.cfg
 
 test-lowest: $(LOWEST)/.installed
 	$(WRAP) $(LOWEST)/bin/pytest -m 'not ray' $(ARGS)
+
+# The CUDA tests and the GPU benchmarks. The last lines are a table for docs/benchmarks.md.
+test-gpu: setup
+	$(WRAP) $(BIN)/python -m benchmarks.gpu
 
 lint: setup
 	$(BIN)/ruff check .

@@ -136,6 +136,8 @@ class Attempt:
                 return None
             raise IllegalMove(f"an attempt that is {self.phase.value} cannot take {what.value}")
         phase, order = MOVES[self.phase, what]
-        if phase is not self.phase:
-            self.phase, self.deadline = phase, now + DEADLINES[phase] if phase in DEADLINES else None
+        # A stop that comes during a pause waits for the same saves, and gets no more time.
+        if phase is not self.phase and not (phase is Phase.STOPPING and self.phase in (Phase.PAUSING, Phase.MOVING)):
+            self.deadline = now + DEADLINES[phase] if phase in DEADLINES else None
+        self.phase = phase
         return order

@@ -4,7 +4,7 @@ import io
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from tempfile import SpooledTemporaryFile
 from typing import Any
 from urllib.parse import quote

@@ -228,7 +228,12 @@ class World:
                 driver.lease.release()
 
     def check_plan(self, reached):
-        if sum(reached) > PLAN.most_t:
+        """A trial whose checkpoint was lost cannot pause, and is stopped only at its next report."""
+        unsaved = any(
+            self.seen[name]
+            for name in ("dropped files", "full disk", "failure", "slow upload", "stuck upload", "death")
+        )
+        if sum(reached) > PLAN.most_t + self.places * unsaved:
             raise Violation(f"the plan's trials took {reached} steps, of {PLAN.most_t:g}")
         if reached.count(self.steps) + self.seen["request"] < PLAN.stages[-1].trials:
             raise Violation(f"the plan's trials ended at {reached}")

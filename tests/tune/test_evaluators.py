@@ -118,6 +118,8 @@ def test_revalidation_overturns_a_lucky_score_and_names_a_tie(tmp_path):
         return rng.random((100, n)) < truth[checkpoint.step - 1] if truth else np.ones((100, n))
 
     analysis = sweep(scripted([vals(0.9, 0.8, 0.7, 0.1)]), tmp_path)
+    unchecked = raytrack.revalidate(analysis, None, finalists=0)
+    assert (unchecked.checkpoint.step, unchecked.score, unchecked.rollouts_per_prompt) == (1, 0.9, 0)
     truth = [0.05, 0.4, 0.1, 1.0]
     winner = raytrack.revalidate(analysis, rollout, finalists=3)
     assert (winner.checkpoint.step, winner.rollouts_per_prompt, winner.tied_with) == (2, 64, ())

@@ -10,13 +10,14 @@ from ray.tune.stopper import TrialPlateauStopper
 import raytrack
 from raytrack import Evaluator, PassKHalvingScheduler, PassKScheduler, TrackingCallback, score_rollouts, session
 from raytrack.results.experiment import open_sweep
-from tests.loops import report, (
+from tests.loops import (
     Counter,
     KillDriver,
     eventually,
     keeping,
     last_steps,
     on_disk,
+    report,
     run_until_killed,
     scripted,
     sweep,
