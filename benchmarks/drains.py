@@ -12,7 +12,9 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean, median
 
 import ray
 from ray import tune
@@ -23,6 +25,13 @@ from benchmarks.common import table
 from benchmarks.crash import note, notes
 
 TRIALS, STEP_SECONDS, NOTICE_SECONDS = 2, 0.2, 6
+PHASES = [
+    "from the notice to the last step",
+    "then until the attempt has ended",
+    "then until the next has a process",
+    "then until it has imported torch",
+    "then until it has made and loaded its state",
+]
 
 
 def train(config):
@@ -31,6 +40,7 @@ def train(config):
     from raytrack import session
 
     trial, log = config["trial"], Path(config["root"], "log")
+    note(log, "imported", trial, time.time(), None)
     state = {"step": 0, **{f"layer{at}": torch.ones(2**22) for at in range(32)}}
     if config["period"] is None:
         session.load_state(state)
@@ -73,7 +83,9 @@ def best_period(lives, cost):
     def kept(period):
         return sum((life + NOTICE_SECONDS) // (period + cost) * period for life in lives)
 
-    return max((STEP_SECONDS * steps for steps in range(1, 200)), key=kept)
+    return max(
+        (STEP_SECONDS * steps for steps in range(1, int((max(lives) + NOTICE_SECONDS) / STEP_SECONDS))), key=kept
+    )
 
 
 class NoteAttempts(tune.Callback):
@@ -101,6 +113,7 @@ def preempt(cluster, root, lives):
             if lives[trial] and node not in drained and time.time() >= at + lives[trial][0]:
                 lives[trial].pop(0)
                 drained.add(node)
+                note(log, "notice", trial, time.time(), None)
                 doomed.append((time.time() + NOTICE_SECONDS, trial, node))
                 gcs.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "preempted", int(1000 * doomed[-1][0]))
                 cluster.add_node(num_cpus=1, object_store_memory=10**8, wait=False)
@@ -123,21 +136,28 @@ def audit(log):
             attempts[trial].append({"held": at})
         elif what == "step":
             steps.append((trial, detail))
+            attempts[trial][-1] |= {"last step": at, "first step": attempts[trial][-1].get("first step", at)}
         elif what != "killed":
             attempts[trial][-1] |= {what: at} | ({"node": detail} if detail else {})
     held = starting = 0.0
     for one in (one for group in attempts.values() for one in group):
-        end = min(one["freed"], killed.get(one.get("node"), one["freed"]))
-        held, starting = held + end - one["held"], starting + one.get("began", end) - one["held"]
-    useful = len(set(steps)) * STEP_SECONDS
-    return [
-        len(killed),
-        len(steps) - len(set(steps)),
-        f"{held:.0f} s",
-        f"{starting:.0f} s",
-        f"{useful / (held - starting):.1%}",
-        f"{(held - starting - useful) / len(killed):.1f} s",
+        one["freed"] = min(one["freed"], killed.get(one.get("node"), one["freed"]))
+        held, starting = held + one["freed"] - one["held"], starting + one.get("began", one["freed"]) - one["held"]
+    useful, whole = len(set(steps)) * STEP_SECONDS, sum(own[-1]["freed"] - own[0]["held"] for own in attempts.values())
+    moves = [pair for own in attempts.values() for pair in pairwise(own) if "notice" in pair[0] and "began" in pair[1]]
+    marks = [
+        (old["notice"], old["last step"], old["freed"], new["held"], new["imported"], new["began"])
+        for old, new in moves
     ]
+    return {
+        "steps redone": len(steps) - len(set(steps)),
+        "held, s": held,
+        "of that, start-ups, s": starting,
+        "useful share of the time held, %": 100 * useful / held,
+        "time held and lost, for each drain, s": (held - useful) / len(killed),
+        "the same with the gaps between attempts, s": (whole - useful) / len(killed),
+        **{f"{name}, s": median(one[at + 1] - one[at] for one in marks) for at, name in enumerate(PHASES)},
+    }
 
 
 def sweep(lives, tracked):
@@ -162,7 +182,7 @@ def sweep(lives, tracked):
             threading.Thread(target=preempt, args=arguments, daemon=True).start()
             config = {"trial": tune.grid_search(list(range(TRIALS))), "root": root, "period": period}
             tune.run(train, config=config, callbacks=callbacks, max_failures=0 if tracked else -1, **options)
-            return ["auto" if tracked else f"{period:.1f} s", *audit(Path(root, "log"))]
+            return audit(Path(root, "log")) | ({"save period, s": period} if period else {})
     finally:
         ray.shutdown()
         cluster.shutdown()
@@ -170,14 +190,22 @@ def sweep(lives, tracked):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--drains", type=int, default=20)
+    parser.add_argument("--drains", type=int, default=8)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--life", type=float, default=8, help="the mean seconds from a loop's beginning to its notice")
     args, rng = parser.parse_args(), random.Random(0)
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
-    lives = [[args.life * rng.uniform(0.5, 1.5) for _ in range(args.drains // TRIALS)] for _ in range(TRIALS)]
-    names = ["save period", "drains", "steps redone", "held", "of that, start-ups", "useful share of the rest"]
-    columns = sweep(lives, True), sweep(lives, False)
-    table(zip([*names, "lost for each drain"], *columns, strict=True), ["with drains", "raytrack", "stock Ray"])
+    runs = []
+    for _ in range(args.runs):
+        lives = [[args.life * rng.uniform(0.5, 1.5) for _ in range(args.drains // TRIALS)] for _ in range(TRIALS)]
+        runs.append([sweep(lives, True), sweep(lives, False)])
+
+    def shown(name, side):
+        values = [run[side][name] for run in runs if name in run[side]]
+        return f"{fmean(values):.1f} ({min(values):.1f} to {max(values):.1f})" if values else "auto"
+
+    rows = [[name, shown(name, 0), shown(name, 1)] for name in runs[0][1]]
+    table(rows, [f"mean of {args.runs} runs of {args.drains} drains", "raytrack", "stock Ray"])
 
 
 if __name__ == "__main__":
