@@ -35,7 +35,8 @@ def test_workers_save_in_the_background_and_resume_after_a_kill(tmp_path, scalin
         optimizer = torch.optim.Adam(model.parameters(), 0.1)
         state = {"model": model, "optimizer": optimizer, "step": 0}
         session.load_state(state)
-        for state["step"] in range(state["step"] + 1, 7):
+        for step in range(state["step"] + 1, 7):
+            state["step"] = step
             with timer("update"):
                 optimizer.zero_grad()
                 loss = model(torch.ones(4, device=device)).square().sum()
