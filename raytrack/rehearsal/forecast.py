@@ -1,9 +1,10 @@
 """What the whole sweep is likely to cost, at the pace of its rehearsal."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
-from ray.tune.search.variant_generator import count_variants
+from ray.tune.search.variant_generator import parse_spec_vars
 
 from raytrack._ray.search import base_of, max_t_of
 from raytrack.engine.judges.stopping import Judge
@@ -18,7 +19,9 @@ def forecast(record: Record, run_config: Any, tune_config: Any, space: Any, keep
         return {}
     scheduler = base_of(tune_config.scheduler)
     shape = scheduler.shape() if isinstance(scheduler, Judge) else max_t_of(scheduler)
-    grid = 1 if tune_config.search_alg else count_variants({"config": space or {}}, [])
+    grid = (
+        1 if tune_config.search_alg else math.prod(len(grid.categories) for _, grid in parse_spec_vars(space or {})[2])
+    )
     trials = max(1, tune_config.num_samples) * grid
     steps = _steps(record.takes[0].rows, shape, run_config.stop)
     hours = _trainings(trials, shape) * (steps or 1000) * step * (record.gpus or 1) / 3600

@@ -175,7 +175,9 @@ class Planned(Halving):
         """A loop that can save only now and then gets until its first save past the rungs."""
         driver, t = self._driver, self._reached[trial.id]
         attempt, last = driver.attempts[trial.id], (self._rungs or [self._max_t])[-1]
-        to_come = attempt.owed or (driver.ledger and driver.ledger.engine.pins.evaluators and attempt.has_saved)
+        ledger, saved = driver.ledger, driver.ledger[trial].usable if driver.ledger else []
+        to_come = attempt.owed or any(one.scored_later for one in saved)
+        to_come = to_come or (ledger and ledger.engine.pins.evaluators and (attempt.has_saved or saved))
         if not (self._first or self._progress or to_come) and t > last and (attempt.pausable or t >= 2 * last):
             driver.refuse(
                 f"Trial {trial.id} has passed the plan's last rung, at {last:g}, without "
