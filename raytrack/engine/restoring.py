@@ -6,6 +6,7 @@ from raytrack.engine.driver import Driver
 from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.ports import Trial, is_over
 from raytrack.engine.rows import Row
+from raytrack.engine.trial import ENDED
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ def restore(driver: Driver, judge: Judge | None, trial: Trial, rows: list[Row], 
     extended = judge is not None and state.latest is not None and judge.outgrows(state) and trial.state != "failed"
     # A last report whose save was cut short no longer counts as the last.
     ended = not extended and (state.state == "finished" or (state.done and state.state == "running"))
-    halted = trial.state == "finished" and state.state == "halted" and not how.ran_without_us
+    # Tune's snapshot can also be ahead, if storage lost the journal's last records and the checkpoint with them.
+    lost_its_end = bool(state.started_at) and not (ended or state.damage or state.state in ENDED)
+    halted = trial.state == "finished" and (state.state == "halted" or lost_its_end) and not how.ran_without_us
     if extended or (halted and how.continues_halted):
         trial.put_in("queued")
     elif ended and not is_over(trial) and not how.reruns_finished:

@@ -16,7 +16,10 @@ class Fibers:
     def monotonic(self):
         return self.now
 
-    time = monotonic
+    def time(self):
+        """No two events have the same, as on a real clock."""
+        self.now += 1e-5
+        return self.now
 
     def sleep(self, seconds):
         self.wait(bool, seconds) if getcurrent().parent else self._pass_time(max(seconds, 1))

@@ -176,8 +176,8 @@ class Planned(Halving):
         driver, t = self._driver, self._reached[trial.id]
         attempt, last = driver.attempts[trial.id], (self._rungs or [self._max_t])[-1]
         ledger, saved = driver.ledger, driver.ledger[trial].usable if driver.ledger else []
-        to_come = attempt.owed or any(one.scored_later for one in saved)
-        to_come = to_come or (ledger and ledger.engine.pins.evaluators and (attempt.has_saved or saved))
+        evaluated = ledger and ledger.engine.pins.evaluators and (attempt.has_saved or saved)
+        to_come = evaluated or attempt.owed or any(one.scored_later for one in saved)
         if not (self._first or self._progress or to_come) and t > last and (attempt.pausable or t >= 2 * last):
             driver.refuse(
                 f"Trial {trial.id} has passed the plan's last rung, at {last:g}, without "
@@ -189,9 +189,9 @@ class Planned(Halving):
         self._width = max(self._width, len(driver.attempts))
         if self._finalists or not self._overran:
             return
-        live = [trial for trial in self.live() if trial.id not in driver.stops]
-        live.sort(key=lambda trial: (self._ladder.standing(trial.id), reached.get(trial.id, 0)), reverse=True)
         ended = [key for key, t in reached.items() if t >= self._max_t]
+        live = [trial for trial in self.live() if trial.id not in driver.stops and trial.id not in ended]
+        live.sort(key=lambda trial: (self._ladder.standing(trial.id), reached.get(trial.id, 0)), reverse=True)
         places = max(0, self._spending.stages[-1].trials - len(ended))
         # Each place may be in a step of another trial when that is stopped.
         others = max(0, len(live) - places) + driver.tune.unmade
