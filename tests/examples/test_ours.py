@@ -15,6 +15,7 @@ from tests.loops import eventually, notes
 from tests.tune.wandb_files import stored
 
 
+@pytest.mark.slow
 def test_the_engine_reports_each_models_phases_only_where_they_ran(tmp_path, cluster):
     sweep = runpy.run_path(str(ROOT / "examples/rlhf_engine.py"), run_name="__example__")["sweep"]
     experiment = raytrack.load(sweep(str(tmp_path), [1.0]))

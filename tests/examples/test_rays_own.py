@@ -42,9 +42,8 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "name", [SAVING[0], *(pytest.param(name, marks=pytest.mark.slow) for name in SAVING[1:] + OTHERS)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SAVING + OTHERS)
 def test_it_runs_and_every_trial_is_tracked_to_its_end(tmp_path, own_cluster, name):
     module = f"ray.tune.examples.{name}"
     if importlib.util.find_spec(module) is None:

@@ -97,6 +97,7 @@ def test_halving_pauses_and_stops_trl_with_each_checkpoint_scored(tmp_path):
     assert len(experiment.history(superseded=True)) == 3 + 5 + 5
 
 
+@pytest.mark.slow
 def test_a_ray_train_script_reports_and_resumes_unchanged(tmp_path):
     def train(config):
         start, rank = 0, ray.train.get_context().get_world_rank()

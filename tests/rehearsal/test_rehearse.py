@@ -8,7 +8,6 @@ from ray import tune
 import raytrack
 from raytrack import session
 from raytrack.rehearsal import findings
-from tests.conftest import slow
 from tests.loops import Counter
 from tests.store.faults import Faulty
 
@@ -57,7 +56,8 @@ def test_a_sound_sweep_is_measured_and_nothing_is_left(tmp_path, cluster, capsys
     assert str(found) in capsys.readouterr().out and os.listdir(tmp_path) == ["sweep"]
 
 
-@pytest.mark.parametrize("fault", ["optimizer", *slow("never loads", "never saves")])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["optimizer", "never loads", "never saves"])
 def test_a_loop_that_would_spoil_the_sweep_is_named(tmp_path, cluster, fault):
     (problem,) = raytrack.rehearse(tuner(tmp_path, endless(fault))).problems
     assert fault in problem

@@ -6,6 +6,7 @@ from click.testing import CliRunner
 import raytrack
 from raytrack import PassKHalvingScheduler, PassKScheduler, TrackingCallback, WandbCallback, session
 from raytrack.cli import main
+from tests.conftest import slow
 from tests.loops import first_time, keeping, on_disk, report, resumed_step, sweep, vals
 from tests.tune.wandb_files import stored
 
@@ -55,7 +56,7 @@ def test_the_commands_and_wandb_show_the_real_step(tmp_path, cluster):
     assert run.step_metrics["*"] == "global_step" and [row["global_step"] for row in run.rows] == [1300, 2600]
 
 
-@pytest.mark.parametrize("lag", [0, 2])
+@pytest.mark.parametrize("lag", [2, *slow(0)])
 def test_a_later_score_joins_its_checkpoint_which_waits_for_it(tmp_path, cluster, said, lag):
     def train(config):
         for step in range(1, 6 + lag):

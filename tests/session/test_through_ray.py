@@ -46,6 +46,7 @@ def test_a_stop_drops_the_rest_and_leaves_none_for_the_next_trial(tmp_path):
     assert found == [[[1, 1, 0], [2, 2, 0]]] * 2
 
 
+@pytest.mark.slow
 def test_they_go_when_the_loops_of_as_trainable_return(tmp_path):
     trainable = as_trainable(train, ScalingConfig(num_workers=2))
     assert results(trainable, tmp_path) == [[[2 * step, step, 0] for step in range(1, 5)]]

@@ -79,6 +79,7 @@ def test_reports_shards_reductions_and_a_dead_worker(tmp_path):
     nothing_is_left_running(tmp_path / "log")
 
 
+@pytest.mark.slow
 def test_a_stop_ends_workers_that_run_ahead_or_are_stuck(tmp_path):
     def train(config):
         note(tmp_path / "log", os.getpid())
@@ -144,6 +145,7 @@ def test_the_death_of_the_trials_own_process_frees_its_workers(tmp_path):
     nothing_is_left_running(tmp_path / "log")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stuck_in", ["step", pytest.param("upload", marks=pytest.mark.slow)])
 def test_the_end_of_the_time_budget_frees_workers_that_are_stuck(tmp_path, stuck_in):
     class Budget(ray.tune.Stopper):

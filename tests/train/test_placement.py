@@ -57,6 +57,7 @@ def test_resources_set_around_the_trainable_are_refused(cluster, tmp_path):
     assert "takes its resources from scaling_config" in str(trial.get_error())
 
 
+@pytest.mark.slow
 def test_an_empty_cluster_is_asked_for_every_trials_workers_at_once(nodes, tmp_path):
     in_another_driver(lambda: sweep(as_trainable(print, ScalingConfig(num_workers=2)), tmp_path, 3))
     eventually(lambda: groups("PENDING") == [2, 2, 2])

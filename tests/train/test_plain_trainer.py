@@ -4,10 +4,11 @@ import pytest
 
 import raytrack
 from raytrack import session
+from tests.conftest import slow
 from tests.loops import in_another_driver, note, notes, report, resumed_step
 
 
-@pytest.mark.parametrize("v2", ["0", "1"])
+@pytest.mark.parametrize("v2", ["1", *slow("0")])
 def test_a_plain_torch_trainer_reports_the_same_names_as_no_ray(tmp_path, cluster, v2):
     def train():
         import torch

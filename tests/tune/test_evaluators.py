@@ -69,6 +69,7 @@ def test_a_full_backlog_skips_the_oldest_that_waits(tmp_path, said):
     assert len(said("skips the oldest")) == 1
 
 
+@pytest.mark.slow
 def test_pending_evaluations_run_again_after_a_restore(tmp_path):
     def run():
         evaluators = [after(tmp_path / "restored", [1, 2, 4, 8])]
@@ -84,6 +85,7 @@ def test_pending_evaluations_run_again_after_a_restore(tmp_path):
     assert on_disk(analysis.trials[0]) == [1, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheduler", [PassKScheduler("late", target=0.5), PassKHalvingScheduler("late", max_t=400, reduction_factor=500)]
 )

@@ -7,6 +7,7 @@ from ray.tune.search.optuna import OptunaSearch
 import raytrack
 from raytrack import PassKHalvingScheduler, PassKScheduler, TrackingCallback, session
 from raytrack.results.experiment import open_sweep
+from tests.conftest import slow
 from tests.loops import (
     Counter,
     KillDriver,
@@ -33,7 +34,7 @@ def decisions(analysis):
     return [logs[trial.trial_id].decisions for trial in by_index(analysis)]
 
 
-@pytest.mark.parametrize("concurrency", [None, 1])
+@pytest.mark.parametrize("concurrency", [None, *slow(1)])
 def test_it_halves_exactly_and_redoes_no_step(tmp_path, concurrency):
     train = scripted([vals(*[None, score] * 9) for score in QUALITY], log=tmp_path / "log")
     scheduler = PassKHalvingScheduler(max_t=9)
@@ -45,6 +46,7 @@ def test_it_halves_exactly_and_redoes_no_step(tmp_path, concurrency):
     assert (cut.action, cut.rung, cut.cutoff, sorted(cut.peers.values())) == ("stop", 3, 0.8, [0.8, 0.9])
 
 
+@pytest.mark.slow
 def test_a_restart_changes_no_verdict(tmp_path):
     def run():
         train = scripted([vals(*[score] * 9) for score in QUALITY], log=tmp_path / "log")
@@ -58,6 +60,7 @@ def test_a_restart_changes_no_verdict(tmp_path):
     assert len(notes(tmp_path / "log")) == 27 + 1  # Only the report whose checkpoint the first kill cut off.
 
 
+@pytest.mark.slow
 def test_patience_survives_a_restart_and_a_stopped_trial_stays_stopped(tmp_path):
     def run():
         train = scripted([vals(0.9, 0.9), vals(0.5, 0.1, 0.1, 0.1, 0.1, 0.1)], log=tmp_path / "log")
@@ -71,6 +74,7 @@ def test_patience_survives_a_restart_and_a_stopped_trial_stays_stopped(tmp_path)
     assert len(notes(tmp_path / "log")) == 5
 
 
+@pytest.mark.slow
 def test_a_failed_trial_blocks_no_rung_with_a_limited_searcher(tmp_path):
     def train(config):
         if config["x"] < 0.5:
@@ -86,6 +90,7 @@ def test_a_failed_trial_blocks_no_rung_with_a_limited_searcher(tmp_path):
     assert steps == {0.6: 1, 0.1: None, 0.9: 3, 0.7: 1, 0.8: 3}
 
 
+@pytest.mark.slow
 def test_a_trial_with_no_checkpoint_is_never_paused(tmp_path):
     train = scripted([vals(*[score] * 9) for score in (0.9, 0.8, 0.1)], lambda step: False, log=tmp_path / "log")
     analysis = sweep(train, tmp_path, 3, scheduler=PassKHalvingScheduler(max_t=4), max_concurrent_trials=1)
@@ -101,6 +106,7 @@ def test_class_trainables_pause_and_a_full_waiting_room_is_judged(tmp_path):
     assert by_index(analysis)[0].last_result["val"]["pass_k"] == 27
 
 
+@pytest.mark.slow
 def test_the_plan_reaches_the_loop(tmp_path):
     def train(config):
         for step in range(resumed_step() + 1, 21):

@@ -31,6 +31,7 @@ def test_last_result_keeps_its_shape_through_a_retry_and_a_restore(tmp_path):
         assert "val" not in last and "t/step" not in last
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "forms"),
     [
@@ -88,6 +89,7 @@ def test_a_misspelt_metric_ends_the_sweep_after_its_first_trial(tmp_path, option
     assert len(raytrack.load(tmp_path / "sweep").history()) == 2
 
 
+@pytest.mark.slow
 def test_with_a_tuner_the_results_open_moved_and_without_raytrack(tmp_path):
     train = scripted([vals(0.9, 0.3, None), vals(0.5, 0.6, None)], saves=lambda step: step < 3)
     results = tune.Tuner(

@@ -71,6 +71,7 @@ def test_trials_that_rays_snapshot_lacks_are_resumed_with_the_new_resources(tmp_
     assert by_index(analysis)[3].placement_group_factory.required_resources == {"CPU": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit, batch", [(1, False), (2, True)])
 def test_a_searcher_learns_from_each_of_them_once(tmp_path, limit, batch):
     def searching():
@@ -86,6 +87,7 @@ def test_a_searcher_learns_from_each_of_them_once(tmp_path, limit, batch):
     assert [one.value for one in searcher._ot_study.trials] == [i + 0.3 for i in range(5)]
 
 
+@pytest.mark.slow
 def test_one_that_failed_is_known_to_have_failed(tmp_path):
     run = runner(tmp_path, fails=1)
     run_until_killed(lambda: run(max_concurrent_trials=1))
@@ -93,6 +95,7 @@ def test_one_that_failed_is_known_to_have_failed(tmp_path):
     assert last_steps(analysis) == [3, 1, 3, 3, 3] and by_index(analysis)[1].status == "ERROR"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("few, seconds, whole", [(0, 1000, 2), (2, 1000, 3), (0, 0, 5)])
 def test_the_whole_snapshot_is_stored_for_the_first_trials_and_then_by_the_clock(
     tmp_path, monkeypatch, few, seconds, whole
@@ -103,6 +106,7 @@ def test_the_whole_snapshot_is_stored_for_the_first_trials_and_then_by_the_clock
     assert [path.name for path in tmp_path.glob("sweep/raytrack/*-*.zip")] == [f"snapshot-{whole:08d}.zip"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:ray.data.context")
 def test_a_dataset_in_the_config_is_stored_as_its_lineage_as_ray_stores_it(tmp_path):
     sweep(lambda config: {"score": 1}, tmp_path, config={"data": ray.data.range(3)})

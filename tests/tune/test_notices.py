@@ -43,7 +43,10 @@ def each_step_once(log):
     return steps == list(range(1, len(steps) + 1)) and 5 < len(steps) < 500
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 128 + signal.SIGTERM), (signal.SIGUSR1, 7)])
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [(signal.SIGTERM, 128 + signal.SIGTERM), pytest.param(signal.SIGUSR1, 7, marks=pytest.mark.slow)],
+)
 def test_a_signal_saves_and_ends_the_driver_and_the_users_handler_runs(tmp_path, cluster, number, code):
     def own_handler(number, frame):
         (tmp_path / "handled").touch()

@@ -37,6 +37,7 @@ def test_the_sweeps_mode_ranks_checkpoints_finalists_and_best(tmp_path, said):
     assert raytrack.load(analysis).best("loss").step == 2
 
 
+@pytest.mark.slow
 def test_a_k_that_grows_with_the_plans_rollouts_is_an_error_and_reaches_no_target(tmp_path):
     def train(config):
         for step in range(1, 11):
@@ -69,6 +70,7 @@ def test_a_late_score_records_no_stop_for_a_trial_that_has_finished(tmp_path):
     assert raytrack.load(analysis).best("late").step == 1 and not open_sweep(analysis).trials[0].state.decisions
 
 
+@pytest.mark.slow
 def test_bohbs_searcher_gets_the_budget_that_its_scheduler_adds(tmp_path):
     class Listening(Searcher):
         def suggest(self, trial_id):
@@ -88,6 +90,7 @@ def test_bohbs_searcher_gets_the_budget_that_its_scheduler_adds(tmp_path):
     assert budgets == [{}, {}, {}, {"budget": 4}]
 
 
+@pytest.mark.slow
 def test_patience_inside_resource_changing_scheduler_survives_a_kill(tmp_path):
     def run():
         scheduler = ResourceChangingScheduler(PassKScheduler(patience=3), resources_allocation_function=lambda *_: None)
@@ -100,6 +103,7 @@ def test_patience_inside_resource_changing_scheduler_survives_a_kill(tmp_path):
     assert last_steps(analysis) == [4] and len(open_sweep(analysis).trials[0].state.decisions) == 1
 
 
+@pytest.mark.slow
 def test_a_plateau_stopper_takes_a_metric_that_comes_every_third_step(tmp_path):
     stopper = TrialPlateauStopper("val/pass_k", num_results=2, grace_period=2, metric_threshold=0.4, mode="max")
     assert last_steps(sweep(scripted([vals(*[None, None, 0.5] * 4)]), tmp_path, stop=stopper, time_budget_s=300)) == [6]

@@ -77,6 +77,7 @@ def test_a_plan_keeps_its_budget_through_a_crash_learns_and_is_extended(tmp_path
     assert len(notes(tmp_path / "log")) == sum(steps) <= 5.5 * 20
 
 
+@pytest.mark.slow
 def test_a_larger_budget_lets_a_new_trial_win_and_one_too_small_for_that_is_refused(tmp_path):
     def run(budget, bonus):
         def train(config):
@@ -98,12 +99,14 @@ def test_a_larger_budget_lets_a_new_trial_win_and_one_too_small_for_that_is_refu
     assert sum(steps for steps, _ in extended) <= 40 and sorted(run(4, 0.5)) == sorted(extended)
 
 
+@pytest.mark.slow
 def test_a_loop_that_cannot_pause_is_stopped_at_the_budget(tmp_path, said):
     options = {"config": {"lr": SPACE["lr"]}, "max_concurrent_trials": 1, **raytrack.plan_sweep(3, 10)}
     sweep(following_the_plan(tmp_path / "log", saves=False), tmp_path, **options)
     assert 25 <= len(notes(tmp_path / "log")) <= 30 and said("spent its budget")
 
 
+@pytest.mark.slow
 def test_an_actor_that_is_starting_is_not_thrown_away_for_one_that_falls_idle(tmp_path):
     class Slow(tune.Trainable):
         def setup(self, config):
@@ -142,6 +145,7 @@ def actions(analysis):
     return [[one.action for one in trial.state.decisions] for trial in open_sweep(analysis).trials]
 
 
+@pytest.mark.slow
 def test_no_trial_is_paused_when_none_needs_its_place_and_its_wait_is_not_billed_as_training(tmp_path):
     def stagger(config):
         while len(notes(tmp_path / "log")) < 3:
@@ -155,6 +159,7 @@ def test_no_trial_is_paused_when_none_needs_its_place_and_its_wait_is_not_billed
     assert raytrack.load(analysis).costs()["other_seconds"][0].as_py() > 1
 
 
+@pytest.mark.slow
 def test_a_leader_trains_on_when_a_restart_costs_more(tmp_path, monkeypatch):
     monkeypatch.setattr(pausing, "_CHEAP_RESTART", 0.5)
     train = counting(tmp_path / "log", [0.9, 0.1, 0.2, 0.3], before_first=lambda config: time.sleep(1))

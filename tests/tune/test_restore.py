@@ -11,6 +11,7 @@ from ray.tune.search.optuna import OptunaSearch
 import raytrack
 from raytrack import TrackingCallback
 from raytrack.cli import main
+from tests.conftest import slow
 from tests.loops import (
     Counter,
     KillDriver,
@@ -43,7 +44,7 @@ def tuner(train, root, callbacks):
     )
 
 
-@pytest.mark.parametrize("torn", [None, "experiment_state", "basic-variant-state", "by command"])
+@pytest.mark.parametrize("torn", ["experiment_state", *slow(None, "basic-variant-state", "by command")])
 def test_a_killed_tuner_resumes_from_the_newest_commit(tmp_path, said, torn):
     train = scripted([vals(*SCORES)] * 2, lambda step: step % 2 == 0, log=tmp_path / "log")
     callbacks = [TrackingCallback(), KillDriver(tmp_path / "killed", 1, 8, "result")]
@@ -90,6 +91,7 @@ def test_a_torn_snapshot_with_no_copy_is_refused_and_left_alone(tmp_path):
     assert len(list((tmp_path / "sweep").glob("experiment_state*"))) == 1
 
 
+@pytest.mark.slow
 def test_what_plain_ray_saved_between_two_tracked_sessions_is_no_orphan(tmp_path):
     def train(config):
         start = resumed_step()
@@ -114,7 +116,7 @@ def test_keep_overall_keeps_the_sweeps_best_and_unfinished_trials_resume_points(
 
 
 @pytest.mark.filterwarnings("ignore:Using `CheckpointConfig.num_to_keep")
-@pytest.mark.parametrize("kind", ["function", "class", "synchronous"])
+@pytest.mark.parametrize("kind", ["function", *slow("class", "synchronous")])
 def test_pbt_with_one_checkpoint_never_loses_the_one_to_clone(tmp_path, kind):
     def train(config):
         state = resumed_step()
@@ -146,6 +148,7 @@ def test_pbt_with_one_checkpoint_never_loses_the_one_to_clone(tmp_path, kind):
         assert "val/pass_k" not in trial.last_result
 
 
+@pytest.mark.slow
 def test_a_clone_resumes_from_the_other_trials_checkpoint_after_a_kill(tmp_path):
     class KillAtClone(tune.Callback):
         def on_trial_start(self, iteration, trials, trial, **info):
@@ -226,6 +229,7 @@ def test_a_winner_whose_last_save_fails_gets_to_make_it_again(tmp_path, retries)
     assert (analysis.trials[0].status, on_disk(analysis.trials[0])) == ("TERMINATED", [2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optuna", [False, True])
 def test_a_searcher_that_was_stored_before_the_list_of_trials_catches_up(tmp_path, optuna):
     class KeepStale(tune.Callback):

@@ -59,6 +59,7 @@ def test_a_stop_on_pass_k_with_k_of_one_is_an_error(tmp_path):
         sweep(train, tmp_path, scheduler=PassKScheduler(target=0.9))
 
 
+@pytest.mark.slow
 def test_confidence_waits_for_evidence_and_asks_for_more_rollouts(tmp_path):
     def train(config):
         for step in range(1, 30):

@@ -28,6 +28,7 @@ def test_a_smaller_budget_says_how_many_go_and_omitted_settings_stay(tmp_path, s
     assert said("keep_overall=3", "deletes 11 of the 14")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("again", [None, keeping(1, "loss")])
 def test_a_resume_that_leaves_out_the_mode_still_keeps_the_lowest(tmp_path, again):
     train = scripted([[{"loss": loss} for loss in (0.1, 0.5, 0.9, 0.8)]], fail_at=3, log=tmp_path / "log")
@@ -36,6 +37,7 @@ def test_a_resume_that_leaves_out_the_mode_still_keeps_the_lowest(tmp_path, agai
     assert on_disk(analysis.trials[0]) == [1, 4] and raytrack.load(analysis).best("loss").step == 1
 
 
+@pytest.mark.slow
 def test_a_resume_onto_a_new_score_says_that_the_old_checkpoints_can_go(tmp_path, said):
     train = scripted([[*vals(2, 1), {"new": 1}]], fail_at=3, log=tmp_path / "log")
     sweep(train, tmp_path, checkpoint_config=keeping(1), **FAILS)
@@ -56,6 +58,7 @@ def test_what_cannot_change_is_named_and_more_samples_are_run(tmp_path, said):
     assert last_steps(run(num_samples=4, note="new")) == [1] * 4 and said("note='old'")
 
 
+@pytest.mark.slow
 def test_a_restarted_trials_old_checkpoints_come_under_the_limit(tmp_path):
     def run(scores, resume):
         train = scripted([vals(*scores)], fail_at=4, log=tmp_path / "log")

@@ -102,6 +102,7 @@ def test_a_users_filesystem_that_fills_up_for_a_while(tmp_path, cluster, said):
     assert len(raytrack.load(analysis).history()) == 5
 
 
+@pytest.mark.slow
 def test_a_trial_outlives_its_node(tmp_path, own_cluster):
     def train(config):
         start = resumed_step()

@@ -53,6 +53,7 @@ def test_a_file_that_storage_refuses_at_close_costs_no_checkpoint(tmp_path, clus
     assert "raytrack" not in "".join(path.read_text() for path in tmp_path.glob("runs/sweep/*/result.json"))
 
 
+@pytest.mark.slow
 def test_an_upload_outlasts_an_outage(tmp_path, cluster):
     def outage(path):
         if "000001" in path and first_time(tmp_path / "failed"):

@@ -69,6 +69,7 @@ def test_rows_media_rollbacks_late_scores_and_the_summary(tmp_path):
     assert "reached the target" in run.summary["stop_reason"]
 
 
+@pytest.mark.slow
 def test_twenty_pauses_with_config_changes_are_one_run(tmp_path):
     class PauseAndChange(FIFOScheduler):
         def on_trial_result(self, tune_controller, trial, result):
@@ -87,6 +88,7 @@ def test_twenty_pauses_with_config_changes_are_one_run(tmp_path):
     assert [change["rate"] for change in runs[0].configs if "rate" in change] == list(range(1, 22))
 
 
+@pytest.mark.slow
 def test_a_killed_offline_run_gets_its_rows_back_under_the_same_id(tmp_path):
     def run():
         callbacks = [TrackingCallback(), WandbCallback("tests"), KillDriver(tmp_path / "killed", 0, 3)]
@@ -115,6 +117,7 @@ def test_ctrl_c_flushes_and_closes_both_runs(tmp_path):
     assert not open_sweep(tmp_path / "sweep").finished
 
 
+@pytest.mark.slow
 def test_a_server_that_never_answers_does_not_hold_up_the_sweep(tmp_path):
     def run():
         settings = {"base_url": f"http://127.0.0.1:{port}"}

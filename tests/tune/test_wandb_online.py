@@ -77,6 +77,7 @@ def test_after_an_outage_at_the_start_every_row_and_checkpoint_arrives_under_a_s
     assert len(list(tmp_path.glob("sweep/*/checkpoint_*"))) == 1
 
 
+@pytest.mark.slow
 def test_what_an_outage_and_a_crash_kept_back_is_sent_once_by_the_resume(tmp_path, server):
     def train(config):
         for step in range(resumed_step() + 1, 9 if config["i"] else 5):
@@ -100,6 +101,7 @@ def test_what_an_outage_and_a_crash_kept_back_is_sent_once_by_the_resume(tmp_pat
     assert [steps(server.runs[key]) for key in sorted(server.runs)] == [[1, 2, 3, 4], [1, 2, 3, 4, 5, 6, 7, 8]]
 
 
+@pytest.mark.slow
 def test_a_resume_evicts_no_checkpoint_that_an_outage_kept_from_its_upload(tmp_path, server):
     def run():
         callbacks = [
@@ -134,6 +136,7 @@ def test_sync_sends_a_sweep_once_and_keeps_colliding_ids_apart(tmp_path, server)
     assert server.runs["same_id"].summary["best/score"] == 0.2
 
 
+@pytest.mark.slow
 def test_sync_keeps_the_sweeps_excludes_and_fails_when_the_server_is_down(tmp_path, server):
     logger = WandbCallback("tests", excludes=["secret"], mode="offline", settings={"base_url": server.url})
     callbacks = [TrackingCallback(), logger]
@@ -148,6 +151,7 @@ def test_sync_keeps_the_sweeps_excludes_and_fails_when_the_server_is_down(tmp_pa
     assert run.rows[0]["x"] == 1 and "secret" not in run.rows[0]
 
 
+@pytest.mark.slow
 def test_an_upload_that_makes_progress_outlasts_the_timeout(tmp_path, server, monkeypatch):
     def slowly(handler):
         size, body = int(handler.headers.get("Content-Length", 0)), b""

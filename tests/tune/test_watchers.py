@@ -77,6 +77,7 @@ def test_a_notice_for_the_drivers_node_ends_the_sweep_as_sigterm_does(tmp_path, 
     assert each_step_once(tmp_path / "log")
 
 
+@pytest.mark.slow
 def test_a_watcher_without_an_answer_warns_once(tmp_path, cluster, said):
     def broken():
         note(tmp_path / "asked")

@@ -175,10 +175,12 @@ class Planned(Halving):
         """A loop that can save only now and then gets until its first save past the rungs."""
         driver, t = self._driver, self._reached[trial.id]
         attempt, last = driver.attempts[trial.id], (self._rungs or [self._max_t])[-1]
-        ledger, saved = driver.ledger, driver.ledger[trial].usable if driver.ledger else []
-        evaluated = ledger and ledger.engine.pins.evaluators and (attempt.has_saved or saved)
-        to_come = evaluated or attempt.owed or any(one.scored_later for one in saved)
-        if not (self._first or self._progress or to_come) and t > last and (attempt.pausable or t >= 2 * last):
+        ledger = driver.ledger
+        # An evaluator needs a checkpoint. A crash may have taken one whose score was to come.
+        evaluated = ledger and ledger.engine.pins.evaluators and (ledger[trial].last_index >= 0 or attempt.has_saved)
+        owed = attempt.owed or (ledger and any(one.scored_later for one in ledger[trial].usable))
+        may_come = evaluated or owed or (ledger and ledger[trial].interruptions)
+        if not (self._first or self._progress or may_come) and t > last and (attempt.pausable or t >= 2 * last):
             driver.refuse(
                 f"Trial {trial.id} has passed the plan's last rung, at {last:g}, without "
                 f"a {self._name!r}, so no trial could be ranked. Validate where session.validation_rollouts says."
