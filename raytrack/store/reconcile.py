@@ -70,6 +70,6 @@ def reconcile(
         engine.record(key, event)
         events.append(event)
     protect_if_damaged(state)
-    if not (contents.compacted and state.state == "finished"):
+    if not (contents.compacted and state.state == "finished") or state.next_name in present:
         engine.attempt_ended(key)
     return rows_of(events)

@@ -3,7 +3,7 @@
 import math
 from concurrent.futures import TimeoutError
 
-from greenlet import getcurrent, greenlet
+from greenlet import GreenletExit, getcurrent, greenlet
 
 
 class Fibers:
@@ -26,6 +26,8 @@ class Fibers:
 
     def wait(self, until, timeout=None):
         """Whether ``until`` came true in time."""
+        if getcurrent().killed:  # Its ``finally`` blocks get no further than their first wait.
+            raise GreenletExit
         if not until():
             self._waiting[getcurrent()] = until, self.now + (math.inf if timeout is None else timeout)
             getcurrent().parent.switch()
@@ -34,11 +36,13 @@ class Fibers:
     def spawn(self, work, owner):
         main = getcurrent().parent or getcurrent()
         fiber = greenlet(work, main)
-        fiber.owner, self._waiting[fiber] = owner, (bool, self.now)
+        fiber.owner, fiber.killed, self._waiting[fiber] = owner, False, (bool, self.now)
 
     def kill(self, owner):
         """As by SIGKILL: what it has in hand is never finished."""
-        self._waiting = {fiber: wait for fiber, wait in self._waiting.items() if fiber.owner is not owner}
+        for fiber in [fiber for fiber in self._waiting if fiber.owner is owner]:
+            fiber.killed = True
+            del self._waiting[fiber]
 
     def run(self):
         """Until every fiber waits."""

@@ -140,8 +140,8 @@ class World:
 
     def bury(self, driver):
         """A driver's actors end with it."""
-        for save in self.audit.saves.values():
-            save.writer.kill()
+        for actor in {save.writer: None for save in self.audit.saves.values()}:
+            actor.kill()
         for trial in driver.trials.values() if driver else ():
             trial.leave("queued")
 
