@@ -63,7 +63,7 @@ FEATURES = {
     "plan_sweep": {"ray.tune.experiment:Trial.__init__>": "_Trial__unresolved_config"},
     "notices of drained nodes": {
         "ray._private.state:": "state.get_draining_nodes",
-        "ray:": "_raylet.GcsClient.drain_node",
+        "ray:": "_raylet.GcsClient",
     },
     "as_trainable": {
         "ray.tune.trainable:": "FunctionTrainable._trainable_func",
