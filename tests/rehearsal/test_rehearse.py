@@ -84,7 +84,7 @@ def test_a_trial_that_is_stuck_or_cannot_store_its_checkpoint_is_named(tmp_path,
     disk = Faulty(tmp_path)
     disk.gate = refuse
     (problem,) = raytrack.rehearse(tuner(tmp_path, train, filesystem=disk.filesystem)).problems
-    assert "could not be stored" in problem and os.listdir(tmp_path) == ["sweep"]
+    assert "could not be stored" in problem and not list(tmp_path.glob("**/rehearsal-*"))
 
 
 @pytest.mark.ray
