@@ -103,7 +103,8 @@ def test_a_larger_budget_lets_a_new_trial_win_and_one_too_small_for_that_is_refu
 def test_a_loop_that_cannot_pause_is_stopped_at_the_budget(tmp_path, said):
     options = {"config": {"lr": SPACE["lr"]}, "max_concurrent_trials": 1, **raytrack.plan_sweep(3, 10)}
     sweep(following_the_plan(tmp_path / "log", saves=False), tmp_path, **options)
-    assert 25 <= len(notes(tmp_path / "log")) <= 30 and said("spent its budget")
+    steps = [step for _, step, _ in notes(tmp_path / "log")]
+    assert steps.count(10) == 2 and len(steps) <= 30 and said("spent its budget")
 
 
 @pytest.mark.slow

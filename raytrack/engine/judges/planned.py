@@ -201,7 +201,7 @@ class Planned(Halving):
         needed = places * (self._max_t + self._lag)
         # A leader that has run past a rung may yet lose its place to one that has not.
         sure = sum(min(reached.get(one.id, 0), self._ladder.may_reach(one.id, self._max_t)) for one in live[:places])
-        if not others or needed - sure <= left - self._stride:
+        if not others or len(live) < places or needed - sure <= left - self._stride:
             return
         # If the best are too far from their end, those that have come furthest take some of their places.
         for best in reversed(range(places + 1)):
