@@ -10,6 +10,7 @@ NAMES = [
     "crash",
     "s3",
     "staging",
+    "fingerprints",
     "saving",
     "drains",
     "bookkeeping",

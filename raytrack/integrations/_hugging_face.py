@@ -1,20 +1,29 @@
 """Run a ``transformers.Trainer`` as a trial, through its callbacks."""
 
 import os
+import warnings
+from collections.abc import Sized
 from contextlib import ExitStack
 from typing import Any
 
-from transformers import TrainerCallback
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback, TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from raytrack import session
 from raytrack._log import Once
-from raytrack.integrations._steps import DATA, Steps, refuse_other_reporters, require
+from raytrack.integrations import _resume, _weights
+from raytrack.integrations._outputs import Outputs
+from raytrack.integrations._place import HOOKS, Place, randomness_of
+from raytrack.integrations._steps import DATA, Steps, active_wandb_run, refuse_other_reporters, require
+from raytrack.integrations._wrapping import wrap
+from raytrack.state import hyperparameters
 from raytrack.timing.timings import EVALUATE
 
 _REFUSED = {
     "load_best_model_at_end": "the sweep holds the checkpoints, and raytrack.load(...).best(metric) finds the best",
     "push_to_hub": "every trial would push to one repository. Push the sweep's winner afterwards",
+    "auto_find_batch_size": "it starts again from the first step, with weights that are trained already",
 }
 _INEXACT = {
     "save_only_model": "leaves the optimizer and the random state out of a checkpoint",
@@ -22,13 +31,23 @@ _INEXACT = {
 }
 
 
+def train_alone(trainer: Any, options: dict[str, Any]) -> Any:
+    """Outside a sweep it validates as it does inside, so that a config trains to the same weights in both."""
+    with ExitStack() as undo:
+        wrap(undo, trainer, "evaluate", randomness_of(trainer).left_alone)
+        return trainer.train(**options)
+
+
 class _NothingLeft(Exception):
     """``Trainer`` would train on from the checkpoint of its last step."""
 
 
 class Reporting(TrainerCallback):
+    validation_names: tuple[str, ...] = ("eval_",)  # How the metrics of an evaluation begin.
+
     def __init__(self, trainer: Any, save_every: float | str | None) -> None:
         require(TrainerCallback, ["on_pre_optimizer_step"], "transformers", "5.27")
+        require(trainer, [*HOOKS, "_evaluate"], "transformers", "5.27")
         refuse_other_reporters(trainer.callback_handler.callbacks)
         for name, why in _REFUSED.items():
             if getattr(trainer.args, name):
@@ -40,10 +59,21 @@ class Reporting(TrainerCallback):
             )
         self.trainer, self.steps, self.once = trainer, Steps(save_every), Once()
         self._download = ExitStack()
-        self._save_owed = self._evaluation_owed = self._resumed = False
+        self._save_owed = self._evaluation_owed = self._evaluation_added = False
+        self._is_training = self._is_at_max_t = False
+        self._outputs: Outputs | None = None
+        self._folder: str | None = None  # That training starts from.
+        self._saved: _resume.Saved | None = None
+        self._saved_state: Any = None
         self._evaluated_at: int | None = None
         self._evaluations_left = 0
         self.warn_of_inexact(_INEXACT)
+        if trainer.args.dataloader_persistent_workers:
+            self.once.warn(
+                "persistent",
+                "A resumed trial will differ from one that ran through after its first epoch, as "
+                "dataloader_persistent_workers keeps a random state in workers that a resume starts anew.",
+            )
 
     def train(self, options: dict[str, Any]) -> Any:
         trainer, args = self.trainer, self.trainer.args
@@ -51,22 +81,49 @@ class Reporting(TrainerCallback):
             raise ValueError(
                 "fit resumes by itself; leave out resume_from_checkpoint=True, or give a folder to start from"
             )
+        data = trainer.eval_dataset
+        if data is None or (isinstance(data, Sized) and not len(data)):
+            self.steps.require_no_validation(self.validation_names, "Give the trainer an eval_dataset.")
         with ExitStack() as undo:
             undo.enter_context(self._download)
             for name in ("eval_on_start", "restore_callback_states_from_checkpoint", "output_dir"):
                 undo.callback(setattr, args, name, getattr(args, name))
             if checkpoint := session.get_checkpoint():
                 folder = self._download.enter_context(checkpoint.as_directory())
-                options, self._resumed = {**options, "resume_from_checkpoint": folder}, True
+                options = {**options, "resume_from_checkpoint": folder}
+                self._saved_state = TrainerState.load_from_json(os.path.join(folder, "trainer_state.json"))
+                if _resume.Saved.is_in(folder):
+                    self._saved = _resume.Saved(folder, args.process_index, checkpoint.path)
                 args.eval_on_start, args.restore_callback_states_from_checkpoint = False, True
+            self._folder, random = options.get("resume_from_checkpoint") or None, randomness_of(trainer)
+            self.place = Place(trainer, random, self._saved.own["place"] if self._saved else None, undo)
+            wrap(undo, trainer, "evaluate", random.left_alone)
+            wrap(undo, trainer, "_evaluate", self._evaluate)
+            wrap(undo, trainer, "create_scheduler", self._create_scheduler)
             trainer.add_callback(self)
             undo.callback(trainer.remove_callback, self)
             args.output_dir = self.steps.own_folder(args.output_dir)
+            if args.process_index == 0 and self.steps.storage:
+                self._outputs = Outputs(args.output_dir, self.steps.storage)
+                undo.callback(self._outputs.close)
+            undo.callback(self._close_loggers, active_wandb_run())
             self.prepare(undo)
             try:
                 return trainer.train(**options)
             except _NothingLeft:
                 return TrainOutput(trainer.state.global_step, 0.0, {"train_loss": 0.0})
+
+    def _close_loggers(self, users_run: Any) -> None:
+        """The trainer closes none when a pause or an error unwinds it, and W&B's never."""
+        trainer = self.trainer
+        if (run := active_wandb_run()) is not users_run:
+            self.steps.at_end(run)
+        for one in trainer.callback_handler.callbacks if self._is_training else ():
+            homes = [(kind.__module__, kind.__name__) for kind in type(one).__mro__]
+            if any(home.startswith("transformers.integrations") for home, _ in homes) and all(
+                name != "WandbCallback" for _, name in homes
+            ):
+                one.on_train_end(trainer.args, trainer.state, trainer.control, model=trainer.model)
 
     def warn_of_inexact(self, options: dict[str, str]) -> None:
         for name, why in options.items():
@@ -85,10 +142,52 @@ class Reporting(TrainerCallback):
     def before_report(self) -> None:
         """The row of ``steps`` is about to go."""
 
+    def _evaluate(self, evaluate: Any, *arguments: Any, **options: Any) -> Any:
+        """A schedule that goes by the evaluations must not count those that the sweep adds."""
+        return evaluate(*arguments, **options | ({"skip_scheduler": True} if self._evaluation_added else {}))
+
+    def _create_scheduler(self, create: Any, *arguments: Any, **options: Any) -> Any:
+        """This is the last moment before the optimizer is loaded."""
+        scheduler = create(*arguments, **options)
+        hyperparameters.note(self._optimizer())
+        return scheduler
+
+    def _optimizer(self) -> Any:
+        optimizer = self.trainer.optimizer
+        while getattr(optimizer, "optimizer", None) is not None:
+            optimizer = optimizer.optimizer
+        return optimizer
+
+    def _owners(self) -> dict[str, Any]:
+        """DeepSpeed keeps the optimizer's state in flat pieces of its own."""
+        is_saved = not (self.trainer.args.save_only_model or self.trainer.is_deepspeed_enabled)
+        return {"model": self.trainer.model} | ({"optimizer": self._optimizer()} if is_saved else {})
+
+    def _check_weights(self) -> None:
+        trainer = self.trainer
+        if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):  # Those save and load in their own ways.
+            if names := _weights.unsaved(trainer.model) + _resume.outside(trainer.model, [self._optimizer()]):
+                advice = "Make them part of the model's state_dict; with PEFT, name them in modules_to_save."
+                raise _resume.unsaved_error(names, advice)
+            if self._folder:
+                _weights.load_renamed(trainer.model, str(self._folder))
+        if self._saved:
+            self._saved.check(self._owners())
+            self._saved.follow_config(self._owners(), [trainer.lr_scheduler])
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        stopped = self._resumed and state.stateful_callbacks["TrainerControl"]["args"]["should_training_stop"]
-        if stopped or state.global_step >= state.max_steps:
+        self._is_training = True
+        self._check_weights()
+        saved, schedule = self._saved_state, self.trainer.lr_scheduler
+        # At max_steps the flag says nothing more, and max_steps may have been raised since.
+        stopped = saved and saved.stateful_callbacks["TrainerControl"]["args"]["should_training_stop"]
+        if (stopped and saved.global_step < saved.max_steps) or state.global_step >= state.max_steps:
             raise _NothingLeft
+        if saved and saved.max_steps != state.max_steps and isinstance(schedule, LambdaLR):
+            schedule.last_epoch -= 1  # The checkpoint has the rate of the old schedule's end.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # That the optimizer has not stepped yet.
+                schedule.step()
         periods = {EVALUATE: (args.eval_strategy, state.eval_steps), "save": (args.save_strategy, state.save_steps)}
         self.steps.begin(state.max_steps, {name: n for name, (how, n) in periods.items() if how == "steps" and n})
         if args.eval_on_start:
@@ -105,13 +204,15 @@ class Reporting(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._download.close()  # The random state is the last to be read, as the first step begins.
         self.steps.took(state.global_step)
-        control.should_save |= self.steps.should_save()
+        self._evaluation_added &= self._evaluation_owed
+        control.should_save |= self.steps.should_save() or self.steps.is_last()
         if self.trainer.eval_dataset is not None and self.steps.is_planned(args.eval_strategy != "no"):
+            self._evaluation_added = not (control.should_evaluate or self._evaluation_owed)
             control.should_evaluate = control.should_save = True
         self._settle(state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self.steps.step is None:
+        if self.steps.step is None or self._is_at_max_t:
             control.should_save = control.should_evaluate = False
             return
         control.should_evaluate &= self._evaluated_at != state.global_step
@@ -129,10 +230,15 @@ class Reporting(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self.steps.folder = os.path.join(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        _resume.write(self.steps.folder, args.process_index, self._owners(), place=self.place.get())
         state.best_model_checkpoint = None  # It is about to move.
+        if self.steps.is_last() and not control.should_training_stop:
+            # The script goes on after fit. The checkpoint does not say so, as max_t may be raised.
+            control.should_training_stop = self._is_at_max_t = True
         self.steps.phase(DATA)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._is_training = False
         self._report(final=True)
 
     def _settle(self, state: Any, control: Any) -> None:
@@ -163,4 +269,6 @@ class Reporting(TrainerCallback):
     def _report(self, final: bool = False) -> None:
         if self.steps.step is not None:
             self.before_report()
+        if self._outputs and self.steps.folder:
+            self._outputs.store()
         self.steps.report(final)

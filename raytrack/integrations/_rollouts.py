@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-_PROMPT = "raytrack_prompt"  # A column of the evaluation's data, which the user's reward functions never see.
+from raytrack.integrations._wrapping import wrap
+
+_PROMPT = "raytrack_prompt"  # A column of the evaluation's data, which is taken off before TRL sees a batch.
 
 
 class Prompt(NamedTuple):
@@ -78,31 +80,34 @@ class Recorder:
 
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         self._trainer, self._batches = trainer, list[Batch]()
-        for name in ("reward_funcs", "reward_func_names", "reward_processing_classes", "reward_weights"):
-            undo.callback(setattr, trainer, name, getattr(trainer, name))
-        if all(isinstance(one, torch.nn.Module) for one in trainer.reward_funcs):
-            # TRL shows the dataset's columns only to functions.
-            trainer.reward_funcs = [*trainer.reward_funcs, lambda prompts, **_: [0.0] * len(prompts)]
-            trainer.reward_func_names = [*trainer.reward_func_names, "raytrack"]
-            trainer.reward_processing_classes = [*trainer.reward_processing_classes, None]
-            trainer.reward_weights = torch.cat([trainer.reward_weights, trainer.reward_weights.new_zeros(1)])
+        self._prompts: list[Prompt] | None = None
+        wrap(undo, trainer, "prediction_step", self._predict)
+        undo.callback(setattr, trainer, "reward_funcs", trainer.reward_funcs)
         trainer.reward_funcs = [self._watched(at, one, undo) for at, one in enumerate(trainer.reward_funcs)]
 
     def take(self) -> list[Batch]:
         batches, self._batches = self._batches, []
         return batches
 
+    def _predict(self, predict: Any, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        self._prompts = [row[_PROMPT] for row in inputs if _PROMPT in row] or None
+        rows = [{name: value for name, value in row.items() if name != _PROMPT} for row in inputs]
+        try:
+            return predict(model, rows, *arguments, **options)
+        finally:
+            self._prompts = None
+
     def _watched(self, at: int, function: Any, undo: ExitStack) -> Callable[..., Any]:
         def watched(**arguments: Any) -> Any:
-            batch = self._batch(at, arguments)
+            batch = self._batch(at)
             return self._note(batch, at, function(**arguments))
 
         async def watched_async(**arguments: Any) -> Any:
-            batch = self._batch(at, arguments)
+            batch = self._batch(at)
             return self._note(batch, at, await function(**arguments))
 
         def hook(module: Any, inputs: Any, output: Any) -> None:
-            self._note(self._batch(at, {}), at, output.logits[:, 0].tolist())
+            self._note(self._batch(at), at, output.logits[:, 0].tolist())
 
         if isinstance(function, torch.nn.Module):
             undo.callback(function.register_forward_hook(hook).remove)
@@ -110,14 +115,12 @@ class Recorder:
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         return watched_async if is_async else watched
 
-    def _batch(self, at: int, arguments: dict[str, Any]) -> Batch:
+    def _batch(self, at: int) -> Batch:
         """Every function is called once for each batch."""
         if not self._batches or at in self._batches[-1].rewards:
             now = time.perf_counter()
-            self._batches.append(Batch(self._trainer.model.training, now, now))
-        batch = self._batches[-1]
-        batch.prompts = arguments.pop(_PROMPT, batch.prompts)
-        return batch
+            self._batches.append(Batch(self._trainer.model.training, now, now, self._prompts))
+        return self._batches[-1]
 
     def _note(self, batch: Batch, at: int, rewards: Any) -> list[Any]:
         given = list(rewards)

@@ -65,6 +65,9 @@ class Steps:
             self.timer = Timer(int(total_steps), every)
         self.phase(DATA)
 
+    def refuse(self, message: str) -> None:
+        raise ValueError(message)
+
     def own_folder(self, parent: str) -> str:
         """Trials that run at once may have been given the same folder to save in."""
         return os.path.join(os.path.abspath(parent), f"raytrack-{from_all_ranks(secrets.token_hex(4))[0]}")

@@ -1,9 +1,9 @@
 """``fit`` for Lightning's ``Trainer``, of the package ``lightning`` or ``pytorch_lightning``."""
 
 import os
-import random
 import time
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -12,7 +12,21 @@ import torch
 
 from raytrack import session
 from raytrack._log import logger
-from raytrack.integrations._steps import DATA, Steps, from_all_ranks, in_ray, refuse_other_reporters, require
+from raytrack.integrations import _resume
+from raytrack.integrations._fit_loop import LoopPlace, randomness_of
+from raytrack.integrations._steps import (
+    DATA,
+    Steps,
+    active_wandb_run,
+    from_all_ranks,
+    in_ray,
+    refuse_other_reporters,
+    require,
+)
+from raytrack.integrations._wrapping import wrap
+from raytrack.state import hyperparameters
+from raytrack.state.fingerprints import left_out
+from raytrack.state.objects import parameters
 from raytrack.timing.timings import EVALUATE
 
 __all__ = ["fit"]
@@ -25,7 +39,7 @@ _VALIDATE_NOW = {"val_check_batch": 1, "check_val_every_n_epoch": 1, "_val_check
 def fit(trainer: Any, module: Any, *arguments: Any, save_every: float | str | None = None, **options: Any) -> None:
     """In place of ``trainer.fit(module, ...)``: it resumes, reports each optimizer step, and saves for the sweep.
 
-    Outside Ray it only trains.
+    Outside Ray it only trains, to the same weights.
 
     Args:
         trainer: A ``Trainer`` of ``lightning`` or ``pytorch_lightning``.
@@ -38,7 +52,9 @@ def fit(trainer: Any, module: Any, *arguments: Any, save_every: float | str | No
     if not homes or "lightning" not in homes[-1]:
         raise TypeError(f"trainer must be Lightning's Trainer, got a {type(trainer).__name__}")
     if not in_ray(save_every):
-        trainer.fit(module, *arguments, **options)
+        with ExitStack() as undo:
+            wrap(undo, trainer.fit_loop.epoch_loop.val_loop, "run", randomness_of(trainer).left_alone)
+            trainer.fit(module, *arguments, **options)
         return
     package = homes[-1].removesuffix(".trainer.trainer")
     require(trainer.fit_loop, ["_data_fetcher", "on_iteration_done"], package.partition(".")[0], "2.6")
@@ -56,10 +72,14 @@ def fit(trainer: Any, module: Any, *arguments: Any, save_every: float | str | No
         download = undo.enter_context(ExitStack())
         # As a Checkpoint it comes last, after all that could change what it saves.
         reporting = type("Reporting", (_Reporting, callbacks.Checkpoint), {})(trainer, save_every, savers, download)
+        reporting.attach(trainer, undo)
         undo.callback(setattr, trainer, "callbacks", trainer.callbacks)
         trainer.callbacks = [*(one for one in trainer.callbacks if one not in savers), reporting]
         if checkpoint := session.get_checkpoint():
-            options["ckpt_path"] = os.path.join(download.enter_context(checkpoint.as_directory()), _FILE)
+            folder = download.enter_context(checkpoint.as_directory())
+            if _resume.Saved.is_in(folder):
+                reporting.saved = _resume.Saved(folder, trainer.global_rank, checkpoint.path)
+            options["ckpt_path"] = os.path.join(folder, _FILE)
             options["weights_only"] = False  # The trial wrote it, with whatever hyperparameters it has.
         trainer.fit(module, *arguments, **options)
 
@@ -78,40 +98,61 @@ class _Reporting:
         self._saved_at = time.monotonic()
         self._saved_step: int | None = None
         self._last_step = 0
-        self._save_owed = False
+        self._save_owed = self._is_over = False
         self._seen: dict[str, Any] = {}
         self._usual_validation: dict[str, Any] = {}
-        self._at_epoch_start: Any = None
         self._resumed: Any = None
+        self.saved: _resume.Saved | None = None
+
+    def attach(self, trainer: Any, undo: ExitStack) -> None:
+        self._place = LoopPlace(trainer, undo)
+        wrap(undo, trainer.strategy, "setup", self._set_up)
+        wrap(undo, trainer.fit_loop, "on_run_start", partial(self._start, trainer))
+        undo.callback(self._close_loggers, trainer)
+
+    def _close_loggers(self, trainer: Any) -> None:
+        """Lightning closes all but W&B's."""
+        if any(kind.__name__ == "WandbLogger" for one in trainer.loggers for kind in type(one).__mro__):
+            self._steps.at_end(active_wandb_run())
+
+    def _set_up(self, set_up: Any, trainer: Any) -> None:
+        set_up(trainer)
+        for optimizer in trainer.optimizers:
+            hyperparameters.note(optimizer)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._save_owed:  # Ours, and so made by every rank.
-            checkpoint[_OURS] = {
-                "random": from_all_ranks((self._at_epoch_start, _random_state(module))),
-                "metrics": self._seen,
-                "stopped": trainer.should_stop,
-            }
+        if self._save_owed:  # Ours.
+            checkpoint[_OURS] = {"metrics": self._seen, "stopped": trainer.should_stop}
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if _OURS in checkpoint and session.get_checkpoint():
             self._resumed = checkpoint[_OURS]
             trainer.should_stop = self._resumed["stopped"]
+            if self.saved and self.saved.own["place"]["loaders"] is None:  # The epoch is taken from its start.
+                checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def _start(self, trainer: Any, start: Any) -> None:
+        """It follows every ``on_train_start``, the module's too."""
+        start()
         self._download.close()
         self._last_step = trainer.global_step
+        if names := _unsaved(trainer):
+            raise _resume.unsaved_error(names, "Make them part of the module's state_dict.")
+        if not trainer.enable_validation:
+            self._steps.require_no_validation(("val",), "Give it validation data and a validation_step.")
+        if self.saved:
+            self.saved.check(_owners(trainer))
+            self.saved.follow_config(_owners(trainer), [one.scheduler for one in trainer.lr_scheduler_configs])
         if self._resumed is not None:
-            ranks, self._seen = self._resumed["random"], self._resumed["metrics"]
-            self._at_epoch_start, now = ranks[trainer.global_rank % len(ranks)]
+            self._seen = self._resumed["metrics"]
             trainer.callback_metrics.update(self._seen)
-            _wind_forward(trainer, module, self._at_epoch_start)
-            _set_random_state(module, now)
+            if self.saved:
+                self._place.set(self.saved.own["place"], self.saved.world == trainer.world_size)
+            elif ranks := self._resumed.get("random"):  # Version 0.1 kept only this.
+                self._place.set({"random": ranks[trainer.global_rank % len(ranks)]}, same_workers=False)
         interval = (trainer.val_check_batch or np.inf) * (trainer.check_val_every_n_epoch or 1)
         period = interval // trainer.accumulate_grad_batches if trainer.enable_validation and interval < np.inf else 0
         self._steps.begin(trainer.estimated_stepping_batches, {EVALUATE: int(period)} if period else {})
-
-    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        self._at_epoch_start = _random_state(module)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         if self._resumed is not None:
@@ -129,6 +170,7 @@ class _Reporting:
         self._last_step = step
         steps.took(step)
         self._save_owed |= steps.should_save() or any(step % every == 0 for every in self._every_steps)
+        self._save_owed |= step == trainer.max_steps or steps.is_last()
         if self._every_seconds:
             waited = time.monotonic() - self._saved_at
             self._save_owed |= from_all_ranks(waited >= min(self._every_seconds).total_seconds())[0]
@@ -161,6 +203,8 @@ class _Reporting:
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._note_logs(trainer)
         self._save_owed |= (self._at_epoch_end or not trainer.enable_validation) and self._epoch_is_due(trainer)
+        # Lightning ends an epoch that is cut short. Only a save from before that lets a longer run take up the rest.
+        self._save_owed &= not self._is_over
         self._save(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
@@ -185,7 +229,12 @@ class _Reporting:
             steps.phase("save")
             steps.folder = self._folder
             trainer.save_checkpoint(os.path.join(self._folder, _FILE), weights_only=False)
+            if any(kind.__name__ == "AsyncCheckpointIO" for kind in type(trainer.strategy.checkpoint_io).__mro__):
+                trainer.strategy.checkpoint_io.teardown()  # Its one way to wait. It starts again at the next save.
+            _resume.write(self._folder, trainer.global_rank, _owners(trainer), place=self._place.get())
             self._save_owed, self._saved_at, self._saved_step = False, time.monotonic(), steps.step
+            self._is_over = steps.step == trainer.max_steps or steps.is_last()
+            trainer.should_stop |= steps.is_last()  # Not in the checkpoint, as max_t may be raised.
             steps.phase(DATA)
 
 
@@ -194,46 +243,22 @@ def _identity(value: Any) -> int:
     return int(value.data_ptr()) if isinstance(value, torch.Tensor) else id(value)
 
 
-def _wind_forward(trainer: Any, module: Any, at_epoch_start: Any) -> None:
-    """Put the data where the checkpoint left it. Lightning has no hook for this."""
-    loop = trainer.fit_loop
-    progress, fetcher = loop.epoch_loop.batch_progress, loop._data_fetcher
-    loaders = fetcher.combined_loader.flattened
-    if progress.is_last_batch:
-        loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)  # That follows the save.
-        # Left alone, it keeps an iterator from before the random state, and with max_steps adds a batch to the epoch.
-        loop.epoch_progress.current.completed = loop.epoch_progress.current.processed
-        loop.epoch_progress.total.completed = loop.epoch_progress.total.processed
-        for one in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
-            one.on_iteration_done()
-    if progress.is_last_batch or all(hasattr(one, "state_dict") for one in loaders):
-        return
-    _set_random_state(module, at_epoch_start)
-    for sampler in (getattr(one, "sampler", None) for one in loaders):
-        if sampler is not None and hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(trainer.current_epoch)
-    if trainer.current_epoch:  # The first epoch's iterator is made before that epoch starts.
-        iter(fetcher)
-    fetched = fetcher.fetched
-    for _ in range(progress.current.processed):
-        next(fetcher)
-    fetcher.fetched = fetched
+def _owners(trainer: Any) -> dict[str, Any]:
+    """DeepSpeed keeps an optimizer's state in flat pieces of its own."""
+    optimizers = [one for one in trainer.optimizers if not type(one).__module__.startswith("deepspeed")]
+    return {"model": trainer.lightning_module, **{f"optimizers.{at}": one for at, one in enumerate(optimizers)}}
 
 
-def _random_state(module: Any) -> dict[str, Any]:
-    """In types that ``torch.load`` takes with ``weights_only``, for those who load the checkpoint later."""
-    kind, keys, *rest = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
-        "cpu": torch.get_rng_state(),
-    }
-    return state | ({"cuda": torch.cuda.get_rng_state(module.device)} if module.device.type == "cuda" else {})
-
-
-def _set_random_state(module: Any, state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"].cpu())
-    if "cuda" in state and module.device.type == "cuda":
-        torch.cuda.set_rng_state(state["cuda"].cpu(), module.device)
+def _unsaved(trainer: Any) -> list[str]:
+    """The trained parameters that a checkpoint would lack."""
+    module, hooks = trainer.lightning_module, type(trainer.lightning_module)
+    saves, loads = (
+        not getattr(hooks, f"on_{one}_checkpoint").__module__.endswith(".core.hooks") for one in ("save", "load")
+    )
+    kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    if (saves and loads) or "DeepSpeedStrategy" in kinds or not kinds & {"SingleDeviceStrategy", "DDPStrategy"}:
+        return []  # They may be kept anywhere. The check after a load still holds.
+    weights = trainer._checkpoint_connector.dump_checkpoint()["state_dict"] if saves else module.state_dict()
+    stepped = {id(one) for optimizer in trainer.optimizers for one in parameters(optimizer)}
+    names = [name for name in left_out(module, weights.values()) if id(module.get_parameter(name)) in stepped]
+    return names + _resume.outside(module, trainer.optimizers)

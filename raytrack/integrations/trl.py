@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from contextlib import ExitStack
 from numbers import Real
 from typing import Any
@@ -13,9 +13,11 @@ import numpy as np
 
 from raytrack import session
 from raytrack.integrations import transformers
-from raytrack.integrations._hugging_face import Reporting
+from raytrack.integrations._generation import Sampling, claim, server_of
+from raytrack.integrations._hugging_face import Reporting, train_alone
 from raytrack.integrations._rollouts import Batch, Numbered, Recorder
 from raytrack.integrations._steps import from_all_ranks, in_ray, require
+from raytrack.integrations._wrapping import wrap
 from raytrack.metrics.checks import whole_number
 from raytrack.passk.scoring import score_rollouts
 
@@ -35,6 +37,7 @@ def fit(
     threshold: float | None = None,
     save_every: float | str | None = None,
     keep_outcomes: bool = True,
+    validation_sampling: Mapping[str, float] | None = None,
     **options: Any,
 ) -> Any:
     """In place of ``trainer.train()``. It does all that ``integrations.transformers.fit`` does.
@@ -50,20 +53,26 @@ def fit(
         threshold: The least reward that passes. Without it, rewards must be all-or-nothing.
         save_every: Seconds, or ``"auto"``, as for ``session.should_save``. It adds to the trainer's own saves.
         keep_outcomes: Under ``TrackingCallback``, keep each validation prompt's counts, for ``raytrack.compare``.
+        validation_sampling: Such as ``{"temperature": 1.0}``, in place of the trainer's own during a validation. Give
+            it where the sweep varies ``temperature``, ``top_p``, ``top_k``, ``min_p`` or ``repetition_penalty``.
         options: For ``train``.
     """
     if not hasattr(trainer, "reward_funcs") or not hasattr(trainer, "num_generations"):
-        if (k, reward, threshold) != (None, None, None):
+        if (k, reward, threshold, validation_sampling) != (None,) * 4:
             raise ValueError(
-                f"k, reward and threshold are for GRPOTrainer and RLOOTrainer; {type(trainer).__name__} has no rollouts"
+                "k, reward, threshold and validation_sampling are for GRPOTrainer and RLOOTrainer; "
+                f"{type(trainer).__name__} has no rollouts"
             )
         return transformers.fit(trainer, save_every=save_every, **options)
     require(trainer, ["reward_func_names", "reward_weights", "num_generations_eval", "num_iterations"], "trl", "1.20")
     require(trainer.args, ["steps_per_generation"], "trl", "1.20")
     rule = _PassRule(trainer, k, reward, threshold)
-    if not in_ray(save_every):
-        return trainer.train(**options)
-    return _Reporting(trainer, save_every, rule, keep_outcomes).train(options)
+    sampling = Sampling(trainer, validation_sampling)
+    with ExitStack() as undo:
+        wrap(undo, trainer, "evaluate", sampling.validate)
+        if not in_ray(save_every):
+            return train_alone(trainer, options)
+        return _Reporting(trainer, save_every, rule, keep_outcomes, sampling).train(options)
 
 
 class _PassRule:
@@ -124,8 +133,13 @@ class _PassRule:
 
 
 class _Reporting(Reporting):
-    def __init__(self, trainer: Any, save_every: float | str | None, rule: _PassRule, keep_outcomes: bool) -> None:
+    validation_names = ("eval_", "val/")
+
+    def __init__(
+        self, trainer: Any, save_every: float | str | None, rule: _PassRule, keep_outcomes: bool, sampling: Sampling
+    ) -> None:
         super().__init__(trainer, save_every)
+        self._sampling = sampling
         self._keep_outcomes = keep_outcomes and self.steps.tracked
         self._rule, self._usual = rule, trainer.num_generations_eval
         self._wanted = self._usual  # Rollouts of each prompt, in the present evaluation.
@@ -134,6 +148,12 @@ class _Reporting(Reporting):
 
     def prepare(self, undo: ExitStack) -> None:
         trainer = self.trainer
+        server = server_of(trainer.args)
+        if server and not from_all_ranks(trainer.args.process_index > 0 or claim(server, undo))[0]:
+            self.steps.refuse(
+                f"two trials would send their weights to the one vLLM server at {server}, and sample from each "
+                'other\'s. Use vllm_mode="colocate", a server for each trial, or max_concurrent_trials=1.'
+            )
         if trainer.args.log_completions:
             os.makedirs(os.path.join(trainer.args.output_dir, "completions"), exist_ok=True)
         self._recorder, self._datasets = Recorder(trainer, undo), []
@@ -156,19 +176,17 @@ class _Reporting(Reporting):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         super().on_train_begin(args, state, control, **given)
-        # TRL's sampler shuffles each epoch with a generator that no checkpoint holds, so it is wound forward.
         loader = given["train_dataloader"]
-        if (
-            isinstance(loader.dataset, Sized)
-            and len(loader) % args.gradient_accumulation_steps
-            and not self.resumes_exactly_from(1)
-        ):
+        if not isinstance(self.trainer.train_dataset, Sized):
+            return
+        if len(loader) % args.gradient_accumulation_steps and not self.resumes_exactly_from(1):
             self.once.warn(
                 "uneven",
                 "gradient_accumulation_steps does not divide an epoch's batches, so TRL loses its place among the "
                 "generations. After the first epoch, a resumed trial can differ from one that ran through.",
             )
-        if sampler := state.global_step and _shuffling_sampler(loader):
+        # TRL's sampler shuffles each epoch with a generator of its own. An older checkpoint lacks its state.
+        if sampler := state.global_step and not self.place.is_exact and _shuffling_sampler(loader):
             for _ in range(state.global_step // math.ceil(len(loader) / args.gradient_accumulation_steps)):
                 next(iter(sampler))
 
@@ -222,7 +240,8 @@ class _Reporting(Reporting):
             ids.append(label if seen[dataset, label] == 1 else f"{label} ({seen[dataset, label]})")
         names = [prompt.dataset for prompt in prompts] if isinstance(self.trainer.eval_dataset, dict) else None
         groups = [by_prompt[prompt][:fewest] for prompt in prompts]
-        return self._rule.score(groups, self._rule.ks, names, ids if self._keep_outcomes else None)
+        scores = self._rule.score(groups, self._rule.ks, names, ids if self._keep_outcomes else None)
+        return scores and scores | {"sampling": self._sampling.described()}
 
 
 def _shuffling_sampler(loader: Any) -> Any:

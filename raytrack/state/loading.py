@@ -2,11 +2,13 @@
 
 The stored layout is first walked beside the state. That finds every mismatch, and a place for every tensor, while
 nothing has changed. Then DCP reads into those places, and last the objects and containers are given their contents.
+What they then hold is compared with the fingerprint that was saved.
 """
 
 import copy
 import pickle
-from collections.abc import Callable, Hashable, Iterable
+import re
+from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any
 
@@ -16,9 +18,34 @@ from pyarrow.fs import FileSystem
 from torch.distributed.checkpoint import DefaultLoadPlanner
 from torch.distributed.tensor import DTensor
 
-from raytrack.state.layout import DICT, LAYOUT, OBJECT, SEQUENCE, TENSOR, VALUE, Node, name_of, path_on_rank
-from raytrack.state.objects import Accessors, accessors, holds, identity, is_object, is_tensor, parameters
+from raytrack.state import fingerprints, hyperparameters
+from raytrack.state.layout import (
+    DICT,
+    LAYOUT,
+    NOTES,
+    OBJECT,
+    SEQUENCE,
+    TENSOR,
+    VALUE,
+    Node,
+    checked,
+    name_of,
+    objects_in,
+    path_on_rank,
+)
+from raytrack.state.objects import (
+    Accessors,
+    accessors,
+    holds,
+    is_object,
+    is_tensor,
+    is_writable,
+    parameters,
+    plain_name,
+    shapes,
+)
 from raytrack.state.streams import METADATA, Reader
+from raytrack.state.values import Owners, refill
 from raytrack.store.folder import Folder
 
 # Gives a part of the state its restored value, once the checkpoint has been read.
@@ -30,9 +57,16 @@ class StateMismatchError(ValueError):
 
 
 class Within(Enum):
-    STATE = "state"  # Tensors must fit, and dicts and lists are refilled in place.
+    STATE = "state"  # Tensors must fit, and all that is mutable is refilled in place.
     MODULE = "module"  # Tensors must fit.
     OBJECT = "object"  # Its load_state_dict is the judge: a fresh optimizer or buffer has little of what it will have.
+
+
+def note_config(state: dict[str, Any]) -> None:
+    """Call it as the loop starts, so that a later resume can tell a new config from what a schedule has done."""
+    for one in checked(objects_in(state)).values():
+        if isinstance(one, torch.optim.Optimizer):
+            hyperparameters.note(one)
 
 
 def load(state: dict[str, Any], filesystem: FileSystem, path: str, rank: int | None = None) -> None:
@@ -51,9 +85,17 @@ def load(state: dict[str, Any], filesystem: FileSystem, path: str, rank: int | N
         for key, node in layout.items()
         if key in state or not _has_object(node)
     }
-    loader.read(loader.targets)
+    loader.read_all()
     with torch.no_grad():
-        state.update({key: finish() for key, finish in finishes.items()})
+        restored = {key: finish() for key, finish in finishes.items()}
+        refill(state, restored, loader.owners, loader.ready)
+    objects = objects_in(state)
+    owners = {name: one for name, one in checked(objects).items() if name in loader.notes["fingerprint"]}
+    everyone = [notes["fingerprint"] for notes in loader.all_notes.values()]
+    fingerprints.require_same(fingerprints.differences(owners, loader.notes["fingerprint"], everyone), path)
+    for name, one in owners.items():
+        if isinstance(one, torch.optim.Optimizer):
+            hyperparameters.follow_config(one, loader.notes["configured"][name], objects.values())
 
 
 class _Loader:
@@ -64,18 +106,33 @@ class _Loader:
         self._metadata = self._reader.read_metadata()
         self._reader.set_up_storage_reader(self._metadata, is_coordinator=True)
         self._stored = self._metadata.state_dict_metadata
-        self.targets: dict[str, Any] = {}
-        self._filled_from: dict[Hashable, str] = {}
+        self._targets: dict[str, Any] = {}
+        self._places: dict[Within, list[Callable[[], None]]] = {within: [] for within in Within}
+        self.ready: list[Any] = []  # The tensors, arrays and objects that need no further copy.
+        names = [name for name in self._stored if re.fullmatch(rf"(_raytrack\.rank\d+\.)?{NOTES}", name)]
+        self.all_notes = self._unpickled(names)
+        self.notes = self.all_notes.get(self._own(NOTES), {"shared": {}, "fingerprint": {}})
+        self.owners = Owners(self.notes["shared"])
 
     def layout(self) -> dict[Any, Node]:
         if LAYOUT not in self._stored:
             raise StateMismatchError(f"{self._folder.path} was not saved with state=; read it with dcp.load")
         name = self._own(LAYOUT)
-        targets: dict[str, Any] = {name: None}
-        self.read(targets)
-        return dict(pickle.loads(targets[name]))
+        return dict(self._unpickled([name])[name])
 
-    def read(self, targets: dict[str, Any]) -> None:
+    def read_all(self) -> None:
+        # A module has the first claim to its weights, which a fresh "best so far" may share.
+        for within in (Within.MODULE, Within.OBJECT, Within.STATE):
+            for place in self._places[within]:
+                place()
+        self._read(self._targets)
+
+    def _unpickled(self, names: list[str]) -> dict[str, Any]:
+        targets: dict[str, Any] = dict.fromkeys(names)
+        self._read(targets)
+        return {name: pickle.loads(data) for name, data in targets.items()}
+
+    def _read(self, targets: dict[str, Any]) -> None:
         # dcp.load would do the same, but it raises a BaseException, which passes through ordinary handlers.
         planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(targets, self._metadata)
@@ -91,12 +148,10 @@ class _Loader:
         if node[0] == TENSOR:
             return self._tensor(node, current, where, within)
         if node[0] == VALUE:
-            finish = self._value(node)
-        elif node[0] == DICT:
-            finish = self._dict(node, current if isinstance(current, dict) else {}, where, within)
-        else:
-            finish = self._sequence(node, current if isinstance(current, list | tuple) else [], where, within)
-        return (lambda: _refill(current, finish())) if within == Within.STATE else finish
+            return self._value(node)
+        if node[0] == DICT:
+            return self._dict(node, current if isinstance(current, dict) else {}, where, within)
+        return self._sequence(node, current if isinstance(current, list | tuple) else [], where, within)
 
     def _own(self, name: str) -> str:
         own = name_of(path_on_rank(name, self._rank))
@@ -104,29 +159,46 @@ class _Loader:
 
     def _value(self, node: Node) -> Finish:
         name = self._own(node[1])
-        self.targets[name] = None
-        return lambda: self.targets[name]
+        self._targets[name] = None
+        if len(node) == 2:
+            return lambda: self._targets[name]
+        buffers = [self._tensor(each, None, name, Within.OBJECT) for each in node[2]]
+        return lambda: pickle.loads(self._targets[name], buffers=[each().numpy() for each in buffers])
 
     def _tensor(self, node: Node, current: Any, where: str, within: Within) -> Finish:
-        name, first_name = self._own(node[1]), node[2]
+        name = self._own(node[1])
         shape, dtype = self._stored[name].size, self._stored[name].properties.dtype
         if is_tensor(current) and current.is_meta:
             raise StateMismatchError(f"{where!r} is on the meta device; give it memory first, with to_empty()")
-        if not is_tensor(current) or (within == Within.OBJECT and current.shape != shape):
-            target = torch.empty(shape, dtype=dtype, device="cpu")
-        elif current.shape != shape:
+        if is_tensor(current) and current.shape != shape and within != Within.OBJECT:
             raise StateMismatchError(
                 f"{where!r} has the shape {tuple(current.shape)}, but {tuple(shape)} in the checkpoint"
             )
-        elif within == Within.OBJECT and current.dtype != dtype:
-            target = torch.empty_like(current, dtype=dtype)
-        elif self._filled_from.setdefault(identity(current), first_name) != first_name:
-            # One tensor stands for two that had come apart by the time of the save.
-            target = torch.empty_like(current)
-        else:
-            target = current
-        self.targets[name] = target
-        return lambda: target
+        if not is_tensor(current) or current.shape != shape:
+            on_gpu = node[3:] == ("cuda",) and within != Within.MODULE and torch.cuda.is_available()
+            device = current.device if is_tensor(current) else "cuda" if on_gpu else "cpu"
+            self._targets[name] = torch.empty(shape, dtype=dtype, device=device)
+            self.ready.append(self._targets[name])
+            return lambda: self._targets[name]
+        # Weights may go on in another precision. Anything else gets the type that it was saved in.
+        is_weight = within == Within.MODULE or (within == Within.STATE and current.requires_grad)
+        casts = current.dtype == dtype or (is_weight and torch.can_cast(dtype, current.dtype))
+        is_ours = False
+
+        def place() -> None:
+            nonlocal is_ours
+            is_ours = is_writable(current) and self.owners.claim(current, node[1], node[2])
+            self._targets[name] = current if is_ours and casts else torch.empty_like(current, dtype=dtype)
+            self.ready += [current, self._targets[name]]
+
+        def finish() -> Any:
+            if is_ours and not casts and within == Within.STATE and type(current) is not DTensor:
+                current.data = self._targets[name]
+                return current
+            return self._targets[name]
+
+        self._places[within].append(place)
+        return finish
 
     def _dict(self, node: Node, current: dict[Any, Any], where: str, within: Within) -> Finish:
         _, empty, children = node
@@ -152,18 +224,24 @@ class _Loader:
     def _object(self, node: Node, current: Any, access: Accessors, where: str) -> Finish:
         if node[0] not in (OBJECT, DICT):
             raise StateMismatchError(f"{where!r} is a {type(current).__name__}, but not in the checkpoint")
-        contents, shapes = node[1:] if node[0] == OBJECT else (node, None)
+        contents, saved_shapes = node[1:] if node[0] == OBJECT else (node, None)
         places = access.get()
         is_module = isinstance(current, torch.nn.Module)
-        if is_module and contents[0] == DICT and (extra := [key for key in contents[2] if key not in places]):
-            raise StateMismatchError(f"the checkpoint has '{where}.{extra[0]}', which the module lacks")
-        if isinstance(current, torch.optim.Optimizer) and shapes is not None:
-            _require_shapes(current, shapes, where)
+        if is_module and contents[0] == DICT:
+            contents = _under_own_names(contents, places, where)
+        if isinstance(current, torch.optim.Optimizer) and saved_shapes is not None:
+            _require_shapes(current, saved_shapes, where)
             places = {**places, "state": self._optimizer_places(current, places.get("state", {}), contents)}
         finish_contents = self.match(contents, places, where, Within.MODULE if is_module else Within.OBJECT)
+        self.ready.append(current)
 
         def finish() -> Any:
-            access.set(finish_contents())
+            saved = finish_contents()
+            if is_module:
+                _widen_buffers(current, saved)
+            access.set(saved)
+            if isinstance(current, torch.optim.Optimizer):
+                _undo_casts(current, saved, self.notes["fingerprint"].get(where, {}))
             return current
 
         return finish
@@ -179,11 +257,37 @@ class _Loader:
         for at, parameter in enumerate(parameters(optimizer)):
             places[at] = dict(existing.get(at, {}))
             for key, node in _children(saved.get(at, (VALUE,))).items():
-                if isinstance(parameter, DTensor) and node[0] == TENSOR and key not in places[at]:
+                if is_tensor(parameter) and node[0] == TENSOR and key not in places[at]:
                     stored = self._stored[self._own(node[1])]
-                    if stored.size == parameter.shape:
+                    if stored.size == parameter.shape and (parameter.ndim or key != "step"):
                         places[at][key] = torch.empty_like(parameter, dtype=stored.properties.dtype)
         return places
+
+
+def _under_own_names(contents: Node, places: dict[str, Any], where: str) -> Node:
+    """Parts of a model may have been compiled or wrapped at the save and not now, or the other way round."""
+    unmatched = {plain_name(key): key for key in places if key not in contents[2]}
+    names = {key: key if key in places else unmatched.pop(plain_name(key), None) for key in contents[2]}
+    if extra := [key for key, own in names.items() if own is None]:
+        raise StateMismatchError(f"the checkpoint has '{where}.{extra[0]}', which the module lacks")
+    return DICT, contents[1], {names[key]: node for key, node in contents[2].items()}
+
+
+def _widen_buffers(module: torch.nn.Module, saved: dict[str, Any]) -> None:
+    """A buffer that starts as ``tensor(0)`` would cut 0.73 down to 0."""
+    types = {plain_name(key): one.dtype for key, one in saved.items() if is_tensor(one)}
+    for key, buffer in module.named_buffers():
+        if not torch.can_cast(dtype := types.get(plain_name(key), buffer.dtype), buffer.dtype):
+            buffer.data = buffer.to(dtype)
+
+
+def _undo_casts(optimizer: torch.optim.Optimizer, saved: Any, samples: dict[str, fingerprints.Sample]) -> None:
+    """torch casts an optimizer's state to its parameter's type, which spoils float32 moments of bfloat16 weights."""
+    for at, parameter in enumerate(parameters(optimizer)):
+        for key, value in saved.get("state", {}).get(at, {}).items():
+            own, sample = optimizer.state.get(parameter, {}).get(key), samples.get(f"state.{at}.{key}")
+            if sample and sample[1] == str(parameter.dtype) and is_tensor(own) and own.dtype != value.dtype:
+                optimizer.state[parameter][key] = value.to(own.device)
 
 
 def _children(node: Node) -> dict[Any, Node]:
@@ -197,13 +301,14 @@ def _has_object(node: Node) -> bool:
 
 
 def _require(keys: Iterable[Any], stored: dict[Any, Node], prefix: str) -> None:
-    if missing := [f"'{prefix}{key}'" for key in keys if key not in stored]:
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        raise StateMismatchError(f"the checkpoint lacks {', '.join(missing[:5])}{more}")
+    if missing := [f"{prefix}{key}" for key in keys if key not in stored]:
+        raise StateMismatchError(f"the checkpoint lacks {fingerprints.listed(missing)}")
 
 
 def _require_parts(current: Any, node: Node, where: str) -> None:
     """Plain values may come and go, and a list of tensors may shrink. Nothing else may be left unrestored."""
+    if node[0] == VALUE and isinstance(current, list | tuple) and type(current) not in (list, tuple):
+        return  # A subclass is pickled whole.
     if isinstance(current, dict):
         keys = [key for key, item in current.items() if holds(item, is_tensor, is_object)]
         _require(keys, _children(node), f"{where}.")
@@ -211,24 +316,11 @@ def _require_parts(current: Any, node: Node, where: str) -> None:
         _require([at for at, item in enumerate(current) if holds(item, is_object)], _children(node), f"{where}.")
 
 
-def _require_shapes(optimizer: torch.optim.Optimizer, saved: list[tuple[int, ...]], where: str) -> None:
-    shapes = [tuple(parameter.shape) for parameter in parameters(optimizer)]
-    if len(shapes) != len(saved):
-        raise StateMismatchError(f"{where!r} has {len(shapes)} parameters, but {len(saved)} in the checkpoint")
-    for at, (shape, stored) in enumerate(zip(shapes, saved, strict=True)):
-        if shape != stored:
+def _require_shapes(optimizer: torch.optim.Optimizer, saved: list[tuple[int, ...] | None], where: str) -> None:
+    if len(own := shapes(optimizer)) != len(saved):
+        raise StateMismatchError(f"{where!r} has {len(own)} parameters, but {len(saved)} in the checkpoint")
+    for at, (shape, stored) in enumerate(zip(own, saved, strict=True)):
+        if shape != stored and None not in (shape, stored):
             raise StateMismatchError(
                 f"parameter {at} of {where!r} has the shape {shape}, but {stored} in the checkpoint"
             )
-
-
-def _refill(current: Any, restored: Any) -> Any:
-    """The loop may hold a dict or list of the state under a name of its own."""
-    if type(current) is not type(restored) or not isinstance(current, dict | list | set):
-        return restored
-    current.clear()
-    if isinstance(current, list):
-        current.extend(restored)
-    else:
-        current.update(restored)
-    return current

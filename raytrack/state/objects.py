@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+_WRAPPED = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
 
 class Accessors(NamedTuple):
@@ -44,6 +46,13 @@ def wrappers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
         yield from wrappers(children["_orig_mod"])
 
 
+def plain_name(name: str) -> str:
+    """A weight's name without what DDP, ``torch.compile`` and activation checkpointing add to it, at any depth."""
+    if "mod" not in name:
+        return name
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
 def is_tensor(value: Any) -> bool:
     """Whether this fits a plain host buffer. Sparse and quantized tensors, and subclasses, are pickled instead."""
     return (
@@ -51,6 +60,11 @@ def is_tensor(value: Any) -> bool:
         and value.layout == torch.strided
         and not (value.is_quantized or value.is_nested)
     )
+
+
+def is_writable(tensor: torch.Tensor) -> bool:
+    expanded = any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return not (expanded or tensor.is_inference())
 
 
 def is_object(value: Any) -> bool:
@@ -72,6 +86,11 @@ def parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def shapes(optimizer: torch.optim.Optimizer) -> list[tuple[int, ...] | None]:
+    """A lazy parameter has none until its first use."""
+    return [None if is_lazy(parameter) else tuple(parameter.shape) for parameter in parameters(optimizer)]
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part of a tensor that this rank holds."""
     if tensor.requires_grad:
@@ -79,7 +98,17 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if type(tensor) is DTensor else tensor
 
 
-def identity(tensor: torch.Tensor) -> Hashable:
+def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tied tensors, while both are alive. ``id`` is not, since ``state_dict`` detaches each one anew."""
-    part = local(tensor)
+    part = local(tensor) if type(tensor) is DTensor else tensor
     return part.device, part.data_ptr(), part.dtype, part.shape, part.stride(), part.is_conj()
+
+
+def memory(value: Any) -> Hashable | None:
+    """Equal for two values if a change to one would show in the other. None if it has no elements."""
+    if isinstance(value, np.ndarray):
+        return ("at", value.ctypes.data) if value.size else None
+    if is_tensor(value):
+        part = local(value) if type(value) is DTensor else value
+        return ("at", part.data_ptr()) if part.numel() else None
+    return id(value)

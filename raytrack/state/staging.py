@@ -3,8 +3,8 @@
 DCP's own stagers keep one set of buffers, so a second save would overwrite one that is still being written.
 """
 
+import mmap
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,14 +13,14 @@ from pyarrow.fs import FileSystem
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.tensor import DTensor
 
+from raytrack.state.buffers import Buffers, Kind, allocate, kind_of
+from raytrack.state.checks import Checks
 from raytrack.state.layout import Parts
-from raytrack.state.objects import local
+from raytrack.state.objects import identity, is_tensor, local, parameters
 from raytrack.state.replicas import replicated
+from raytrack.state.values import walk
 from raytrack.state.writing import Exchange, Shard, write
 from raytrack.store.folder import Folder
-
-# By shape, dtype, and whether they are pinned. Each has a storage of its own, as torch.save writes a whole storage.
-Buffers = dict[Hashable, list[torch.Tensor]]
 
 
 class Staged:
@@ -54,14 +54,38 @@ class Stager:
 
     def __init__(self) -> None:
         self._free: list[Buffers] = []
+        self._checks = Checks()
+        self._allocating = threading.Lock()
+        self._has_buffers = False
+
+    def prepare(self, state: dict[str, Any]) -> None:
+        """Allocate what the first save is likely to need. Another thread may call this while the loop trains."""
+        with self._allocating:
+            if self._has_buffers:
+                return
+            try:
+                kinds = _expected(state)
+            except RuntimeError:  # The loop changed a container meanwhile. The first save allocates instead.
+                return
+            copies, buffers = allocate(kinds, {})
+            for key, buffer in copies.items():
+                if kinds[key].device.type != "cuda" and buffer.numel():
+                    # The system gives a page only once it is written to.
+                    buffer.view(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE] = 0
+            self._free.append(buffers)
+            self._has_buffers = bool(kinds)
 
     def stage(self, state: dict[str, Any]) -> Staged:
         """Copy the state. The caller may change any of it as soon as this returns."""
         parts = Parts(state)
-        mine = replicated(parts.objects)
+        self._checks.check(parts)
+        mine = replicated(list(parts.objects.values()))
         tensors = {name: tensor for name, tensor in parts.tensors.items() if mine.get(parts.identities[name], True)}
         sources = {parts.identities[name]: local(tensor) for name, tensor in tensors.items()}
-        copies, buffers = _allocate(sources, self._free.pop() if self._free else {})
+        with self._allocating:
+            kinds = {key: kind_of(source) for key, source in sources.items()}
+            copies, buffers = allocate(kinds, self._free.pop() if self._free else {})
+            self._has_buffers = True
         for key, source in sources.items():
             copies[key].copy_(source, non_blocking=source.is_cuda)
 
@@ -75,6 +99,7 @@ class Stager:
             paths=parts.paths,
             sharded=items,
             replicated={name for name, key in parts.identities.items() if key in mine},
+            late=parts.notes(copies),
         )
 
         for device in {source.device for source in sources.values() if source.is_cuda}:
@@ -82,16 +107,17 @@ class Stager:
         return Staged(shard, lambda: self._free.append(buffers))
 
 
-def _allocate(sources: dict[Hashable, torch.Tensor], old: Buffers) -> tuple[dict[Hashable, torch.Tensor], Buffers]:
-    kinds = {key: (source.shape, source.dtype, source.is_cuda) for key, source in sources.items()}
-    copies = {key: old[kind].pop() for key, kind in kinds.items() if old.get(kind)}
-    # What no longer fits is freed before its replacement is made.
-    old.clear()
-    buffers: Buffers = defaultdict(list)
-    for key, (shape, dtype, pinned) in kinds.items():
-        if key not in copies:
-            # A buffer made in inference mode could not be filled outside it.
-            with torch.inference_mode(False):
-                copies[key] = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
-        buffers[kinds[key]].append(copies[key])
-    return copies, buffers
+def _expected(state: dict[str, Any]) -> dict[Hashable, Kind]:
+    """It calls no ``state_dict``, which may run hooks or talk to other ranks."""
+    found = [part for key, value in list(state.items()) for _, part in walk(value, str(key))]
+    mine = replicated(found)
+    tensors = {identity(one): one for one in found if is_tensor(one) and not one.is_meta}
+    for optimizer in [one for one in found if isinstance(one, torch.optim.Optimizer)]:
+        for parameter in filter(is_tensor, parameters(optimizer)):
+            kept = list(filter(is_tensor, list(optimizer.state.get(parameter, {}).values())))
+            if not kept and parameter.requires_grad and mine.get(identity(parameter), True):
+                # It has taken no step yet. Adam and its kin will keep two moments, and SGD with momentum one.
+                moments = 2 if "betas" in optimizer.defaults else int(bool(optimizer.defaults.get("momentum")))
+                tensors |= {(identity(parameter), at): parameter for at in range(moments)}
+            tensors |= {identity(one): one for one in kept}
+    return {key: kind_of(local(one)) for key, one in tensors.items() if mine.get(key, True)}

@@ -39,6 +39,7 @@ class Shard:
     paths: dict[str, Path]
     sharded: dict[str, WriteItem]  # Where this rank's part of each DTensor lies.
     replicated: set[str]  # DDP's tensors, of which each rank has staged a share.
+    late: Callable[[], dict[str, bytes]]  # More data, which the writer's thread works out.
 
     def item(self, name: str) -> WriteItem:
         if name in self.sharded:
@@ -95,6 +96,7 @@ class _Save:
         if shard is None:
             raise RuntimeError("this staged state was released, and can no longer be written")
         self.shard = shard
+        shard.data.update(shard.late())
         # An earlier try's .metadata would vouch for files that are about to be rewritten.
         if self.rank == 0 and self.folder.has(METADATA):
             self.folder.delete_file(METADATA)

@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def run_of(kind, folder, kill):
-    """The final weights. ``kill`` is called with each step. Without it, the bare trainer runs."""
+    """The final weights. ``kill`` is called with each step. Without it, the trainer runs as outside a sweep."""
     from tests.integrations import tiny
 
     ranks = int(os.environ.get("WORLD_SIZE", 1))
@@ -31,9 +32,8 @@ def run_of(kind, folder, kill):
         spread = {"strategy": RayDDPStrategy(), "plugins": [RayLightningEnvironment()]} if ranks > 1 else {}
         options = {"max_epochs": 2, "accumulate_grad_batches": 2 // ranks, "callbacks": [killer], **spread}
         trainer, module, *data = tiny.lightning_run(folder, **options)
-        raytrack.integrations.lightning.fit(trainer, module, *data, save_every=0) if kill else trainer.fit(
-            module, *data
-        )
+        with nullcontext() if kill else tiny.outside_the_sweep():
+            raytrack.integrations.lightning.fit(trainer, module, *data, save_every=0)
         return tiny.weights(module)
     from transformers import TrainerCallback
 
@@ -45,9 +45,8 @@ def run_of(kind, folder, kill):
     trainer = (tiny.reinforced if kind == "trl" else tiny.supervised)(folder, **options)
     if kill:
         trainer.add_callback(Killer)
+    with nullcontext() if kill else tiny.outside_the_sweep():
         getattr(raytrack.integrations, kind).fit(trainer)
-    else:
-        trainer.train()
     return tiny.weights(trainer.model)
 
 

@@ -48,7 +48,7 @@ def test_pass_k_is_that_of_the_completions_and_every_resume_is_exact(tmp_path, k
         return witness.trainer, witness.calls
 
     bare, _ = trainer()
-    bare.train()
+    fit(bare, reward="right")
     whole, calls = trainer()
     trial = run(tmp_path, whole, k=[2, 4], reward="right")
     assert weights(whole.model) == weights(bare.model) and trial.steps_with("val") == [3, 6, 7]
@@ -129,3 +129,29 @@ def test_what_cannot_be_scored_is_named(tmp_path, rewards, options, message):
 
 def test_outside_ray_it_only_trains(tmp_path):
     assert fit(reinforced(tmp_path, max_steps=1), k=2).global_step == 1 and (tmp_path / "checkpoint-1").is_dir()
+
+
+def test_an_environment_is_shown_only_the_datasets_own_columns_and_completions_are_stored(tmp_path):
+    class Environment:
+        def reset(self, prompt, number):
+            seen.append(number)
+
+    seen, trainer = [], reinforced(tmp_path / "output", max_steps=1, log_completions=True, **EVERY_THIRD)
+    # The constructor would ask for a chat template that can call tools.
+    trainer.environment_factories, trainer._environment_pool = {None: Environment}, {None: []}
+    trainer._env_tools = {None: []}
+    assert run(tmp_path, trainer).rows[0]["val"]["prompts"] == 5 and set(seen) >= set(range(5))
+    assert (tmp_path / "trial/trainer_output/completions/completions_00001.parquet").is_file()
+    assert not list((tmp_path / "output").rglob("*.parquet"))
+
+
+def test_validation_samples_as_it_is_told_and_training_as_configured(tmp_path):
+    def reward(completions, **_):
+        seen.add((trainer.model.training, trainer.generation_config.temperature))
+        return says_yes(completions)
+
+    seen, trainer = set(), reinforced(tmp_path, reward, temperature=0.5, max_steps=2, eval_strategy="steps")
+    with pytest.raises(ValueError, match="validation_sampling must be"):
+        fit(trainer, validation_sampling={"heat": 1})
+    row = run(tmp_path, trainer, validation_sampling={"temperature": 2}).rows[0]
+    assert seen == {(True, 0.5), (False, 2)} and row["val"]["sampling"].startswith("temperature=2, top_p=1")

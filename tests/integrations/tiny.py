@@ -3,6 +3,7 @@
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 from pyarrow.fs import LocalFileSystem
@@ -52,15 +53,19 @@ def prompts(count):
     return Dataset.from_list([{"prompt": str(at % 2), "number": at} for at in range(count)])
 
 
-def reinforced(folder, rewards=says_yes, kind="GRPO", validation=None, **options):
+def reinforced(folder, rewards=says_yes, kind="GRPO", validation=None, model=language_model, data=None, **options):
     """Prompts share their texts, so that only their place in the data tells them apart."""
     import trl
 
     sizes = {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 8, "num_generations": 4}
     options = {"max_steps": 6, "max_completion_length": 3, "learning_rate": 0.01, "beta": 0.0, **sizes, **options}
     arguments = getattr(trl, f"{kind}Config")(str(folder), **QUIET, **options)
-    data = {"train_dataset": prompts(6), "eval_dataset": validation or prompts(5), "processing_class": tokenizer()}
-    return getattr(trl, f"{kind}Trainer")(model=language_model(), reward_funcs=rewards, args=arguments, **data)
+    data = {
+        "train_dataset": data() if data else prompts(6),
+        "eval_dataset": validation or prompts(5),
+        "processing_class": tokenizer(),
+    }
+    return getattr(trl, f"{kind}Trainer")(model=model(), reward_funcs=rewards, args=arguments, **data)
 
 
 def lightning_run(folder, package="lightning.pytorch", plateau=False, **options):
@@ -96,6 +101,10 @@ def lightning_run(folder, package="lightning.pytorch", plateau=False, **options)
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     options = {"max_epochs": 3, "accumulate_grad_batches": 2, "accelerator": "cpu", **quiet, **options}
     return lightning.Trainer(default_root_dir=folder, **options), Module(), *loaders
+
+
+def outside_the_sweep():
+    return mock.patch.object(destinations, "current", lambda: None)
 
 
 def weights(model):

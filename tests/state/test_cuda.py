@@ -10,10 +10,27 @@ pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available()
 
 
 def test_only_a_gpus_tensors_get_pinned_buffers():
-    state = {"device": torch.ones(4, device="cuda"), "host": torch.ones(4)}
+    state = {"device": torch.ones(2**20, device="cuda"), "host": torch.ones(2**20)}
     with Copies() as copies:
         Stager().stage(state)
     assert [target.is_pinned() for target in copies.targets] == [True, False]
+
+
+def test_pinning_takes_nothing_from_torchs_allocator_which_rounds_up():
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    state = {"weights": torch.ones(2**22 + 1, device="cuda")}
+    stager = Stager()
+    stager.prepare(state)
+    with Copies() as copies:
+        stager.stage(state)
+    (buffer,) = copies.targets
+    assert buffer.is_pinned() and buffer.untyped_storage().nbytes() == state["weights"].nbytes
+    assert torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) - before < 2**20
+
+
+def test_a_tensor_that_the_fresh_state_lacks_comes_back_on_the_gpu(tmp_path):
+    save({"baseline": torch.ones(2, device="cuda"), "host": torch.ones(2)}, tmp_path)
+    assert [one.device.type for one in loaded({"baseline": None}, tmp_path).values()] == ["cuda", "cpu"]
 
 
 def test_staging_waits_for_the_work_queued_before_it(tmp_path):
@@ -26,7 +43,7 @@ def test_staging_waits_for_the_work_queued_before_it(tmp_path):
     assert torch.cuda.current_stream().query()
     state["weights"].fill_(2)
     write(staged, tmp_path)
-    assert_same(loaded({}, tmp_path)["weights"], torch.ones(2**20))
+    assert_same(loaded({}, tmp_path)["weights"].cpu(), torch.ones(2**20))
 
 
 def test_a_staged_state_holds_no_memory_on_the_gpu():

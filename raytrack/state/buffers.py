@@ -1,0 +1,60 @@
+"""Host memory for a state's copy, which is used again from one save to the next."""
+
+import mmap
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+# Memory is pinned in whole pages. Below this size that would waste over a sixteenth, and gain little.
+LEAST_PINNED = 16 * mmap.PAGESIZE
+_PORTABLE = 1  # Pinned for every GPU.
+
+
+class Kind(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device  # Of the tensor that it is for.
+
+
+# Each has a storage of its own, as torch.save writes a whole storage.
+Buffers = dict[Kind, list[torch.Tensor]]
+
+
+def kind_of(source: torch.Tensor) -> Kind:
+    return Kind(source.shape, source.dtype, source.device)
+
+
+def allocate(kinds: dict[Hashable, Kind], old: Buffers) -> tuple[dict[Hashable, torch.Tensor], Buffers]:
+    copies = {key: old[kind].pop() for key, kind in kinds.items() if old.get(kind)}
+    # What no longer fits is freed before its replacement is made.
+    old.clear()
+    buffers: Buffers = defaultdict(list)
+    for key, kind in kinds.items():
+        if key not in copies:
+            # A buffer made in inference mode could not be filled outside it.
+            with torch.inference_mode(False):
+                copies[key] = _empty(kind)
+        buffers[kind].append(copies[key])
+    return copies, buffers
+
+
+def _empty(kind: Kind) -> torch.Tensor:
+    size = kind.shape.numel() * kind.dtype.itemsize
+    if kind.device.type != "cuda" or size < LEAST_PINNED:
+        return torch.empty(kind.shape, dtype=kind.dtype, device="cpu")
+    # torch's pin_memory rounds each size up to a power of two, which nearly doubles some models.
+    pages, runtime = mmap.mmap(-1, size), torch.cuda.cudart()
+    buffer = torch.frombuffer(pages, dtype=kind.dtype).view(kind.shape)
+    with torch.cuda.device(kind.device):  # A new thread would otherwise open a context on GPU 0.
+        torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, _PORTABLE))
+    weakref.finalize(buffer, _unpin, buffer.data_ptr(), kind.device, pages).atexit = False
+    return buffer
+
+
+def _unpin(address: int, device: torch.device, pages: mmap.mmap) -> None:
+    """Holding ``pages`` keeps them mapped until now."""
+    with torch.cuda.device(device):
+        torch.cuda.cudart().cudaHostUnregister(address)

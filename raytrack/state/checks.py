@@ -1,0 +1,85 @@
+"""Says at the first save what would otherwise show only after a preemption."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+
+from raytrack._log import Once
+from raytrack.state.fingerprints import left_out, listed
+from raytrack.state.layout import LARGE, Parts
+from raytrack.state.objects import is_tensor, memory, parameters
+from raytrack.state.values import can_fill, is_mutable
+
+
+class Checks:
+    """Each entry is looked at once, when it first appears."""
+
+    def __init__(self) -> None:
+        self._once = Once()
+        self._passed: set[tuple[str, type]] = set()
+
+    def check(self, parts: Parts) -> None:
+        for name, value in [*parts.objects.items(), *parts.unusual.items()]:
+            if (name, type(value)) not in self._passed:
+                self._check(name, value, parts)
+                self._passed.add((name, type(value)))
+
+    def _check(self, name: str, value: Any, parts: Parts) -> None:
+        if callable(getattr(type(value), "state_dict", None)) and not hasattr(value, "load_state_dict"):
+            raise TypeError(f"{name!r} in the state has a state_dict but no load_state_dict, so it could not be loaded")
+        if isinstance(value, torch.nn.Module):
+            _require_weights(name, value, parts)
+        elif isinstance(value, torch.optim.Optimizer):
+            trained = [one for one in parameters(value) if is_tensor(one) and one.requires_grad]
+            if absent := [one for one in trained if memory(one) and memory(one) not in parts.first_names]:
+                self._once.warn(
+                    name,
+                    f"{name!r} trains {len(absent)} parameters that are not in the state, so load_state will not "
+                    "restore them. Add their module to the state.",
+                )
+        if name not in parts.unusual:
+            return
+        is_in_object = any(name.startswith(f"{owner}.") for owner in parts.objects)
+        if is_mutable(value) and not (can_fill(value) or is_in_object):
+            self._once.warn(
+                type(value),
+                f"{name!r} in the state is a {type(value).__name__}, which load_state cannot restore in place. It will "
+                "be replaced, so read it from the state after load_state, or give it state_dict and load_state_dict.",
+            )
+        _require_unpickling(name, value)
+
+
+def _require_weights(name: str, module: Any, parts: Parts) -> None:
+    stage = getattr(module, "zero_optimization_stage", None)
+    if (stage and stage() == 3) or any(hasattr(one, "ds_id") for one in module.parameters()):
+        raise ValueError(
+            f"{name!r} in the state is sharded by DeepSpeed ZeRO-3, so its state_dict has no weights. Save with the "
+            "engine's save_checkpoint, and report that folder with checkpoint= and move=True."
+        )
+    optimizers = [one for one in parts.objects.values() if isinstance(one, torch.optim.Optimizer)]
+    stepped = {id(one) for optimizer in optimizers for one in parameters(optimizer)}
+    if name in parts.unusual or not any(key.startswith(f"{name}.") for key in parts.paths):
+        return  # It is pickled whole.
+    # A frozen part may have been left with requires_grad, so only what is seen to be trained counts.
+    trained = {key for key, one in module.named_parameters() if id(one) in stepped or one.grad is not None}
+    saved = [one for key, one in parts.tensors.items() if key.startswith(f"{name}.")]
+    if absent := [f"{name}.{key}" for key in left_out(module, saved) if key in trained]:
+        raise ValueError(f"the state_dict of {name!r} leaves out {listed(absent)}, which are trained")
+
+
+class _Shallow(pickle.Pickler):
+    """Leaves large tensors out, which always load."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return (torch.empty, (0,)) if is_tensor(value) and value.nbytes >= LARGE else NotImplemented
+
+
+def _require_unpickling(name: str, value: Any) -> None:
+    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    try:
+        _Shallow(stream, 5, buffer_callback=buffers.append).dump(value)
+        pickle.loads(stream.getvalue(), buffers=buffers)
+    except Exception as error:  # Unpickling runs the user's code.
+        raise TypeError(f"{name!r} in the state can be pickled, but could not be loaded again: {error!r}") from error
