@@ -64,7 +64,9 @@ class TuneFunction:
         self._stop.clear()
         return not ended
 
-    def keep(self, loop: Any, before_any: Callable[[], None], before_last: Callable[[], None]) -> None:
+    def keep(
+        self, loop: Any, before_any: Callable[[], None], before_last: Callable[[], None], at_end: Callable[[], None]
+    ) -> None:
         """Ray has no hook for a function's end. But it then puts a last result, or the error, on a queue, from the
         function's thread. So the queues are wrapped, as the scheduler is in the driver.
 
@@ -75,13 +77,19 @@ class TuneFunction:
             before_any()
             if result.checkpoint or RESULT_DUPLICATE in result.metrics:
                 before_last()
+            if RESULT_DUPLICATE in result.metrics:
+                at_end()
+
+        def before_error(error: Any) -> None:
+            before_last()
+            at_end()
 
         # Ray fails the next trial of a reused actor unless this thread ends within 2 s, and it may be in a step.
         os.environ.setdefault("TUNE_FUNCTION_THREAD_TIMEOUT_S", "3600")
         thread: Any = self.thread
         setattr(thread, _OURS, loop)
         self._session.result_queue = _Watched(self._results, before_result)
-        thread._error_queue = _Watched(thread._error_queue, lambda error: before_last())
+        thread._error_queue = _Watched(thread._error_queue, before_error)
 
 
 class _Watched:

@@ -87,6 +87,7 @@ class Brief:
     t: float | None = 0  # Where the attempt begins, as its scheduler counts.
     resumed: tuple[int, str] | None = None  # The ``step=`` and name of its own checkpoint that it begins from.
     foreground: bool = False  # The scheduler needs each checkpoint to be whole when it is reported.
+    evaluated: bool = False  # Evaluators may score a checkpoint that the loop does not.
     seconds_held: float = 0.0  # By the whole sweep, as are the interruptions.
     interruptions: int = 0
     save_seconds: float | None = None  # The least that a save of this trial has stopped its loop for.

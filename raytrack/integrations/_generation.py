@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from numbers import Real
 from typing import Any
 from urllib.parse import urlparse
 
@@ -16,9 +17,13 @@ class Sampling:
     """``fixed`` replaces the trainer's own settings during a validation."""
 
     def __init__(self, trainer: Any, fixed: Mapping[str, float] | None) -> None:
-        if fixed is not None and (not isinstance(fixed, Mapping) or set(fixed) - set(_SAMPLING)):
-            raise ValueError(f"validation_sampling must be a dict with some of {', '.join(_SAMPLING)}; got {fixed!r}")
-        self._trainer, self._fixed = trainer, dict(fixed or {})
+        given = {} if fixed is None else fixed
+        if not isinstance(given, Mapping) or not all(
+            name in _SAMPLING and isinstance(given[name], Real) for name in given
+        ):
+            raise ValueError(f"validation_sampling must be a dict of numbers for {', '.join(_SAMPLING)}; got {fixed!r}")
+        self._trainer = trainer
+        self._fixed = {name: int(one) if name == "top_k" else float(one) for name, one in given.items()}
 
     def _homes(self) -> list[dict[str, Any]]:
         """Each place where TRL keeps them. A later one overrules an earlier one."""

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sized
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
@@ -83,7 +84,7 @@ class Reporting(TrainerCallback):
             )
         data = trainer.eval_dataset
         if data is None or (isinstance(data, Sized) and not len(data)):
-            self.steps.require_no_validation(self.validation_names, "Give the trainer an eval_dataset.")
+            self.steps.lacks_validation(self.validation_names, "Give the trainer an eval_dataset.")
         with ExitStack() as undo:
             undo.enter_context(self._download)
             for name in ("eval_on_start", "restore_callback_states_from_checkpoint", "output_dir"):
@@ -106,18 +107,18 @@ class Reporting(TrainerCallback):
             if args.process_index == 0 and self.steps.storage:
                 self._outputs = Outputs(args.output_dir, self.steps.storage)
                 undo.callback(self._outputs.close)
-            undo.callback(self._close_loggers, active_wandb_run())
+            undo.push(partial(self._close_loggers, active_wandb_run()))
             self.prepare(undo)
             try:
                 return trainer.train(**options)
             except _NothingLeft:
                 return TrainOutput(trainer.state.global_step, 0.0, {"train_loss": 0.0})
 
-    def _close_loggers(self, users_run: Any) -> None:
+    def _close_loggers(self, users_run: Any, error: Any, *_: Any) -> None:
         """The trainer closes none when a pause or an error unwinds it, and W&B's never."""
         trainer = self.trainer
         if (run := active_wandb_run()) is not users_run:
-            self.steps.at_end(run)
+            self.steps.finish_at_end(run, returns=error is None)
         for one in trainer.callback_handler.callbacks if self._is_training else ():
             homes = [(kind.__module__, kind.__name__) for kind in type(one).__mro__]
             if any(home.startswith("transformers.integrations") for home, _ in homes) and all(

@@ -43,12 +43,17 @@ def from_all_ranks(own: Any) -> list[Any]:
     return gather(loop.current().ranks(), own)
 
 
+def active_wandb_run() -> Any:
+    return getattr(sys.modules.get("wandb"), "run", None)
+
+
 class Steps:
     """A step's row stays open until the next step begins, as only then is it certain that nothing more will join it."""
 
     def __init__(self, save_every: float | str | None) -> None:
-        own = loop.current()
+        own = self._loop = loop.current()
         self.takes_folders = isinstance(own, TrialLoop)  # A plain Ray trainer copies them.
+        self.storage = own.link.folder if isinstance(own, TrialLoop) else None
         self.tracked = own.brief is not None
         self.timer = Timer()
         self.step: int | None = None
@@ -66,7 +71,18 @@ class Steps:
         self.phase(DATA)
 
     def refuse(self, message: str) -> None:
-        raise ValueError(message)
+        self._loop.refuse(message)
+
+    def lacks_validation(self, prefixes: tuple[str, ...], advice: str) -> None:
+        """The trainer has no validation data. That is no fault if the score has another source."""
+        metric, brief = str(self._plan.get("metric")), self._loop.brief
+        if metric.startswith(prefixes) and not (brief and brief.evaluated):
+            self.refuse(f"the scheduler ranks by {metric!r}, and the trainer has nothing to validate on. {advice}")
+
+    def finish_at_end(self, run: Any, returns: bool) -> None:
+        """A reused process would give this W&B run to the next trial. If ``fit`` returns, the script may log more."""
+        if run is not None and isinstance(self._loop, TrialLoop):
+            self._loop.closing.callback(run.finish) if returns else run.finish()
 
     def own_folder(self, parent: str) -> str:
         """Trials that run at once may have been given the same folder to save in."""
@@ -106,5 +122,7 @@ class Steps:
         self.step, self.metrics, self.folder = None, {}, None
         # A rank on another node may have written nothing.
         folder = folder if folder and os.path.isdir(folder) else None
+        if final:
+            self._loop.last_step()
         waits = final or not self.takes_folders
         session.report(metrics, folder, self.timer, move=bool(folder) and self.takes_folders, step=step, wait=waits)

@@ -93,7 +93,7 @@ class Randomness:
         if (device := self._device()).type != "cpu" and device.type in state:
             getattr(torch, device.type).set_rng_state(state[device.type].cpu(), device)
         for (name, key), value in state.get("own", {}).items():
-            space = self._spaces.get(name, {})
+            space: Any = self._spaces.get(name, {})
             if _is_plain(value) or type(space.get(key)) is not type(value):
                 space[key] = copy.deepcopy(value)
             elif (own := accessors(space[key])) and (saved := accessors(value)):

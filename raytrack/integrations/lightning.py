@@ -108,12 +108,12 @@ class _Reporting:
         self._place = LoopPlace(trainer, undo)
         wrap(undo, trainer.strategy, "setup", self._set_up)
         wrap(undo, trainer.fit_loop, "on_run_start", partial(self._start, trainer))
-        undo.callback(self._close_loggers, trainer)
+        undo.push(partial(self._close_loggers, trainer))
 
-    def _close_loggers(self, trainer: Any) -> None:
+    def _close_loggers(self, trainer: Any, error: Any, *_: Any) -> None:
         """Lightning closes all but W&B's."""
         if any(kind.__name__ == "WandbLogger" for one in trainer.loggers for kind in type(one).__mro__):
-            self._steps.at_end(active_wandb_run())
+            self._steps.finish_at_end(active_wandb_run(), returns=error is None)
 
     def _set_up(self, set_up: Any, trainer: Any) -> None:
         set_up(trainer)
@@ -139,7 +139,7 @@ class _Reporting:
         if names := _unsaved(trainer):
             raise _resume.unsaved_error(names, "Make them part of the module's state_dict.")
         if not trainer.enable_validation:
-            self._steps.require_no_validation(("val",), "Give it validation data and a validation_step.")
+            self._steps.lacks_validation(("val",), "Give it validation data and a validation_step.")
         if self.saved:
             self.saved.check(_owners(trainer))
             self.saved.follow_config(_owners(trainer), [one.scheduler for one in trainer.lr_scheduler_configs])

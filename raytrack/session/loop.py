@@ -33,5 +33,5 @@ def _in_ray() -> Loop | None:
         from raytrack._ray.post import KeyValuePost
 
         loop = TrialLoop(HomeLink(where, KeyValuePost(), Machine()), where.thread)
-        where.keep(loop, loop.catch_up, loop.settle)
+        where.keep(loop, loop.catch_up, loop.settle, loop.closing.close)
         return loop

@@ -1,5 +1,6 @@
 """The functions of ``session``. They check their arguments, and pass them to the loop that is calling."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,12 +79,17 @@ def get_checkpoint() -> Any:
 def load_state(state: dict[str, Any]) -> bool:
     """Fill ``state`` and its objects, in place, from the checkpoint to resume from. Returns whether there was one.
 
-    That checkpoint must have been saved by ``report(state=...)``, on any number of workers.
+    That checkpoint must have been saved by ``report(state=...)``, on any number of workers. Each mutable value is
+    restored in place, and the weights and the optimizer are then compared with a fingerprint from the save.
 
     Args:
         state: A dict with the same keys as the one that was saved.
     """
     checkpoints.check_state(state)
+    if "torch.optim" in sys.modules and loop.current().in_ray:
+        from raytrack.state import note_config
+
+        note_config(state)
     if (checkpoint := get_checkpoint()) is None:
         return False
     from raytrack.state import load

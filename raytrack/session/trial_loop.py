@@ -1,7 +1,7 @@
 """A loop that works for a Tune trial: its function, one of its Train workers, or an actor with a handle."""
 
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +42,7 @@ class TrialLoop(Loop):
         self.has_ranks, self._timeout = rank_timeout is not None, rank_timeout or _ranks.DEFAULT_TIMEOUT
         super().__init__(link.plan, link.news, machine.clock)
         self.saves = Saves(link, machine, in_background=thread is not None)
+        self.closing = ExitStack()  # What must not outlive the attempt in a reused process.
         self._server: Server | None = None
         self._reported_at = self.clock.monotonic()
 
@@ -104,6 +105,7 @@ class TrialLoop(Loop):
         return self.link.goes_on(0) is False
 
     def end(self) -> None:
+        self.closing.close()
         raise Ended(ENDED) if self.thread is None else TrialEnded(0)
 
     def catch_up(self) -> None:
@@ -123,6 +125,7 @@ class TrialLoop(Loop):
                 loop()
                 self.backlog.flush()
             finally:
+                self.closing.close()
                 self.saves.wait()
                 self.link.goes_on(self._timeout)
             # A rank that still reports hears of it here at once. One that is only slow to end is no fault.

@@ -95,7 +95,7 @@ def _draw(tensor: torch.Tensor) -> tuple[torch.Tensor, np.ndarray | None] | None
             return None
         places -= np.array(tuple(tensor.__create_chunk_list__()[0].offsets) or (0,))[:, None]
     part = torch.atleast_1d(part)
-    held = ((places >= 0) & (places < np.array(part.shape)[:, None])).all(0)
+    held = np.asarray(((places >= 0) & (places < np.array(part.shape)[:, None])).all(0))
     return part[tuple(torch.from_numpy(places[:, held]))], held
 
 

@@ -101,7 +101,8 @@ class Parts:
             if value.is_meta:
                 raise ValueError(f"{name!r} in the state is on the meta device, so it has no values to save")
             self.tensors[name] = value
-            key = self.identities[name] = identity(value)
+            key: Any = identity(value)
+            self.identities[name] = key
             if key[1] and (first := self.first_names.setdefault(("at", key[1]), name)) != name:
                 self._shared[name] = first
             return TENSOR, name, self._tied.setdefault(key, name), "cuda" if value.is_cuda else "cpu"

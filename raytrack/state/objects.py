@@ -98,7 +98,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if type(tensor) is DTensor else tensor
 
 
-def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tied tensors, while both are alive. ``id`` is not, since ``state_dict`` detaches each one anew."""
     part = local(tensor) if type(tensor) is DTensor else tensor
     return part.device, part.data_ptr(), part.dtype, part.shape, part.stride(), part.is_conj()

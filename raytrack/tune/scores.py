@@ -2,7 +2,7 @@
 
 from raytrack._log import Once
 from raytrack.engine.rows import Row, step_of
-from raytrack.metrics.lookup import MISSING, as_score, find
+from raytrack.metrics.lookup import MISSING, as_score, find, sibling
 from raytrack.policy.objective import Objective
 
 
@@ -12,6 +12,7 @@ class ScoreAdvice:
         self._with_k: dict[str, Objective] = {}
         self._validated: set[str] = set()  # Trials whose last report has a score and, so far, no checkpoint.
         self._scored_unsaved = self._saved_unscored = False
+        self._samplings: dict[str, str] = {}  # A trial for each way in which validations were sampled.
         self._once = Once()
 
     def result(self, trial_id: str, metrics: Row) -> None:
@@ -20,6 +21,15 @@ class ScoreAdvice:
         self._scored_unsaved |= trial_id in self._validated
         (self._validated.discard if find(self._metric, metrics) is MISSING else self._validated.add)(trial_id)
         self._compare()
+        if isinstance(sampling := find(sibling(self._metric, "sampling"), metrics), str):
+            self._samplings.setdefault(sampling, trial_id)
+        if len(self._samplings) > 1:
+            told = "; ".join(f"{trial} has {sampling}" for sampling, trial in self._samplings.items())
+            self._once.warn(
+                "sampling",
+                f"Trials validate with different sampling ({told}), so {self._metric!r} does not compare their weights "
+                'alone. Give fit one for all, as in validation_sampling={"temperature": 1.0}.',
+            )
 
     def checkpoint(self, trial_id: str, metrics: Row) -> None:
         if self._metric is None:

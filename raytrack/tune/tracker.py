@@ -63,7 +63,7 @@ class Tracker:
         self._opening = open_session(run, lease, keep_overall, list(backlogs))
         self._files = SweepFiles(run, self._opening, lease, self._writer.retries)
         self._advice = ScoreAdvice(self._opening.retention.objective)
-        terms = Brief(secrets.token_hex(4), lease.claim, foreground=self._clones.are_made)
+        terms = Brief(secrets.token_hex(4), lease.claim, foreground=self._clones.are_made, evaluated=bool(evaluators))
         self._ledger = Ledger(engine, self, Evaluations(backlogs, engine, self._tasks), KeyValuePost(), terms, time)
         run.tracker, run.driver.ledger, run.names.more_may_come = self, self._ledger, bool(evaluators)
         run.driver.subscribe(self._heard)

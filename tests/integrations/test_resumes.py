@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from raytrack import session
 from raytrack.state.fingerprints import ResumeError
 from tests.conftest import slow
 from tests.integrations.tiny import OneTrial, language_model, weights
@@ -122,11 +123,31 @@ def test_a_run_goes_on_when_max_steps_is_raised(trial, kind):
     assert weights(extended) == weights(attempt(trial, None, make, max_steps=4)[0])
 
 
+@pytest.mark.parametrize("kind", ["transformers", "Lightning"])
+def test_fit_returns_at_max_t_and_goes_on_when_that_is_raised(trial, kind):
+    for start, max_t in [(None, 2), (2, 4)]:
+        trial.plan = {"metric": "loss", "at": (max_t,), "time_attr": "global_step"}
+        extended, _ = attempt(trial, start, MAKERS[kind])
+        assert trial.steps_with("global_step") == [max_t - 1, max_t]
+    assert weights(extended) == weights(attempt(trial, None, MAKERS[kind])[0])
+
+
 def test_a_resume_follows_the_configs_rate_and_its_longer_schedule(trial):
     attempt(trial, None, grid.supervised, max_steps=2)
     _, trainer = attempt(trial, 2, grid.supervised, max_steps=4, learning_rate=0.04, weight_decay=0.5)
     assert [row["learning_rate"] for row in trial.rows] == [0.02, 0.01]
     assert trainer.optimizer.param_groups[0]["weight_decay"] == 0.5
+
+
+def test_a_loop_with_a_state_resumes_at_the_configs_rate(trial):
+    for start, rate in [(None, 0.1), (1, 0.3)]:
+        model = torch.nn.Linear(1, 1)
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), rate)}
+        with trial.attempt_from(start):
+            if not session.load_state(state):
+                session.report({}, state=state, step=1)
+                session.loop.current().saves.wait()
+    assert state["optimizer"].param_groups[0]["lr"] == 0.3
 
 
 def test_lightning_resumes_at_the_configs_rate(trial):

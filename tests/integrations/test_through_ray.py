@@ -3,8 +3,10 @@
 import os
 import signal
 import tempfile
+import time
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray.train
@@ -70,6 +72,14 @@ def test_a_run_that_is_killed_ends_with_the_weights_of_one_that_is_not(tmp_path,
     if kind == "trl":
         assert history["val/rollouts"].to_pylist() == [None, None, 20] * 2
         assert set(history["train/prompts"].to_pylist()) == {workers * 2 or 2}
+    if workers:
+        from tests.integrations.tiny import OneTrial
+
+        alone = OneTrial(tmp_path / "alone")
+        (alone.saves[4],) = [one.path for one in experiment.checkpoints() if one.global_step == 4]
+        with alone.attempt_from(4):
+            run_of(kind, tmp_path / "output", lambda step: None)
+        assert alone.steps_with("global_step")[0] == 5
 
 
 def test_halving_pauses_and_stops_trl_with_each_checkpoint_scored(tmp_path):
@@ -94,6 +104,80 @@ def test_halving_pauses_and_stops_trl_with_each_checkpoint_scored(tmp_path):
     ]
     assert Path(experiment.best("val/pass_k").path, "model.safetensors").exists()
     assert len(experiment.history(superseded=True)) == 3 + 5 + 5
+
+
+@pytest.mark.slow
+def test_each_trial_returns_from_fit_with_its_own_wandb_run_and_goes_on_when_max_t_is_raised(tmp_path, said):
+    def run(max_t, **options):
+        def train(config):
+            import wandb
+
+            from tests.integrations import tiny
+
+            os.environ["WANDB_DIR"] = str(tmp_path)
+            logging = {"report_to": "wandb", "log_completions": True, "save_strategy": "no"}
+            with mock.patch.dict(tiny.QUIET, logging):
+                trainer = tiny.reinforced(tmp_path / "output", max_steps=max_t, temperature=1.0 + config["i"])
+            raytrack.integrations.trl.fit(trainer, k=2)
+            trainer.save_model(tmp_path / f"final-{max_t}-{config['i']}")
+            note(tmp_path / "runs", wandb.run.id)
+
+        scheduler = PassKHalvingScheduler(max_t=max_t, grace_period=max_t if max_t == 2 else 2, reduction_factor=2)
+        return by_index(sweep(train, tmp_path, 2, scheduler=scheduler, max_concurrent_trials=1, **options))
+
+    trials = run(2)
+    assert len({run for (run,) in notes(tmp_path / "runs")}) == len(list(tmp_path.glob("final-2-*/*.safetensors"))) == 2
+    assert all(len(os.listdir(f"{one.path}/trainer_output/completions")) == 2 for one in trials)
+    assert len(said("different sampling", "temperature=1,", "temperature=2,")) == 1
+    assert max(one.last_result["global_step"] for one in run(4, resume="AUTO")) == 4
+    assert list(tmp_path.glob("final-4-*/*.safetensors")) and not raytrack.load(tmp_path / "sweep").verify()
+
+
+@pytest.mark.slow
+def test_a_sweep_with_nothing_to_validate_on_stops_at_once_and_resumes_when_mended(tmp_path):
+    def train(config):
+        from tests.integrations import tiny
+
+        trainer = tiny.supervised(tmp_path / "output", max_steps=2)
+        trainer.eval_dataset = trainer.eval_dataset if (tmp_path / "mended").exists() else None
+        note(tmp_path / "started", config["i"])
+        raytrack.integrations.transformers.fit(trainer)
+
+    def run():
+        scheduler = PassKHalvingScheduler(metric="eval_loss", mode="min", max_t=2, grace_period=1)
+        return sweep(train, tmp_path, 3, scheduler=scheduler, max_concurrent_trials=1, resume="AUTO")
+
+    with pytest.raises(Exception, match="nothing to validate on"):
+        run()
+    assert len(notes(tmp_path / "started")) == 1
+    (tmp_path / "mended").touch()
+    assert [one.status for one in run().trials] == ["TERMINATED"] * 3
+
+
+@pytest.mark.slow
+def test_trials_may_use_one_vllm_server_in_turn_but_not_at_once(tmp_path):
+    def train(config):
+        from tests.integrations import tiny
+
+        def reward(completions, **_):
+            while config["together"] and not (tmp_path / "over").exists():
+                time.sleep(0.1)
+            return tiny.says_yes(completions)
+
+        trainer = tiny.reinforced(tmp_path / "output", reward, max_steps=1)
+        trainer.args.use_vllm, trainer.args.vllm_mode = True, "server"  # The trainer itself still samples alone.
+        raytrack.integrations.trl.fit(trainer)
+
+    def run(together):
+        config = {"i": ray.tune.grid_search([0, 1]), "together": together}
+        return sweep(train, tmp_path / str(together), config=config, max_concurrent_trials=1 + together)
+
+    assert [one.status for one in run(False).trials] == ["TERMINATED"] * 2
+    try:
+        with pytest.raises(Exception, match="to the one vLLM server"):
+            run(True)
+    finally:
+        (tmp_path / "over").touch()
 
 
 @pytest.mark.slow

@@ -104,7 +104,7 @@ def lightning_run(folder, package="lightning.pytorch", plateau=False, **options)
 
 
 def outside_the_sweep():
-    return mock.patch.object(destinations, "current", lambda: None)
+    return mock.patch.object(loop, "current", loop.Loop)
 
 
 def weights(model):

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrack.state import Stager
+from raytrack.state.fingerprints import ResumeError
 from tests.state.saving import DISK, Copies, assert_same, loaded, network, run_of, train, write
 
 KINDS = ["ddp", "fsdp"]
@@ -60,6 +61,11 @@ def load_each(kind, folder, seen):
         run = loaded(start(kind, 10), folder / saved_by)
         seen[saved_by, dist.get_world_size()] = whole(run)
         train(run, 1)
+        spoilt = start(kind, 10)
+        spoilt["optimizer"].register_load_state_dict_post_hook(lambda one: one.param_groups[0]["params"][0].mul_(2))
+        with pytest.raises(ResumeError) as caught:
+            loaded(spoilt, folder / saved_by)
+        seen["spoilt", saved_by] = str(caught.value)
 
 
 def worker(rank, folder):
@@ -115,6 +121,11 @@ def test_two_workers_state_restores_onto_three(ranks, folder, saved_by):
     saved = torch.load(folder / "seen-0")[saved_by]["saved"]
     for seen in ranks:
         assert_same(seen[saved_by, 3], saved)
+
+
+@pytest.mark.parametrize("saved_by", KINDS)
+def test_each_of_three_workers_checks_its_part_of_what_two_saved(ranks, saved_by):
+    assert all("did not restore 'model.0.weight':" in seen["spoilt", saved_by] for seen in ranks)
 
 
 def test_two_workers_state_restores_onto_a_plain_model(ranks, folder, kind):
