@@ -4,13 +4,19 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from raytrack.integrations._unsaved import EpochSettings, Randomness, by_type
+from raytrack._log import Once
+from raytrack.integrations._unsaved import PERSISTENT_WORKERS, EpochSettings, Randomness, parts_of
 from raytrack.integrations._wrapping import wrap
 
 
 def randomness_of(trainer: Any) -> Randomness:
     """It has no lambda, as a trainer that spawns its workers is pickled."""
-    return Randomness(partial(_device, trainer), partial(_loaders, trainer))
+    return Randomness(partial(_device, trainer), partial(_loaders, trainer), partial(_parts, trainer))
+
+
+def _parts(trainer: Any) -> dict[str, Any]:
+    data = {"datamodule": trainer.datamodule} if trainer.datamodule else {}
+    return parts_of(trainer, trainer.lightning_module, trainer.callbacks) | data
 
 
 def _device(trainer: Any) -> Any:
@@ -26,21 +32,26 @@ def _loaders(trainer: Any) -> dict[str, Any]:
 class LoopPlace:
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         self._trainer, self._loop, self._random = trainer, trainer.fit_loop, randomness_of(trainer)
-        self._settings = EpochSettings(lambda: trainer.lightning_module, self._others)
+        self._settings = EpochSettings(partial(_parts, trainer))
         self._at_start: Any = None
-        self._is_mid_epoch = False
+        self._cycles: dict[int, tuple[int, Any]] = {}  # The batch and the random state at which each loader last began.
+        self._before_fetch: Any = None
+        self._is_mid_epoch, self._once = False, Once()
         self._modes: list[bool] | None = None  # Of the modules, while a validation has them all in eval().
         wrap(undo, self._loop, "on_advance_start", self._settings.watch)
         wrap(undo, self._loop, "on_advance_end", self._settings.watch)
         wrap(undo, self._loop.epoch_loop, "run", self._run_epoch)
+        wrap(undo, self._loop.epoch_loop, "advance", self._advance)
         wrap(undo, self._loop.epoch_loop.val_loop, "run", self._validate)
 
     def get(self) -> dict[str, Any]:
+        self._note_cycles()  # A save may come before the end of advance.
         loaders = list(_loaders(self._trainer).values())
         is_stateful = all(hasattr(one, "state_dict") for one in loaders)
         return {
             "random": (self._at_start, self._random.of_training()),
             "settings": self._settings.get(),
+            "cycles": self._cycles,
             "modes": self._modes or self._modes_now(),
             # Lightning's own checkpoint has only rank 0's.
             "loaders": [one.state_dict() for one in loaders] if is_stateful else None,
@@ -58,14 +69,22 @@ class LoopPlace:
         ):
             module.training = mode
         if loop.epoch_loop.batch_progress.is_last_batch:
-            self._end_epoch()
+            self._end_epoch(saved.get("loaders") if same_workers else None)
         else:
             self._is_mid_epoch = True
+            for one in self._trainer.callbacks:
+                if any(kind.__name__ == "StochasticWeightAveraging" for kind in type(one).__mro__):
+                    # It has taken the scheduler away, and puts its own in only here. It averages no epoch twice.
+                    one.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
             self._wind_forward(saved if same_workers else {})
         self._random.set(now)
 
-    def _end_epoch(self) -> None:
+    def _end_epoch(self, states: list[Any] | None) -> None:
         loop = self._loop
+        for loader, state in zip(_loaders(self._trainer).values(), states or (), strict=False):
+            loader.load_state_dict(state)
+            if hasattr(loader, "next_iter_state"):  # torchdata's next iterator is for the rest of the saved epoch.
+                iter(loader)
         loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)  # That follows the save.
         # Left alone, it keeps an iterator from before the random state, and with max_steps adds a batch to the epoch.
         loop.epoch_progress.current.completed = loop.epoch_progress.current.processed
@@ -83,8 +102,11 @@ class LoopPlace:
         if not all(hasattr(one, "state_dict") for one in loaders):
             if trainer.current_epoch:  # The first epoch's iterator is made before that epoch starts.
                 iter(fetcher)
-            fetched = fetcher.fetched
-            for _ in range(self._loop.epoch_loop.batch_progress.current.processed):
+            fetched, self._cycles = fetcher.fetched, saved.get("cycles", {})
+            cycles = dict(self._cycles.values())
+            for batch in range(self._loop.epoch_loop.batch_progress.current.processed):
+                if batch in cycles:
+                    self._random.set(cycles[batch])
                 next(fetcher)
             fetcher.fetched = fetched
         elif saved:
@@ -94,19 +116,35 @@ class LoopPlace:
         if saved.get("ahead"):
             fetcher.batches = saved["ahead"]
 
-    def _others(self) -> dict[str, Any]:
-        callbacks = [one for one in self._trainer.callbacks if type(one).__name__ != "Reporting"]
-        return {"trainer": self._trainer, **by_type(callbacks)}
-
     def _modes_now(self) -> list[bool]:
         return [one.training for one in self._trainer.lightning_module.modules()]
 
     def _run_epoch(self, run: Any, fetcher: Any) -> None:
         self._random.look()
         if not self._is_mid_epoch:
-            self._at_start = self._random.get()
+            self._at_start, self._cycles = self._random.get(), {}
+        if any(getattr(one, "persistent_workers", False) for one in _loaders(self._trainer).values()):
+            self._once.warn("persistent", PERSISTENT_WORKERS)
         self._is_mid_epoch = False
         run(fetcher)
+
+    def _advance(self, advance: Any, fetcher: Any) -> None:
+        """Of several loaders, a shorter one begins again within the epoch, and shuffles from the state that it finds."""
+        iterators = getattr(getattr(fetcher.combined_loader, "_iterator", None), "iterators", ())
+        if len(iterators) > 1:
+            self._before_fetch = (
+                list(iterators),
+                self._loop.epoch_loop.batch_progress.current.processed,
+                self._random.get(),
+            )
+        advance(fetcher)
+        self._note_cycles()
+
+    def _note_cycles(self) -> None:
+        if self._before_fetch:
+            (before, batch, random), self._before_fetch = self._before_fetch, None
+            now = self._loop._data_fetcher.combined_loader._iterator.iterators
+            self._cycles |= {at: (batch, random) for at, one in enumerate(now) if one is not before[at]}
 
     def _validate(self, run: Any) -> Any:
         self._modes = self._modes_now()

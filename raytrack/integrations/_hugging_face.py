@@ -17,6 +17,7 @@ from raytrack.integrations import _resume, _weights
 from raytrack.integrations._outputs import Outputs
 from raytrack.integrations._place import HOOKS, Place, randomness_of
 from raytrack.integrations._steps import DATA, Steps, active_wandb_run, refuse_other_reporters, require
+from raytrack.integrations._unsaved import PERSISTENT_WORKERS
 from raytrack.integrations._wrapping import wrap
 from raytrack.state import hyperparameters
 from raytrack.timing.timings import EVALUATE
@@ -48,7 +49,7 @@ class Reporting(TrainerCallback):
 
     def __init__(self, trainer: Any, save_every: float | str | None) -> None:
         require(TrainerCallback, ["on_pre_optimizer_step"], "transformers", "5.27")
-        require(trainer, [*HOOKS, "_evaluate"], "transformers", "5.27")
+        require(trainer, [*HOOKS, "_evaluate", "_load_from_checkpoint"], "transformers", "5.27")
         refuse_other_reporters(trainer.callback_handler.callbacks)
         for name, why in _REFUSED.items():
             if getattr(trainer.args, name):
@@ -70,11 +71,7 @@ class Reporting(TrainerCallback):
         self._evaluations_left = 0
         self.warn_of_inexact(_INEXACT)
         if trainer.args.dataloader_persistent_workers:
-            self.once.warn(
-                "persistent",
-                "A resumed trial will differ from one that ran through after its first epoch, as "
-                "dataloader_persistent_workers keeps a random state in workers that a resume starts anew.",
-            )
+            self.once.warn("persistent", PERSISTENT_WORKERS)
 
     def train(self, options: dict[str, Any]) -> Any:
         trainer, args = self.trainer, self.trainer.args
@@ -100,6 +97,7 @@ class Reporting(TrainerCallback):
             self.place = Place(trainer, random, self._saved.own["place"] if self._saved else None, undo)
             wrap(undo, trainer, "evaluate", random.left_alone)
             wrap(undo, trainer, "_evaluate", self._evaluate)
+            wrap(undo, trainer, "_load_from_checkpoint", partial(_weights.load, trainer))
             wrap(undo, trainer, "create_scheduler", self._create_scheduler)
             trainer.add_callback(self)
             undo.callback(trainer.remove_callback, self)

@@ -7,9 +7,10 @@ epoch's batches again from the random state of the epoch's start, and the last o
 
 from collections.abc import Iterator, Sized
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from raytrack.integrations._unsaved import EpochSettings, Randomness, by_type
+from raytrack.integrations._unsaved import EpochSettings, Randomness, parts_of
 from raytrack.integrations._wrapping import wrap
 
 HOOKS = ["_init_training_state", "_load_rng_state", "get_batch_samples", "get_resumed_dataloader"]
@@ -19,14 +20,20 @@ def randomness_of(trainer: Any) -> Randomness:
     rewards = {f"reward{at}": one for at, one in enumerate(getattr(trainer, "reward_funcs", ()))}
     roots = {"collator": trainer.data_collator, "dataset": trainer.train_dataset, **rewards}
     return Randomness(
-        lambda: trainer.args.device, lambda: {**roots, "loader": trainer.callback_handler.train_dataloader}
+        lambda: trainer.args.device,
+        lambda: {**roots, "loader": trainer.callback_handler.train_dataloader},
+        partial(_parts, trainer),
     )
+
+
+def _parts(trainer: Any) -> dict[str, Any]:
+    return parts_of(trainer, trainer.model, trainer.callback_handler.callbacks) | {"args": trainer.args}
 
 
 class Place:
     def __init__(self, trainer: Any, random: Randomness, saved: dict[str, Any] | None, undo: ExitStack) -> None:
         self._trainer, self._random, self._saved = trainer, random, saved
-        self._settings = EpochSettings(lambda: trainer.model, self._others)
+        self._settings = EpochSettings(partial(_parts, trainer))
         self._epoch = self._batches = 0
         self._at_start: Any = None
         self._before_fetch: Any = None
@@ -48,11 +55,6 @@ class Place:
             "random": (self._at_start, self._before_fetch, self._random.get()),
             "settings": self._settings.get(),
         }
-
-    def _others(self) -> dict[str, Any]:
-        trainer = self._trainer
-        callbacks = [one for one in trainer.callback_handler.callbacks if "raytrack." not in type(one).__module__]
-        return {"trainer": trainer, "args": trainer.args, **by_type(callbacks)}
 
     def _sizes(self) -> tuple[int, int, int]:
         args = self._trainer.args

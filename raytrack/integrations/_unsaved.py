@@ -3,6 +3,7 @@
 import copy
 import inspect
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -15,10 +16,16 @@ from raytrack._log import Once
 from raytrack.state.objects import SCALARS, accessors, plain_name
 
 Key = tuple[str, str]  # An object's name, and its attribute's.
+Named = Callable[[], dict[str, Any]]
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _LINKS = (
     *("base_dataloader", "dataset", "datasets", "sampler", "batch_sampler"),
     *("collate_fn", "data_collator", "collator", "transform", "transforms"),
+    *("_format_kwargs", "_ex_iterable", "ex_iterable", "function"),  # Of Hugging Face's datasets.
+)
+PERSISTENT_WORKERS = (
+    "A resumed trial will differ from one that ran through if loading its data draws random numbers, as persistent "
+    "workers keep a random state that no checkpoint has."
 )
 
 
@@ -27,7 +34,9 @@ def _holders(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]
     if value is None or id(value) in seen or isinstance(value, torch.Tensor):
         return
     seen.add(id(value))
-    if inspect.ismethod(value):
+    if isinstance(value, dict):
+        yield from _holders(name, value.get("transform"), seen)
+    elif inspect.ismethod(value):
         yield from _holders(name, value.__self__, seen)
     elif isinstance(value, partial):
         yield name, {**dict(enumerate(value.args)), **value.keywords}
@@ -47,12 +56,14 @@ def _holders(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]
 
 
 class Randomness:
-    """The process's generators, and the generators and counters of the objects that ``roots`` gives by name."""
+    """The process's generators, and the generators and counters of the objects that ``roots`` gives by name.
 
-    def __init__(self, device: Callable[[], torch.device], roots: Callable[[], dict[str, Any]]) -> None:
-        self._device, self._roots = device, roots
+    Of the ``others``, such as a model's modules, it has only the generators.
+    """
+
+    def __init__(self, device: Callable[[], torch.device], roots: Named, others: Named) -> None:
+        self._device, self._roots, self._others = device, roots, others
         self._spaces: dict[str, dict[str, Any]] = {}
-        self._counting: set[str] = set()
         self._first: dict[Key, Any] = {}
         self._changed: set[Key] = set()
         self._outside: dict[str, Any] = {}
@@ -62,9 +73,13 @@ class Randomness:
         seen: set[int] = set()
         holders = dict(each for name, root in self._roots().items() for each in _holders(name, root, seen))
         self._spaces = {name: one if isinstance(one, dict) else vars(one) for name, one in holders.items()}
-        self._counting = {name for name, one in holders.items() if not hasattr(type(one), "state_dict")}
-        for name in self._counting:
-            self._first = {(name, key): one for key, one in self._spaces[name].items() if _is_plain(one)} | self._first
+        for name, one in self._others().items():
+            if id(one) not in seen and any(type(value) in _GENERATORS for value in vars(one).values()):
+                self._spaces[name] = vars(one)
+        for name, one in holders.items():
+            if not hasattr(type(one), "state_dict"):
+                values = {**vars(type(one)), **self._spaces[name]}.items()
+                self._first = {(name, key): value for key, value in values if type(value) in (int, float)} | self._first
 
     def get(self, counters: bool = True) -> dict[str, Any]:
         own = {}
@@ -72,12 +87,12 @@ class Randomness:
             for key, value in space.items():
                 if type(value) in _GENERATORS:
                     own[name, key] = copy.deepcopy(value)
-                # A value that has never changed is a setting, which a new config may replace.
+                # A number that has never changed is a setting, which a new config may replace.
                 elif (
                     counters
-                    and name in self._counting
+                    and (name, key) in self._first
                     and _is_plain(value)
-                    and ((name, key) in self._changed or self._first.get((name, key)) != value)
+                    and ((name, key) in self._changed or self._first[name, key] != value)
                 ):
                     self._changed.add((name, key))
                     own[name, key] = value
@@ -120,8 +135,8 @@ class Randomness:
 class EpochSettings:
     """Plain attributes that hooks set as an epoch begins or ends. A resume runs none of the earlier hooks again."""
 
-    def __init__(self, model: Callable[[], torch.nn.Module], others: Callable[[], dict[str, Any]]) -> None:
-        self._model, self._others = model, others
+    def __init__(self, owners: Named) -> None:
+        self._owners = owners
         self._touched: set[Key] = set()
         self._before: dict[Key, Any] = {}  # While a hook runs.
         self._once = Once()
@@ -137,8 +152,14 @@ class EpochSettings:
 
     def _compare(self) -> dict[Key, Any]:
         now = self._values()
-        for key, value in now.items() if self._before else ():
+        if not self._before:
+            return now
+        # A flag that a hook sets as it builds something must stay unset, so that a resume builds that again.
+        builders = {key[0] for key, value in now.items() if self._before.get(key) is None and not _is_plain(value)}
+        for key, value in now.items():
             old = self._before.get(key)
+            if isinstance(value, bool) and key[0] in builders and key[1] != "training":
+                continue
             if _is_plain(value) and not (_is_plain(old) and old == value):
                 self._touched.add(key)
             elif callable(value) and callable(old) and old is not value and not key[1].startswith("_"):
@@ -162,24 +183,23 @@ class EpochSettings:
             elif owner is not None:
                 vars(owner)[key] = value
 
-    def _owners(self) -> dict[str, Any]:
-        parts = [*self._model().named_modules(), *self._model().named_parameters()]
-        return {f"model.{plain_name(name)}".rstrip("."): one for name, one in parts} | self._others()
-
     def _values(self) -> dict[Key, Any]:
         values: dict[Key, Any] = {}
         for name, owner in self._owners().items():
             own = {"requires_grad": owner.requires_grad} if isinstance(owner, torch.Tensor) else vars(owner)
-            values |= {(name, key): value for key, value in own.items() if _is_plain(value) or callable(value)}
+            values |= {(name, key): value for key, value in own.items()}
         return values
 
 
-def by_type(callbacks: list[Any]) -> dict[str, Any]:
-    """Names that hold in another process, whatever the order of the types."""
-    named: dict[str, Any] = {}
+def parts_of(trainer: Any, model: torch.nn.Module, callbacks: list[Any]) -> dict[str, Any]:
+    """By names that hold in another process, however the model is wrapped and whatever the order of the callbacks."""
+    parts = [*model.named_modules(), *model.named_parameters()]
+    named = {f"model.{plain_name(name)}".rstrip("."): one for name, one in parts} | {"trainer": trainer}
+    counts = Counter[str]()
     for one in callbacks:
-        kind = type(one).__name__
-        named[f"{kind}[{sum(name.startswith(f'{kind}[') for name in named)}]"] = one
+        if not any(kind.__module__.startswith("raytrack.") for kind in type(one).__mro__):
+            counts[title := type(one).__name__] += 1
+            named[f"{title}{counts[title]}"] = one
     return named
 
 

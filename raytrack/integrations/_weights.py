@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from raytrack.state.fingerprints import left_out
@@ -27,6 +28,17 @@ def unsaved(model: Any) -> list[str]:
         ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
         saved = [one for name, one in weights.items() if name not in ignored]
     return left_out(model, saved)
+
+
+def load(trainer: Any, trainers_load: Any, folder: str, *arguments: Any) -> None:
+    """The trainer saves an adapter that was added with ``add_adapter``, and then finds no weights to resume from."""
+    model, path = trainer.model, os.path.join(folder, "adapter_model.safetensors")
+    if arguments or not (isinstance(model, PreTrainedModel) and os.path.exists(path)):
+        return trainers_load(folder, *arguments)
+    from peft import set_peft_model_state_dict
+
+    weights = {name.removeprefix("base_model.model."): one for name, one in load_file(path).items()}
+    set_peft_model_state_dict(model, weights, model.active_adapters()[0])
 
 
 def load_renamed(model: Any, folder: str) -> None:

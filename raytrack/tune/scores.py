@@ -2,7 +2,7 @@
 
 from raytrack._log import Once
 from raytrack.engine.rows import Row, step_of
-from raytrack.metrics.lookup import MISSING, as_score, find, sibling
+from raytrack.metrics.lookup import MISSING, as_score, find
 from raytrack.policy.objective import Objective
 
 
@@ -16,18 +16,21 @@ class ScoreAdvice:
         self._once = Once()
 
     def result(self, trial_id: str, metrics: Row) -> None:
+        self._compare_sampling(trial_id, metrics)
         if self._metric is None:
             return
         self._scored_unsaved |= trial_id in self._validated
         (self._validated.discard if find(self._metric, metrics) is MISSING else self._validated.add)(trial_id)
         self._compare()
-        if isinstance(sampling := find(sibling(self._metric, "sampling"), metrics), str):
+
+    def _compare_sampling(self, trial_id: str, metrics: Row) -> None:
+        if isinstance(sampling := find("val/sampling", metrics), str):
             self._samplings.setdefault(sampling, trial_id)
         if len(self._samplings) > 1:
             told = "; ".join(f"{trial} has {sampling}" for sampling, trial in self._samplings.items())
             self._once.warn(
                 "sampling",
-                f"Trials validate with different sampling ({told}), so {self._metric!r} does not compare their weights "
+                f"Trials validate with different sampling ({told}), so their scores do not compare their weights "
                 'alone. Give fit one for all, as in validation_sampling={"temperature": 1.0}.',
             )
 

@@ -31,6 +31,14 @@ def lora(**options):
     return get_peft_model(model_of("llama"), config)
 
 
+def added_adapter():
+    from peft import LoraConfig
+
+    model = model_of("llama")
+    model.add_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
+    return model
+
+
 def prompt_tuning():
     from peft import PromptTuningConfig, get_peft_model
 
@@ -144,6 +152,13 @@ class Unfreezing(callbacks.BaseFinetuning):
             self.make_trainable(module.layers[0])
 
 
+def two_loaders(folder):
+    module, fit = lit(folder, lambda data: [DataLoader(data, 2, True), DataLoader(data, 5, True)])
+    step = module.training_step
+    type(module).training_step = lambda self, batch: step(torch.cat(batch))
+    return module, fit
+
+
 def in_background(folder):
     return lit(folder, plugins=[lightning.plugins.AsyncCheckpointIO()])
 
@@ -158,6 +173,7 @@ CELLS = {
         "DoRA with `modules_to_save`": partial(
             supervised, model=partial(lora, use_dora=True, modules_to_save=["norm"])
         ),
+        "`add_adapter`": partial(supervised, model=added_adapter),
         "prompt tuning": partial(supervised, model=prompt_tuning),
         "a stream": partial(supervised, data=lambda: Stream(rows())),
         "a shuffled stream": partial(
@@ -192,6 +208,9 @@ CELLS = {
         ),
         "epoch callbacks": partial(lit, hooks=each_epoch),
         "`BaseFinetuning`": partial(lit, hooks=lambda: [Unfreezing()]),
+        "`StochasticWeightAveraging`": partial(
+            lit, hooks=lambda: [callbacks.StochasticWeightAveraging(0.01, 2, 2)], max_epochs=4, max_steps=8
+        ),
         "`AsyncCheckpointIO`": in_background,
         "a sampler with its own generator": partial(lit, loader=own_generator),
         "a random collator": partial(
@@ -201,6 +220,7 @@ CELLS = {
             lit, loader=lambda data: DataLoader(data, 2, True, collate_fn=jitter, num_workers=1), max_epochs=2
         ),
         "a stream": partial(lit, loader=lambda data: DataLoader(Rotating(list(data)), 2, collate_fn=jitter)),
+        "loaders of two lengths": two_loaders,
         "`StatefulDataLoader`": partial(lit, loader=lambda data: StatefulDataLoader(data, 2, True, collate_fn=jitter)),
         "a stateful stream": partial(
             lit, loader=lambda data: StatefulDataLoader(Stream(list(data)), 2, collate_fn=jitter)
