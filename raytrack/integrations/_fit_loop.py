@@ -129,7 +129,7 @@ class LoopPlace:
         run(fetcher)
 
     def _advance(self, advance: Any, fetcher: Any) -> None:
-        """Of several loaders, a shorter one begins again within the epoch, and shuffles from the state that it finds."""
+        """Of several loaders, a shorter one begins again within the epoch, and shuffles by the state then."""
         iterators = getattr(getattr(fetcher.combined_loader, "_iterator", None), "iterators", ())
         if len(iterators) > 1:
             self._before_fetch = (

@@ -77,6 +77,9 @@ class Randomness:
             if id(one) not in seen and any(type(value) in _GENERATORS for value in vars(one).values()):
                 self._spaces[name] = vars(one)
         for name, one in holders.items():
+            # transformers' masking collator would make its generator at its first batch, in place of a restored one.
+            if hasattr(type(one), "create_rng") and getattr(one, "seed", None) is not None and one.generator is None:
+                one.create_rng()
             if not hasattr(type(one), "state_dict"):
                 values = {**vars(type(one)), **self._spaces[name]}.items()
                 self._first = {(name, key): value for key, value in values if type(value) in (int, float)} | self._first

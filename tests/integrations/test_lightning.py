@@ -12,8 +12,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
     ("options", "scored"),
     [
         ({"plateau": True}, [3, 6, 9]),
-        ({"val_check_interval": 4}, [2, 5, 8]),
-        ({"limit_val_batches": 0}, []),
+        pytest.param({"val_check_interval": 4}, [2, 5, 8], marks=pytest.mark.slow),
+        pytest.param({"limit_val_batches": 0}, [], marks=pytest.mark.slow),
         ({"package": "pytorch_lightning", "max_steps": 8, "check_val_every_n_epoch": 2}, [6]),
     ],
 )

@@ -8,7 +8,6 @@ import torch
 
 from raytrack import session
 from raytrack.state.fingerprints import ResumeError
-from tests.conftest import slow
 from tests.integrations.tiny import OneTrial, language_model, weights
 
 grid = pytest.importorskip("tests.integrations.grid")
@@ -42,6 +41,7 @@ def test_a_load_that_loses_weights_fails_before_a_step_and_keeps_the_checkpoint(
     assert not trial.rows and Path(trial.saves[1], "raytrack.pt").exists()
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_the_trainer_silently_leaves_fresh_is_named(trial):
     attempt(trial, None, grid.supervised, max_steps=2)
     Path(trial.saves[1], "scheduler.pt").unlink()
@@ -49,7 +49,8 @@ def test_an_optimizer_that_the_trainer_silently_leaves_fresh_is_named(trial):
         attempt(trial, 1, grid.supervised, max_steps=2)
 
 
-@pytest.mark.parametrize("kind", ["transformers", *slow("TRL")])
+@pytest.mark.parametrize("kind", ["transformers", "TRL"])
+@pytest.mark.slow
 def test_a_checkpoint_without_a_fingerprint_resumes_as_before(trial, kind):
     straight, _ = attempt(trial, None, MAKERS[kind], max_steps=5)
     Path(trial.saves[4], "raytrack.pt").unlink()
@@ -104,6 +105,7 @@ def no_evaluation(model, trainer):
         ("val/loss", partial(grid.lit, limit_val_batches=0), None),
     ],
 )
+@pytest.mark.slow
 def test_a_plan_with_nothing_to_validate_on_is_refused_but_not_one_on_a_training_metric(trial, metric, make, change):
     trial.plan = {"metric": metric, "at": (1,)}
     with pytest.raises(ValueError, match=f"'{metric}'.*nothing to validate on"):
@@ -114,7 +116,8 @@ def test_a_plan_with_nothing_to_validate_on_is_refused_but_not_one_on_a_training
     assert trial.steps_with("loss") == [1]
 
 
-@pytest.mark.parametrize("kind", ["transformers", "Lightning", *slow("TRL")])
+@pytest.mark.parametrize("kind", ["transformers", "Lightning", "TRL"])
+@pytest.mark.slow
 def test_a_run_goes_on_when_max_steps_is_raised(trial, kind):
     make = MAKERS[kind] if kind == "Lightning" else partial(MAKERS[kind], lr_scheduler_type="constant")
     attempt(trial, None, make, max_steps=2)
@@ -124,6 +127,7 @@ def test_a_run_goes_on_when_max_steps_is_raised(trial, kind):
 
 
 @pytest.mark.parametrize("kind", ["transformers", "Lightning"])
+@pytest.mark.slow
 def test_fit_returns_at_max_t_and_goes_on_when_that_is_raised(trial, kind):
     for start, max_t in [(None, 2), (2, 4)]:
         trial.plan = {"metric": "loss", "at": (max_t,), "time_attr": "global_step"}
@@ -164,8 +168,8 @@ def test_lightning_resumes_at_the_configs_rate(trial):
     [
         (partial(grid.reinforced, eval_strategy="no"), "val/pass_k"),
         (partial(grid.lit, check_val_every_n_epoch=9), "val/loss"),
-        pytest.param(grid.reinforced, "val/pass_k", marks=pytest.mark.slow),
-        pytest.param(
+        (grid.reinforced, "val/pass_k"),
+        (
             partial(
                 grid.supervised,
                 lr_scheduler_type="reduce_lr_on_plateau",
@@ -173,10 +177,10 @@ def test_lightning_resumes_at_the_configs_rate(trial):
                 metric_for_best_model="loss",
             ),
             "eval_loss",
-            marks=pytest.mark.slow,
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_plans_validations_leave_training_as_it_is_outside_the_sweep(tmp_path, trial, make, metric):
     alone, fit = make(tmp_path / "alone", max_steps=3)
     fit()

@@ -10,7 +10,8 @@ EPOCHS = {"eval_strategy": "epoch", "save_strategy": "epoch"}
 
 
 @pytest.mark.parametrize(
-    ("options", "scored", "saved"), [(STEPS, [4, 8], [2, 4, 6, 8]), (EPOCHS, [3, 6, 8], [3, 6, 8])]
+    ("options", "scored", "saved"),
+    [(STEPS, [4, 8], [2, 4, 6, 8]), pytest.param(EPOCHS, [3, 6, 8], [3, 6, 8], marks=pytest.mark.slow)],
 )
 def test_a_row_a_step_and_the_same_weights_from_every_checkpoint(tmp_path, options, scored, saved):
     options = {"eval_on_start": True, "save_total_limit": 1, "metric_for_best_model": "loss", **options}

@@ -66,7 +66,7 @@ def test_pass_k_is_that_of_the_completions_and_every_resume_is_exact(tmp_path, k
         assert weights(again.model) == weights(bare.model), start
 
 
-@pytest.mark.parametrize("option", ["steps_per_generation", "num_iterations"])
+@pytest.mark.parametrize("option", ["steps_per_generation", *slow("num_iterations")])
 def test_a_save_in_the_middle_of_a_generation_is_put_off_with_its_evaluation(tmp_path, said, option):
     whole = reinforced(tmp_path, **{option: 2}, **EVERY_THIRD, max_steps=7)
     trial = run(tmp_path, whole)

@@ -84,7 +84,7 @@ def seen(value):
     return (type(value), list(map(seen, value))) if isinstance(value, list | tuple | deque) else value
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 1000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.slow)])
 def test_every_mutable_part_of_a_nested_state_is_restored_in_place(tmp_path, monkeypatch, said, seeds):
     monkeypatch.setattr(layout, "LARGE", 256)
     for seed in seeds:
