@@ -75,7 +75,7 @@ class Randomness:
         self._spaces = {name: one if isinstance(one, dict) else vars(one) for name, one in holders.items()}
         for name, one in self._others().items():
             if id(one) not in seen and any(type(value) in _GENERATORS for value in vars(one).values()):
-                self._spaces[name] = vars(one)
+                self._spaces[name] = one.__dict__
         for name, one in holders.items():
             # transformers' masking collator would make its generator at its first batch, in place of a restored one.
             if hasattr(type(one), "create_rng") and getattr(one, "seed", None) is not None and one.generator is None:
@@ -184,7 +184,7 @@ class EpochSettings:
             if isinstance(owner := owners.get(name), torch.Tensor):
                 owner.requires_grad_(value)
             elif owner is not None:
-                vars(owner)[key] = value
+                owner.__dict__[key] = value
 
     def _values(self) -> dict[Key, Any]:
         values: dict[Key, Any] = {}

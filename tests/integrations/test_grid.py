@@ -7,7 +7,7 @@ from tests.integrations.tiny import OneTrial, weights
 
 grid = pytest.importorskip("tests.integrations.grid")
 pytestmark = pytest.mark.filterwarnings("ignore")
-QUICK = [("transformers", "Qwen3-MoE"), ("Lightning", "`GradientAccumulationScheduler`")]
+QUICK = [("transformers", "Qwen3-MoE")]
 CELLS = [
     pytest.param(trainer, cell, marks=[] if (trainer, cell) in QUICK else pytest.mark.slow)
     for trainer, cells in grid.CELLS.items()

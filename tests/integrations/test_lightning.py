@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
         ({"plateau": True}, [3, 6, 9]),
         pytest.param({"val_check_interval": 4}, [2, 5, 8], marks=pytest.mark.slow),
         pytest.param({"limit_val_batches": 0}, [], marks=pytest.mark.slow),
-        ({"package": "pytorch_lightning", "max_steps": 8, "check_val_every_n_epoch": 2}, [6]),
+        ({"package": "pytorch_lightning", "max_steps": 7, "check_val_every_n_epoch": 2}, [6]),
     ],
 )
 def test_a_row_a_step_and_the_same_weights_from_every_step(tmp_path, options, scored):

@@ -80,7 +80,12 @@ def drops_a_layer(module, trainer):
 @pytest.mark.parametrize(
     ("make", "change", "words"),
     [
-        (partial(grid.supervised, model=unfrozen_beside_lora), None, r"leave out '.*norm\.weight'.*modules_to_save"),
+        pytest.param(
+            partial(grid.supervised, model=unfrozen_beside_lora),
+            None,
+            r"leave out '.*norm\.weight'.*modules_to_save",
+            marks=pytest.mark.slow,
+        ),
         (partial(grid.supervised, model=ignored_on_save), None, r"leave out 'transformer\.wpe\.weight'"),
         (grid.supervised, loose_parameter, "leave out 'parameter 16 of the optimizer'"),
         (grid.lit, drops_a_layer, r"leave out 'layers\.2\.bias'"),

@@ -55,6 +55,7 @@ def test_a_version_without_a_hook_is_named(tmp_path, monkeypatch):
         fit(trainer)
 
 
+@pytest.mark.slow
 def test_early_stopping_ends_with_a_checkpoint_and_at_the_same_step_after_a_resume(tmp_path):
     from transformers import EarlyStoppingCallback
 
