@@ -141,6 +141,7 @@ def test_fit_returns_at_max_t_and_goes_on_when_that_is_raised(trial, kind):
     assert weights(extended) == weights(attempt(trial, None, MAKERS[kind])[0])
 
 
+@pytest.mark.slow
 def test_a_resume_follows_the_configs_rate_and_its_longer_schedule(trial):
     attempt(trial, None, grid.supervised, max_steps=2)
     _, trainer = attempt(trial, 2, grid.supervised, max_steps=4, learning_rate=0.04, weight_decay=0.5)
@@ -194,6 +195,7 @@ def test_the_plans_validations_leave_training_as_it_is_outside_the_sweep(tmp_pat
     assert 1 in trial.steps_with("timing/evaluate/mean")
 
 
+@pytest.mark.slow
 def test_a_function_that_an_epochs_hook_swaps_is_warned_of(trial, said):
     def swap(trainer, module):
         module.criterion = lambda: trainer.current_epoch
