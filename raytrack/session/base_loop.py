@@ -158,7 +158,7 @@ class Loop:
 
     def _prepare(self, save: Save) -> None:
         if save.state is not None:
-            save.staged, save.state = checkpoints.stage(save.state), None
+            save.staged, save.state = checkpoints.stager().stage(save.state), None
 
     def _can_hold_back(self) -> bool:
         """A report may be held back only where it is sure to go when the loop ends, or has nowhere to go."""

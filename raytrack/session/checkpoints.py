@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ from raytrack.store.folder import Folder
 
 _ESTIMATOR = "raytrack_estimator"
 _once = Once()
-_stager: Any = None  # One for the process, so that a reused actor keeps its buffers.
 
 
 @dataclass
@@ -56,12 +56,12 @@ class StateJob:
         self._save.staged.release()
 
 
-def stage(state: dict[str, Any]) -> Any:
-    global _stager
+@cache
+def stager() -> Any:
+    """One for the process, so that a reused actor keeps its buffers."""
     from raytrack.state import Stager
 
-    _stager = _stager or Stager()
-    return _stager.stage(state)
+    return Stager()
 
 
 def check_arguments(checkpoint: Any, state: Any, move: Any) -> None:

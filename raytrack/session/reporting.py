@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from raytrack.metrics.checks import whole_number
 from raytrack.session import checkpoints, loop
+from raytrack.session.links import in_a_thread
 from raytrack.timing.timer import Timer
 
 
@@ -86,16 +88,17 @@ def load_state(state: dict[str, Any]) -> bool:
         state: A dict with the same keys as the one that was saved.
     """
     checkpoints.check_state(state)
-    if "torch.optim" in sys.modules and loop.current().in_ray:
-        from raytrack.state import note_config
-
-        note_config(state)
-    if (checkpoint := get_checkpoint()) is None:
+    uses_torch = "torch" in sys.modules and loop.current().in_ray
+    if (checkpoint := get_checkpoint()) is None and not uses_torch:
         return False
-    from raytrack.state import load
+    from raytrack.state import load, note_config
 
-    load(state, checkpoint.filesystem, checkpoint.path, None if loop.current().has_ranks else 0)
-    return True
+    note_config(state)
+    if checkpoint is not None:
+        load(state, checkpoint.filesystem, checkpoint.path, None if loop.current().has_ranks else 0)
+    # The first save may be the one that a notice asks for, which has no time to allocate.
+    in_a_thread(partial(checkpoints.stager().prepare, state))
+    return checkpoint is not None
 
 
 def validation_rollouts(step: int, usual: int, *, k: int = 1, every: int | None = None) -> int:

@@ -14,6 +14,7 @@ from ray.train import ScalingConfig
 
 import raytrack
 from raytrack import PassKHalvingScheduler, TrackingCallback
+from tests.conftest import slow
 from tests.loops import by_index, first_time, keeping, note, notes, sweep
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -52,9 +53,8 @@ def run_of(kind, folder, kill):
     return tiny.weights(trainer.model)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("kind", ["trl", "transformers", "lightning"])
+@pytest.mark.parametrize("workers", [0, *slow(2)])
+@pytest.mark.parametrize("kind", ["trl", *slow("transformers", "lightning")])
 def test_a_run_that_is_killed_ends_with_the_weights_of_one_that_is_not(tmp_path, kind, workers):
     def train(config):
         def kill(step):

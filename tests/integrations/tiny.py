@@ -59,7 +59,7 @@ def reinforced(folder, rewards=says_yes, kind="GRPO", validation=None, model=lan
 
     sizes = {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 8, "num_generations": 4}
     options = {"max_steps": 6, "max_completion_length": 3, "learning_rate": 0.01, "beta": 0.0, **sizes, **options}
-    arguments = getattr(trl, f"{kind}Config")(str(folder), **QUIET, **options)
+    arguments = getattr(trl, f"{kind}Config")(str(folder), **QUIET | options)
     data = {
         "train_dataset": data() if data else prompts(6),
         "eval_dataset": validation or prompts(5),

@@ -57,7 +57,12 @@ def test_trl_fits_and_validates(tmp_path, scaling, use_gpu):
     def train():
         from tests.integrations import tiny
 
-        raytrack.integrations.trl.fit(tiny.grpo(tmp_path / "output", use_cpu=not use_gpu), k=2)
+        raytrack.integrations.trl.fit(
+            tiny.reinforced(
+                tmp_path / "output", use_cpu=not use_gpu, eval_strategy="steps", eval_steps=3, save_steps=3
+            ),
+            k=2,
+        )
 
     experiment = raytrack.load(sweep(raytrack.as_trainable(train, scaling), tmp_path))
     assert 0 <= experiment.best("val/pass_k").score("val/pass_k") <= 1 and not experiment.verify()
