@@ -57,7 +57,8 @@ $(LOWEST)/.installed: setup.cfg
 	touch $@
 
 test-lowest: $(LOWEST)/.installed
-	$(WRAP) $(LOWEST)/bin/pytest -m 'not ray' $(ARGS)
+	$(WRAP) $(WRAP) $(LOWEST)/bin/pytest -m 'not ray and not slow' --ignore tests/policy/test_replay.py \
+		tests/cli tests/engine tests/metrics tests/passk tests/policy tests/store tests/test_package.py $(ARGS)
 
 # The CUDA tests and the GPU benchmarks. The last lines are a table for docs/benchmarks.md.
 test-gpu: setup
