@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import multiprocessing
 import sys
 from collections import Counter
 
@@ -29,22 +30,30 @@ SHOWN = {
 }
 
 
+def run(seeds):
+    logging.getLogger("raytrack").disabled = True
+    seen, failed = Counter(), []
+    for seed in seeds:
+        try:
+            seen.update(World(seed).run())
+        except (Violation, Exception) as violation:
+            failed.append([f"seed {seed}", repr(violation)])
+    return seen, failed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--schedules", type=int, default=100_000)
     seeds = range(parser.parse_args().schedules)
-    logging.getLogger("raytrack").disabled = True
-    seen, failed = Counter(), []
-    for seed in seeds:
-        if seed % 10_000 == 0:
-            print(f"schedule {seed:,}", file=sys.stderr, flush=True)
-        try:
-            seen.update(World(seed).run())
-        except Violation as violation:
-            failed.append([f"seed {seed}", violation])
-            print(failed[-1], flush=True)
-    rows = [["schedules", f"{len(seeds):,}"], ["with a violation", len(failed)], *failed[:10]]
+    seen, failed, done = Counter(), [], 0
+    batches = [seeds[start : start + 1000] for start in seeds[::1000]]
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        for batch, (counts, violations) in zip(batches, pool.imap(run, batches), strict=True):
+            seen, failed, done = seen + counts, failed + violations, done + len(batch)
+            print(f"{done:,} schedules", *violations, file=sys.stderr, flush=True)
+    rows = [["schedules", f"{done:,}"], ["with a violation", len(failed)], *failed[:10]]
     table([*rows, *([label, f"{seen[name]:,}"] for name, label in SHOWN.items())], ["in the simulation", "count"])
+    logging.getLogger("raytrack").disabled = True
     caught = {fault: first_violation(seeds, fault) for fault in PLANTED}
     rows = [[fault, found[0] + 1 if found else "never"] for fault, found in caught.items()]
     table(rows, ["planted fault", "caught by schedule"])
