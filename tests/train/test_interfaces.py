@@ -4,10 +4,10 @@ import os
 import subprocess
 import sys
 import time
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
-
-from tests.conftest import ROOT
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 # The namespaces belong to a new one, and end with it. Each rank's host is called "localhost".
@@ -53,7 +53,9 @@ def be_a_rank(folder, rank):
     ray.init(address=f"{ADDRESSES[0]}:6399", _node_ip_address=ADDRESSES[rank])
     # The trainer's own group finds its way, as NCCL's does.
     os.environ["GLOO_SOCKET_IFNAME"] = f"end{rank}"
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    dist.init_process_group(
+        "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(seconds=40)
+    )
     del os.environ["GLOO_SOCKET_IFNAME"]
     assert session.report({"ranks": reduce.sum(1)}, timeout=20) == {"ranks": 2}
     dist.barrier()
@@ -69,7 +71,10 @@ def test_ranks_on_hosts_whose_name_is_loopback_report_together(tmp_path, own_clu
     command = [*isolated, "sh", "-c", HOSTS, "hosts", sys.executable, "-m", __name__, tmp_path]
     assert (
         subprocess.run(
-            command, cwd=ROOT, env=variables | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}, timeout=200
+            command,
+            cwd=Path(__file__).parents[2],
+            env=variables | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"},
+            timeout=200,
         ).returncode
         == 0
     )
