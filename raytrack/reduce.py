@@ -19,6 +19,7 @@ import numpy as np
 
 from raytrack.metrics.later import is_tensor, now_or_later
 from raytrack.metrics.plain import to_numpy
+from raytrack.passk.completions import as_texts
 from raytrack.passk.grouping import per_rollout, refuse_repeated_rows, rewards_and_passes
 from raytrack.passk.scoring import score_rollouts
 
@@ -80,6 +81,7 @@ def rollouts(
     rollout_ids: Any = None,
     datasets: Any = None,
     keep_outcomes: bool = False,
+    completions: Any = None,
 ) -> Any:
     """``score_rollouts`` over the rollouts of all ranks.
 
@@ -92,9 +94,12 @@ def rollouts(
             padding.
         datasets: As for ``score_rollouts``.
         keep_outcomes: As for ``score_rollouts``.
+        completions: As for ``score_rollouts``.
     """
     options = {"k": list(k) if isinstance(k, Iterable) else k, "keep_outcomes": keep_outcomes}
-    return now_or_later(partial(_rollouts_share, options), rewards, passed, prompt_ids, rollout_ids, datasets)
+    return now_or_later(
+        partial(_rollouts_share, options), rewards, passed, prompt_ids, rollout_ids, datasets, completions
+    )
 
 
 def _share(how: str, value: Any) -> _Share:
@@ -109,7 +114,7 @@ def _mean_share(value: Any, weight: Any) -> _Share:
 
 
 def _rollouts_share(
-    options: Any, rewards: Any, passed: Any, prompt_ids: Any, rollout_ids: Any, datasets: Any
+    options: Any, rewards: Any, passed: Any, prompt_ids: Any, rollout_ids: Any, datasets: Any, completions: Any
 ) -> _Share:
     columns, sizes, masked = rewards_and_passes(rewards, passed)
     total = columns["rewards"].size
@@ -118,6 +123,8 @@ def _rollouts_share(
     for name, labels in (("prompt_ids", prompt_ids), ("rollout_ids", rollout_ids), ("datasets", datasets)):
         if labels is not None:
             columns[name] = per_rollout(name, labels, total, sizes)
+    if completions is not None:
+        columns["completions"] = as_texts(completions, total, sizes)
     return _Share("rollouts", {name: column[~masked] for name, column in columns.items()}, (options, list(columns)))
 
 

@@ -1,11 +1,12 @@
 """The report's charts, as SVG text."""
 
+import html
 import io
 import math
+import re
 import warnings
 from collections import Counter, defaultdict
 from itertools import zip_longest
-from statistics import median
 from typing import Any
 
 import matplotlib
@@ -14,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from raytrack._log import printable
-from raytrack.cli.terminal import cell
+from raytrack.cli.terminal import cell, time_unit
 from raytrack.engine.costs import Attempt
-from raytrack.metrics.lookup import as_score
+from raytrack.results.advice import as_numbers, is_logarithmic
 from raytrack.results.answer import Progress
 from raytrack.results.leaderboard import Entry, Leaderboard
 from raytrack.results.phases import Phase
@@ -56,13 +57,21 @@ def curves(board: Leaderboard) -> str:
         steps = [point.shown_step for point in points]
         style: dict[str, Any] = {"color": colour(place), "alpha": 1 if leads else faint}
         marker = "." if len(points) < (30 if leads else 2) else None
-        axes.plot(steps, [point.score for point in points], lw=1.6 if leads else 0.7, marker=marker, **style)
+        axes.plot(
+            steps,
+            [point.score for point in points],
+            lw=1.6 if leads else 0.7,
+            marker=marker,
+            gid=f"trial-{place}",
+            **style,
+        )
         if place < 3 and all(point.low is not None and point.high is not None for point in points):
             low, high = [p.low or 0 for p in points], [p.high or 0 for p in points]
             # matplotlib 3.6.0 on numpy 1.24.0 fails without ``where``.
             axes.fill_between(steps, low, high, where=[True] * len(steps), color=colour(place), alpha=0.1, lw=0)
         if entry.stopped_early:
             axes.plot(steps[-1], points[-1].score, "x", ms=7 if leads else 4, mew=1.2, **style)
+    axes.xaxis.set_major_locator(_whole_steps())
     axes.set(xlabel="step", ylabel=_label(board.metric))
     return _svg(figure)
 
@@ -77,7 +86,8 @@ def training(name: str, series: list[tuple[Any, Any]]) -> str:
         if len(points := points[np.isfinite(points).all(1)]):
             parts = np.array_split(points, min(len(points), _most_points(place) // 3))
             style: dict[str, Any] = {"lw": 1.6 if leads else 0.7, "alpha": 1 if leads else _faint(len(series))}
-            axes.plot(*np.array([part.mean(0) for part in parts]).T, color=colour(place), **style)
+            axes.plot(*np.array([part.mean(0) for part in parts]).T, color=colour(place), gid=f"trial-{place}", **style)
+    axes.xaxis.set_major_locator(_whole_steps())
     axes.set(xlabel="step", ylabel=_label(name))
     return _svg(figure)
 
@@ -90,7 +100,7 @@ def by_k(progress: Progress) -> str:
     axes.plot(progress.ks, progress.before, marker=".", color=GREY, label="first validation")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel="k", ylabel="pass@k", ylim=(0, 1.02))
+    axes.set(xlabel="k, the tries at each prompt", ylabel="pass@k", ylim=(0, 1.02))
     axes.legend(frameon=False)
     return _svg(figure)
 
@@ -104,7 +114,7 @@ def timeline(trials: list[list[Attempt]]) -> str | None:
     timed.sort(key=lambda pair: pair[1][0].since)
     began = timed[0][1][0].since
     length = max(attempts[-1].until for _, attempts in timed) - began
-    unit, seconds = ("hours", 3600) if length > 7200 else ("minutes", 60) if length > 120 else ("seconds", 1)
+    unit, seconds = time_unit(length)
     height = min(5.0, 1.2 + 0.14 * len(timed))
     figure = Figure(figsize=(4.9, height), layout="constrained")
     axes = figure.subplots()
@@ -115,7 +125,7 @@ def timeline(trials: list[list[Attempt]]) -> str | None:
             bars.append((row, since, until, colour(place)))
             if following and attempt.ended == "paused":
                 pauses.append((row, until, (following.since - began) / seconds))
-            if attempt.interrupted or (following and attempt.ended is None):
+            if attempt.crashed or attempt.noticed:
                 breaks.append((until, row))
     if pauses:
         rows, starts, ends = zip(*pauses, strict=True)
@@ -135,15 +145,18 @@ def against(name: str, scored: list[Entry], standing: np.ndarray) -> str:
     axes = figure.subplots()
     places = [place for place, entry in enumerate(scored) if name in entry.config][::-1]
     values = [scored[place].config[name] for place in places]
-    numbers = [None if isinstance(value, bool) else as_score(value) for value in values]
-    if numbers and all(number is not None and math.isfinite(number) for number in numbers):
-        positions = [number or 0.0 for number in numbers]
-        if min(positions) > 0 and max(positions) >= max(30 * min(positions), 4 * median(positions)):
+    if positions := as_numbers(values):
+        if is_logarithmic(positions):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
     else:
         kinds = sorted(set(map(cell, values)))
-        positions = [kinds.index(cell(value)) for value in values]
+        codes = np.array([kinds.index(cell(value)) for value in values])
+        # Spread sideways, as hundreds of dots on one line would be a solid column.
+        positions = (codes + np.random.default_rng(0).uniform(-0.25, 0.25, len(codes))).tolist()
+        for code in range(len(kinds)):
+            mean = standing[places][codes == code].mean()
+            axes.plot([code - 0.35, code + 0.35], [mean, mean], color="#1f2328", lw=2, zorder=3)
         every = math.ceil(len(kinds) / 12) or 1
         labels = [_label(kind, 16) for kind in kinds[::every]]
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if len("".join(labels)) > 36 else {}
@@ -155,26 +168,22 @@ def against(name: str, scored: list[Entry], standing: np.ndarray) -> str:
 
 
 @matplotlib.rc_context(STYLE)
-def time_spent(phases: list[Phase]) -> str:
-    """Seconds in each phase over all trials, from the quickest rank to the slowest, and who the slowest was."""
+def time_spent(phases: list[Phase]) -> list[str]:
+    """Time in each phase over all trials, from the quickest rank to the slowest. Then who the slowest was."""
     totals: dict[str, list[Phase]] = defaultdict(list)
     for phase in phases:
         totals[phase.name].append(phase)
     names = sorted(totals, key=lambda name: sum(phase.seconds for phase in totals[name]))[-_MOST_PHASES:]
-    mean, least, most = (
-        [sum(getattr(p, part) for p in totals[n]) for n in names] for part in ("seconds", "quickest", "slowest")
-    )
-    several_ranks = most != least
-    figure = Figure(figsize=(10, 1 + 0.3 * len(names)), layout="constrained")
-    axes, *by_rank = figure.subplots(1, 1 + several_ranks, sharey=True, squeeze=False)[0]
-    spread = [
-        [max(0, m - x) for m, x in zip(mean, least, strict=True)],
-        [max(0, x - m) for m, x in zip(mean, most, strict=True)],
-    ]
+    sums = np.array([np.sum([(p.seconds, p.quickest, p.slowest) for p in totals[name]], 0) for name in names])
+    unit, seconds = time_unit(sums.max())
+    mean, least, most = sums.T / seconds
+    several_ranks = bool((most != least).any())
+    figures = [Figure(figsize=(4.9, 1 + 0.3 * len(names)), layout="constrained") for _ in range(1 + several_ranks)]
+    axes, *by_rank = (figure.subplots() for figure in figures)
+    spread = np.maximum(0, [mean - least, most - mean]) if several_ranks else None
     colours = [COLOURS[4 if name.startswith("wait/") else 0] for name in names]
-    axes.barh(range(len(names)), mean, xerr=spread if several_ranks else None, color=colours, height=0.6)
-    axes.set_yticks(range(len(names)), [_label(name) for name in names])
-    axes.set(xlabel="seconds over all trials")
+    axes.barh(range(len(names)), mean, xerr=spread, color=colours, height=0.6)
+    axes.set(xlabel=f"{unit} over all trials")
     for ranks_axes in by_rank:
         for row, name in enumerate(names):
             named = sum((Counter(phase.slowest_ranks) for phase in totals[name]), Counter())
@@ -183,8 +192,23 @@ def time_spent(phases: list[Phase]) -> str:
             ranks_axes.scatter(list(named), [row] * len(named), s=sizes, color=colours[row])
         ranks_axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         ranks_axes.margins(x=0.3)
-        ranks_axes.set(xlabel="slowest rank (area: share of reports)")
-    return _svg(figure)
+        ranks_axes.set(xlabel="slowest rank (area: share of reports)", ylim=axes.get_ylim())
+    for one in (axes, *by_rank):
+        one.set_yticks(range(len(names)), [_label(name, 24) for name in names])
+    return list(map(_svg, figures))
+
+
+def titled(svg: str, titles: list[str]) -> str:
+    """Name each trial's curve, so that a browser shows the name even without the page's script."""
+    return re.sub(
+        r'<g id="trial-(\d+)">',
+        lambda found: f'<g data-trial="{found[1]}"><title>{html.escape(titles[int(found[1])])}</title>',
+        svg,
+    )
+
+
+def _whole_steps() -> MaxNLocator:
+    return MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
 
 
 def _faint(trials: int) -> float:

@@ -3,8 +3,9 @@
 import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,17 @@ from rich.live import Live
 
 from raytrack._log import printable
 from raytrack.cli import terminal
-from raytrack.cli.cost import bill, shown
+from raytrack.cli.cost import ShownBill
 from raytrack.cli.terminal import show, show_json
 from raytrack.policy.retention import Retention
-from raytrack.results import comparison, pairs
+from raytrack.results import comparison, completions, pairs, stopping
 from raytrack.results import prune as budget
+from raytrack.results.costs import bill
 from raytrack.results.experiment import load, open_sweep
-from raytrack.results.leaderboard import leaderboard, ranking
+from raytrack.results.failures import failures_of
+from raytrack.results.leaderboard import Leaderboard, leaderboard, ranking
 from raytrack.results.phases import phases
+from raytrack.results.seeds import Seeds, by_config
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.verdicts import Verdicts
 from raytrack.store import format, snapshots
@@ -30,6 +34,7 @@ from raytrack.store.location import locate
 
 _COUNT = click.IntRange(min=1)
 experiment_argument = click.argument("path", metavar="EXPERIMENT")
+seed_option = click.option("--seed", metavar="KEY", help="The config's key for the seed.  [default: seed]")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -75,26 +80,49 @@ def main() -> None:
 @click.option(
     "--interval", type=click.FloatRange(min=0.1), default=5.0, show_default=True, help="Seconds, for --watch."
 )
+@seed_option
 @json_option
 def status(
-    path: str, metric: str | None, mode: str | None, top: int | None, watch: bool, interval: float, as_json: bool
+    path: str,
+    metric: str | None,
+    mode: str | None,
+    top: int | None,
+    watch: bool,
+    interval: float,
+    seed: str | None,
+    as_json: bool,
 ) -> None:
-    """Show the leaderboard and the time left for the sweep."""
+    """Show the leaderboard, the errors and the time left for the sweep."""
     if watch and as_json:
         raise click.UsageError("--watch draws a table, and cannot be combined with --json")
-    board = leaderboard(StoredSweep.for_leaderboard(locate(path), metric), metric, mode)
+
+    def look() -> tuple[Leaderboard, Seeds]:
+        sweep = StoredSweep.for_leaderboard(locate(path), metric)
+        board = leaderboard(sweep, metric, mode)
+        return board, by_config(sweep, board, seed)
+
+    board, seeds = look()
     if as_json:
         trials = [{k: v for k, v in asdict(entry).items() if k != "curve"} for entry in board.trials[:top]]
-        show_json(replace(board, trials=trials))  # type: ignore[arg-type]
+        by_seeds = {"configs": seeds.configs[:top] if seeds.repeated else [], "lucky_trial": seeds.lucky}
+        show_json(vars(board) | {"trials": trials} | by_seeds)
     elif watch:
-        with Live(terminal.status(board, top), auto_refresh=False) as live:
+        with Live(terminal.status(board, seeds, top), auto_refresh=False) as live:
             while not board.finished:
                 live.refresh()
                 time.sleep(interval)
-                board = leaderboard(StoredSweep.for_leaderboard(locate(path), metric), metric, mode)
-                live.update(terminal.status(board, top))
+                board, seeds = look()
+                live.update(terminal.status(board, seeds, top))
     else:
-        show(terminal.status(board, top))
+        show(terminal.status(board, seeds, top))
+
+
+@main.command()
+@experiment_argument
+@click.argument("trial")
+def stop(path: str, trial: str) -> None:
+    """Stop TRIAL (an id, or the end of one) for good, from any machine that reaches the storage."""
+    show(stopping.stop(open_sweep(path), trial))
 
 
 @main.command()
@@ -142,14 +170,18 @@ def checkpoints(path: str, metric: str | None, as_json: bool) -> None:
 @click.argument("trial")
 @json_option
 def why(path: str, trial: str, as_json: bool) -> None:
-    """Show why TRIAL (an id, or the end of one) was tried, paused and stopped."""
+    """Show why TRIAL (an id, or the end of one) was tried, paused and stopped, and its errors."""
     sweep = open_sweep(path)
-    state = pairs.find_trial(sweep, trial).state
-    decisions = Verdicts(sweep).of(state)
+    found = pairs.find_trial(sweep, trial)
+    state, decisions, failures = found.state, Verdicts(sweep).of(found.state), failures_of(found)
     if as_json:
-        show_json({"trial_id": state.trial_id, "state": state.state, "decisions": list(map(format.as_dict, decisions))})
+        events = {"decisions": list(map(format.as_dict, decisions)), "failures": list(map(format.as_dict, failures))}
+        show_json({"trial_id": state.trial_id, "state": state.state, **events})
         return
-    show(f"Trial {state.trial_id} is {state.state}." + ("" if decisions else " No decision on it is recorded."))
+    show(
+        f"Trial {state.trial_id} is {state.state}."
+        + ("" if decisions or failures else " No decision on it is recorded.")
+    )
     for decision in decisions:
         at = "" if decision.t is None else f" at {decision.t:g}"
         if decision.global_step is not None:
@@ -158,6 +190,10 @@ def why(path: str, trial: str, as_json: bool) -> None:
         show(f"{decision.action.capitalize()}{at}: {decision.reason}.{cutoff}")
         if decision.peers and decision is decisions[-1]:
             show(terminal.table(["peer", "score at the rung"], decision.peers.items()))
+    for error, count in Counter(failure.error for failure in failures).items():
+        show(f"{count} attempt{'s' * (count > 1)} failed: {error}")
+    if failures:
+        show("", "The last failure:", *failures[-1].trace.expandtabs(2).splitlines())
 
 
 @main.command()
@@ -190,7 +226,7 @@ def cost(path: str, price: float | None, as_json: bool) -> None:
     if as_json:
         show_json(found)
     else:
-        show(*shown(found))
+        show(*ShownBill(found).for_terminal())
 
 
 @main.command()
@@ -238,11 +274,12 @@ def prune(
 @ranking_options
 @click.option("-o", "--output", type=click.Path(dir_okay=False), default="report.html", show_default=True)
 @price_option
-def report(path: str, metric: str | None, mode: str | None, output: str, price: float | None) -> None:
+@seed_option
+def report(path: str, metric: str | None, mode: str | None, output: str, price: float | None, seed: str | None) -> None:
     """Write one self-contained HTML page."""
     from raytrack.cli.page import render
 
-    Path(output).write_bytes(render(open_sweep(path), metric, mode, price))
+    Path(output).write_bytes(render(open_sweep(path), metric, mode, price, seed))
     show(f"Wrote {output}")
 
 
@@ -250,8 +287,16 @@ def report(path: str, metric: str | None, mode: str | None, output: str, price: 
 @click.argument("paths", metavar="EXPERIMENT [OTHER | TRIAL TRIAL]", nargs=-1, required=True)
 @click.option("--metric", default="val", show_default=True, help="The name that the scores were reported under.")
 @click.option("-k", "--k", type=_COUNT, help="The k of pass@k.  [default: the one that was reported]")
+@click.option(
+    "--show",
+    "most",
+    type=click.IntRange(min=0),
+    default=3,
+    show_default=True,
+    help="Print the completions of this many prompts gained, and as many lost.",
+)
 @json_option
-def compare(paths: tuple[str, ...], metric: str, k: int | None, as_json: bool) -> None:
+def compare(paths: tuple[str, ...], metric: str, k: int | None, most: int, as_json: bool) -> None:
     """Compare two checkpoints, prompt by prompt.
 
     One experiment compares its winner with the best of its other trials. Two paths compare their best checkpoints,
@@ -259,13 +304,17 @@ def compare(paths: tuple[str, ...], metric: str, k: int | None, as_json: bool) -
     """
     a, b = pairs.chosen(paths, metric)
     found = comparison.compare(a, b, metric, k)
+    first, second = (completions.of_checkpoint(one, metric) for one in (a, b))
+    texts = {name: completions.side_by_side(first, second, getattr(found, name)) for name in ("gained", "lost")}
     if as_json:
-        show_json({"a": a.path, "b": b.path, **asdict(found), "tied": found.tied})
+        show_json({"a": a.path, "b": b.path, **asdict(found), "tied": found.tied, "completions": texts})
         return
     show(f"First: {a.path}", f"Second: {b.path}", str(found))
     for name, ids in (("Gained", found.gained), ("Lost", found.lost)):
         if ids:
             show(f"{name}: {', '.join(map(repr, ids[:20]))}{', and more, which --json lists' * (len(ids) > 20)}.")
+        if shown := texts[name.lower()][:most]:
+            show(terminal.completions(shown), "")
 
 
 @main.command()
@@ -321,7 +370,8 @@ def demo(storage_path: str, name: str | None, workers: int | None, steps: int) -
     show(f"Teaching a small transformer to sort digits by GRPO. The experiment is {name}.")
     sweep, winner = run(storage_path, name, workers or 0, steps, click.echo)
     sweep.folder.write("report.html", render(sweep))
-    show("", terminal.status(leaderboard(sweep)), "", f"Winner on fresh rollouts: {winner}")
+    board = leaderboard(sweep)
+    show("", terminal.status(board, by_config(sweep, board)), "", f"Winner on fresh rollouts: {winner}")
     show(f"Report: {sweep.folder.path}/report.html", f"Best checkpoint: {winner.checkpoint.path}")
 
 

@@ -1,51 +1,49 @@
-"""The bill, in GPU hours."""
+"""The bill, in a unit that suits its size."""
 
 from typing import Any
 
 from rich.console import RenderableType
 
 from raytrack.cli import terminal
-from raytrack.results.costs import PARTS, costs
-from raytrack.results.stored_sweep import StoredSweep
-
-_COLUMNS = {
-    "held": "held_seconds",
-    **{part: f"{part}_seconds" for part in PARTS},
-    "estimated_saved": "estimated_seconds_saved",
-}
+from raytrack.results.costs import PARTS
 
 
-def bill(sweep: StoredSweep, price: float | None) -> dict[str, Any]:
-    """A sweep that held no GPU is counted in trial hours."""
-    rows = costs(sweep).to_pylist()
-    on_gpus = any(row["gpus"] for row in rows)
-    trials = []
-    for row in rows:
-        factor = ((row["gpus"] or 0) if on_gpus else 1) / 3600
-        trials.append(row | {f"{name}_hours": factor * row[column] for name, column in _COLUMNS.items()})
-    total = {f"{name}_hours": sum(trial[f"{name}_hours"] for trial in trials) for name in _COLUMNS}
-    if price is not None:
-        for entry in (*trials, total):
-            entry |= {
-                "cost": price * entry["held_hours"],
-                "estimated_cost_saved": price * entry["estimated_saved_hours"],
-            }
-    return {"unit": "GPU hours" if on_gpus else "trial hours", "price": price, "total": total, "trials": trials}
+class ShownBill:
+    def __init__(self, bill: dict[str, Any]) -> None:
+        self.total, self.trials, self.price = bill["total"], bill["trials"], bill["price"]
+        self.on_gpus = bill["unit"] == "GPU hours"
+        unit, seconds = terminal.time_unit(3600 * self.total["held_hours"])
+        self.unit, self._per_hour = bill["unit"].replace("hours", unit), 3600 / seconds
+        self.crashed = sorted((one for one in self.trials if one["crashes"]), key=lambda one: -one["crashes"])
 
+    def amount(self, entry: dict[str, Any], part: str) -> str:
+        amount = entry[f"{part}_hours"] * self._per_hour
+        return f"{amount:,.{2 if amount < 10 else 1}f}".rstrip("0").rstrip(".")
 
-def shown(bill: dict[str, Any]) -> list[RenderableType]:
-    total, unit, names = bill["total"], bill["unit"], ["held", *PARTS]
-    priced = bill["price"] is not None
-    rows = [
-        [entry.get("trial_id", "all"), entry.get("gpus"), *(float(entry[f"{name}_hours"]) for name in names)]
-        + ([f"{entry['cost']:,.2f}"] if priced else [])
-        for entry in (*bill["trials"], total)
-    ]
-    lines = [f"In {unit}." + ("" if unit == "GPU hours" else " No trial is recorded to have held a GPU.")]
-    if working := total["held_hours"] - total["starting_hours"]:
-        kept = total["training_hours"] + total["validating_hours"]
-        lines.append(f"{kept / working:.1%} of the time after start-ups went to work that was kept.")
-    if saved := total["estimated_saved_hours"]:
-        money = f", or {total['estimated_cost_saved']:,.2f}" if priced else ""
-        lines.append(f"Early stopping saved about {saved:.4g} {unit}{money}. That is an estimate.")
-    return [terminal.table(["trial", "GPUs", *names, *(["cost"] if priced else [])], rows), *lines]
+    def notes(self) -> list[str]:
+        total, notes = self.total, []
+        if (working := total["held_hours"] - total["starting_hours"]) > 0:
+            kept = total["training_hours"] + total["validating_hours"]
+            notes.append(f"{kept / working:.1%} of the time after start-ups went to work that was kept.")
+        if crashes := total["crashes"]:
+            notes.append(
+                f"{crashes} crash{'es' * (crashes > 1)} cost {self.amount(total, 'lost_to_crashes')} {self.unit}: "
+                f"{self.amount(total, 'restarting')} in restarts, and the rest in work that was lost."
+            )
+        if total["estimated_saved_hours"]:
+            money = "" if self.price is None else f", or {total['estimated_cost_saved']:,.2f}"
+            saved = self.amount(total, "estimated_saved")
+            notes.append(f"Early stopping saved about {saved} {self.unit}{money}. That is an estimate.")
+        return notes
+
+    def for_terminal(self) -> list[RenderableType]:
+        names, priced, crashed = ["held", *PARTS], self.price is not None, bool(self.crashed)
+        rows = [
+            [entry.get("trial_id", "all"), entry.get("gpus"), *(self.amount(entry, name) for name in names)]
+            + [entry["crashes"], self.amount(entry, "lost_to_crashes")] * crashed
+            + ([f"{entry['cost']:,.2f}"] if priced else [])
+            for entry in (*self.trials, self.total)
+        ]
+        headers = ["trial", "GPUs", *names, *["crashes", "lost to them"] * crashed, *["cost"] * priced]
+        unit = f"In {self.unit}." + ("" if self.on_gpus else " No trial is recorded to have held a GPU.")
+        return [terminal.table(headers, rows), unit, *self.notes()]

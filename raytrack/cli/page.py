@@ -1,20 +1,25 @@
 """The HTML report."""
 
+import base64
+import hashlib
+from importlib.resources import files
 from typing import Any
 
 import pyarrow as pa
 from jinja2 import Environment, PackageLoader
 
 from raytrack._log import printable
-from raytrack.cli import charts, cost, terminal
-from raytrack.engine.costs import attempts_in
-from raytrack.engine.rows import GLOBAL_STEP
-from raytrack.metrics.checks import sign_of
+from raytrack.cli import charts, terminal
+from raytrack.cli.cost import ShownBill
+from raytrack.engine.rows import GLOBAL_STEP, Row
 from raytrack.metrics.shape import flatten
 from raytrack.policy import importance
-from raytrack.results.answer import answer, finalist_ties
-from raytrack.results.leaderboard import Entry, Leaderboard, leaderboard
+from raytrack.results.advice import advise
+from raytrack.results.answer import answer, best_checkpoints, finalist_ties, reported_k
+from raytrack.results.costs import bill
+from raytrack.results.leaderboard import Leaderboard, leaderboard
 from raytrack.results.phases import phases
+from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store.table import is_number
 
@@ -23,49 +28,60 @@ _TRAINING = ["train/pass@1", "train/accuracy", "train/reward", "reward", "train/
 _MOST_NAMED = 6
 
 
-def render(sweep: StoredSweep, metric: str | None = None, mode: str | None = None, price: float | None = None) -> bytes:
+def render(
+    sweep: StoredSweep,
+    metric: str | None = None,
+    mode: str | None = None,
+    price: float | None = None,
+    seed: str | None = None,
+) -> bytes:
     board = leaderboard(sweep, metric, mode)
-    found, scored = answer(sweep, board), [entry for entry in board.trials if entry.curve]
-    parameters = list(dict.fromkeys(name for entry in board.trials for name in entry.config))
-    sign = sign_of(board.mode)
-    standing = importance.standings([sorted((p.shown_step, sign * p.score) for p in one.curve) for one in scored])
-    effects = importance.effects({name: [one.config.get(name) for one in scored] for name in parameters}, standing)
-    parameters = list(dict.fromkeys([*(effect.name for effect in effects if effect.mattered), *parameters]))
+    found, seeds = answer(sweep, board), by_config(sweep, board, seed)
+    advice = advise(board, seeds.keys)
+    parameters = list(dict.fromkeys([*advice.parameters, *board.varied]))
     timed = [phase for trial in sweep.trials for phase in phases(trial)]
-    attempts = sweep.folder.each(lambda trial: attempts_in(trial.all_events()), sweep.trials)
-    by_trial = dict(zip((trial.state.trial_id for trial in sweep.trials), attempts, strict=True))
+    shown_bill = ShownBill(bill(sweep, price))
+    attempts = {trial.state.trial_id: trial.attempts for trial in sweep.trials}
     training = _training(sweep, board)
+    script = (files("raytrack.cli") / "report.js").read_text()
 
-    def named(entry: Entry) -> str:
-        shown = [f"{name}={terminal.cell(entry.config[name]):.40}" for name in parameters if name in entry.config]
-        return ", ".join(shown[:_MOST_NAMED]) + ", …" * (len(shown) > _MOST_NAMED) or entry.trial_id
+    def named(config: Row) -> str:
+        names = [name for name in parameters if name in config]
+        return printable(terminal.settings(config, names[:_MOST_NAMED], ", ") + ", …" * (len(names) > _MOST_NAMED))
 
+    titles = [printable(f"{one.trial_id}: {named(one.config)}".removesuffix(": ")) for one in board.trials]
+    drawn = advice.parameters[: charts.MOST_PARAMETERS] if advice.scored else []
     environment = Environment(loader=PackageLoader("raytrack.cli", ""), autoescape=True, trim_blocks=True)
-    environment.filters |= {"cell": lambda value: printable(terminal.cell(value)), "point": terminal.point}
-    environment.filters |= {"named": lambda entry: printable(named(entry)), "flat": flatten}
+    environment.filters |= {"cell": lambda value: printable(terminal.cell(value)), "named": named, "flat": flatten}
     page = environment.get_template("report.html.jinja").render(
         title=sweep.folder.name,
         board=board,
         answer=found,
-        headline=terminal.headline(board),
-        tie_rule=terminal.tie_rule(board),
+        seeds=seeds,
+        advice=advice,
+        k=reported_k(sweep, board),
+        has_rungs=any(one.cause == "rung" for trial in sweep.trials for one in trial.state.decisions),
+        terminal=terminal,
         colour=charts.colour,
-        leaders=scored[: len(charts.COLOURS)],
+        leaders=advice.scored[: len(charts.COLOURS)],
         parameters=parameters,
+        titles=titles,
+        checkpoints=best_checkpoints(sweep, board),
         finalists=sweep.finalists[-1] if sweep.finalists else [],
         finalist_ties=finalist_ties(sweep),
         entries={entry.trial_id: entry for entry in board.trials},
         shown_steps={(one.trial_id, point.step): point.shown_step for one in board.trials for point in one.curve},
-        curves=charts.curves(board),
-        training=training and charts.training(*training),
+        curves=advice.scored and charts.titled(charts.curves(board), titles),
+        training=training and charts.titled(charts.training(*training), titles),
         by_k=found and found.progress and charts.by_k(found.progress),
-        effects=effects,
-        scored=len(scored),
         fewest=importance.FEWEST_TRIALS,
-        scatters=[charts.against(name, scored, standing) for name in parameters[: charts.MOST_PARAMETERS] if scored],
-        bill=cost.bill(sweep, price),
-        timeline=charts.timeline([by_trial[entry.trial_id] for entry in board.trials]),
-        time_spent=charts.time_spent(timed) if timed else None,
+        scatters=[charts.against(name, advice.scored, advice.standing) for name in drawn],
+        bill=shown_bill,
+        timeline=charts.timeline([attempts[entry.trial_id] for entry in board.trials]),
+        time_spent=charts.time_spent(timed) if timed else [],
+        script=script,
+        # The page's policy lets only this script run, whatever a user's text holds.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     return page.encode(errors="backslashreplace")
 

@@ -13,7 +13,13 @@ from rich.table import Table
 from rich.text import Text
 
 from raytrack._log import printable
+from raytrack.engine.rows import Row
+from raytrack.results.completions import SideBySide
+from raytrack.results.failures import SharedError
 from raytrack.results.leaderboard import Leaderboard, Point
+from raytrack.results.seeds import Config, Seeds
+
+_MOST_ERRORS = 10
 
 
 def show(*parts: RenderableType) -> None:
@@ -46,6 +52,11 @@ def line(text: object) -> Text:
     return Text(printable(text))
 
 
+def lines(text: str) -> str:
+    """As ``printable``, for a text whose line breaks are to stay."""
+    return "\n".join(map(printable, text.expandtabs(4).split("\n")))
+
+
 def cell(value: Any) -> str:
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
@@ -70,6 +81,20 @@ def point(value: Point | None) -> str:
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}h {minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m {rest:02d}s"
+
+
+def time_unit(seconds: float) -> tuple[str, int]:
+    """The unit for times of up to ``seconds``, and its length."""
+    return ("hours", 3600) if seconds > 7200 else ("minutes", 60) if seconds > 120 else ("seconds", 1)
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def who_failed(error: SharedError) -> str:
+    trials = f"{len(error.trials)} trials ({some(error.trials)})" if error.trials[1:] else f"Trial {error.trials[0]}"
+    return f"{trials} failed" + f" {error.attempts} times" * (error.attempts > len(error.trials))
 
 
 def size(count: float) -> str:
@@ -101,13 +126,43 @@ def tie_rule(board: Leaderboard) -> str:
     return f"= marks a tie: {'; without outcomes, '.join(rule for paired, rule in rules.items() if paired in used)}."
 
 
-def status(board: Leaderboard, top: int | None = None) -> Group:
+def settings(config: Row, names: Iterable[str], between: str = " ") -> str:
+    return between.join(f"{name}={cell(config[name]):.40}" for name in names if name in config)
+
+
+def interval(config: Config) -> str:
+    return "" if config.low is None else f"{config.low:.3g} to {config.high:.3g}"
+
+
+def luck(board: Leaderboard, seeds: Seeds) -> str | None:
+    if (place := seeds.place_of(seeds.lucky)) is None:
+        return None
+    best, own = seeds.configs[0], seeds.configs[place]
+    overlap = best.low is None or own.high is None or (best.low <= own.high and (own.low or 0) <= (best.high or 0))
+    return (
+        f"The best checkpoint is not of the best config. Its trial, {seeds.lucky}, has the config that ranks "
+        f"{place + 1}, with a mean of {cell(own.mean)}. {settings(best.config, board.varied, ', ')} has "
+        f"{cell(best.mean)}.{' It takes more seeds to tell the two apart.' * overlap}"
+    )
+
+
+def configs(board: Leaderboard, seeds: Seeds, top: int | None) -> list[RenderableType]:
+    rows = [
+        [place, settings(one.config, board.varied), one.seeds, one.mean, interval(one)]
+        for place, one in enumerate(seeds.configs[:top], 1)
+    ]
+    title = f"Configs, by the mean of the best scores over {' and '.join(seeds.keys)}:"
+    shown = table(["#", "config", "seeds", "mean", "95% interval"], rows)
+    return ["", line(title), shown, *map(line, filter(None, [luck(board, seeds)]))]
+
+
+def status(board: Leaderboard, seeds: Seeds, top: int | None = None) -> Group:
     shown = board.trials[:top]
     rows = [
         [
             "=" if entry.tied else place,
             entry.trial_id,
-            " ".join(f"{name}={cell(value):.40}" for name, value in entry.config.items()),
+            settings(entry.config, entry.config),
             point(entry.best),
             entry.best and entry.best.shown_step,
             point(entry.last),
@@ -124,4 +179,22 @@ def status(board: Leaderboard, top: int | None = None) -> Group:
         parts.append(line(tie_rule(board)))
     if len(shown) < len(board.trials):
         parts.append(line(f"{len(board.trials) - len(shown)} more trials are not shown."))
+    parts += configs(board, seeds, top) if seeds.repeated else []
+    parts += [line(f"{who_failed(one)}: {one.error}") for one in board.errors[:_MOST_ERRORS]]
+    if board.errors:
+        more = f"{len(board.errors) - _MOST_ERRORS} more errors are not shown. " * (len(board.errors) > _MOST_ERRORS)
+        parts.append(line(f"{more}`raytrack why EXPERIMENT TRIAL` shows a trial's traceback."))
     return Group(*parts)
+
+
+def completions(pairs: list[SideBySide]) -> Table:
+    result = Table(box=box.HORIZONTALS, show_lines=True, pad_edge=False, show_edge=False)
+    for header, width in (("prompt", 24), ("first", 60), ("second", 60)):
+        result.add_column(header, overflow="fold", max_width=width)
+    for one in pairs:
+        sides = (
+            f"[{'passed' if own[0]['passed'] else 'failed'}] {own[0]['completion']}" if own else "(not kept)"
+            for own in (one.a, one.b)
+        )
+        result.add_row(line(one.prompt_id), *(Text(lines(side)) for side in sides))
+    return result

@@ -24,7 +24,7 @@ def record_outcomes(engine: Engine, key: str, found: Mapping[str, Outcomes], che
         planes = np.concatenate([outcomes.n, outcomes.passes]).astype("<i4").view("u1").reshape(-1, 4).T
         counts = zlib.compress(planes.tobytes(), 4)
         if len(counts) + len(prompts or b"") < MAX_BYTES - 2**20:
-            engine.record(key, Counted(metric, prompt_set, counts, prompts, checkpoint))
+            engine.record(key, Counted(metric, prompt_set, counts, prompts, checkpoint, outcomes.completions))
         else:
             logger.warning(
                 f"The outcomes of {metric!r} exceed {MAX_BYTES >> 20} MiB, and are not kept. Shorten the ids."

@@ -59,6 +59,7 @@ class Committed:
     resumable: bool = True
     doubt: str | None = None
     scored_later: bool = False
+    arrived: float | None = None  # When the driver heard that its upload had ended. ``time`` is when it began.
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ class Counted:
     counts: bytes = b""
     prompts: bytes | None = None
     name: str | None = None
+    completions: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,15 @@ class Decided(Decision):
     t: float | None = None
     time: float = 0.0
     global_step: int | None = None
+
+
+@dataclass(frozen=True)
+class Failed:
+    """An attempt's error on one line, and the end of its traceback."""
+
+    error: str
+    time: float
+    trace: str = ""
 
 
 @dataclass(frozen=True)
@@ -173,4 +184,4 @@ class Revalidated:
 
 CheckpointEvent = SaveBegan | Committed | Abandoned | Evicted | Deleted | FoundDamaged
 SweepEvent = SessionBegan | Revalidated
-Event = Named | Started | Reported | CheckpointEvent | Scored | Counted | Decided | StateChanged | SweepEvent
+Event = Named | Started | Reported | CheckpointEvent | Scored | Counted | Decided | Failed | StateChanged | SweepEvent

@@ -74,7 +74,7 @@ class Ledger:
         if receipt.failure:
             self.engine.save_failed(trial.key, receipt.name, receipt.failure)
         else:
-            self.engine.save_uploaded(trial.key, receipt.name, receipt.manifest)
+            self.engine.save_uploaded(trial.key, receipt.name, receipt.manifest, at=self._clock.time())
 
     def join(self, trial: Trial, late: LateScore, step: int) -> tuple[Scored, Row]:
         """With the whole metrics of its step."""

@@ -40,6 +40,7 @@ BATCH_ROWS, BATCH_SECONDS = 256, 5.0
 class _Upload(NamedTuple):
     manifest: Files | None  # None if the source is unknown.
     finished: bool  # False if its writer may have been stopped halfway.
+    arrived: float | None
 
 
 @dataclass
@@ -135,10 +136,12 @@ class Engine:
         if in_background:
             self._trials[key].store_at = -math.inf
 
-    def save_uploaded(self, key: str, name: str, manifest: Files | None, finished: bool = True) -> None:
+    def save_uploaded(
+        self, key: str, name: str, manifest: Files | None, finished: bool = True, at: float | None = None
+    ) -> None:
         """The writer is done. The save is committed if storage holds what it should."""
         if name in self[key].saving:
-            self._trials[key].uploads.setdefault(name, _Upload(manifest, finished))
+            self._trials[key].uploads.setdefault(name, _Upload(manifest, finished, at))
             self._busy[key] = None
 
     def save_failed(self, key: str, name: str, reason: str) -> None:
@@ -256,7 +259,9 @@ class Engine:
         elif not found:
             self.save_failed(key, name, "it has no files")
         else:
-            commit = Committed(name, began.metrics, began.time, found, scored_later=began.scored_later)
+            commit = Committed(
+                name, began.metrics, began.time, found, scored_later=began.scored_later, arrived=upload.arrived
+            )
             if upload.manifest is None:
                 rivals = (one for other in self._contenders for one in self[other].checkpoints.values())
                 commit = state.with_doubts(commit, rivals)

@@ -15,6 +15,7 @@ from raytrack.engine.events import (
     Deleted,
     Event,
     Evicted,
+    Failed,
     FoundDamaged,
     Named,
     Reported,
@@ -82,6 +83,7 @@ class TrialState:
         self.counted: set[str] = set()  # The metrics that have outcomes.
         self.prompt_sets: set[str] = set()
         self.decisions: list[Decided] = []
+        self.failures: list[Failed] = []
         self.stop: Decided | None = None  # The decision that ended the present attempt.
         self.saving: dict[str, Checkpoint] = {}
         self.checkpoints: dict[str, Checkpoint] = {}  # The committed ones.
@@ -188,6 +190,8 @@ class TrialState:
             case Decided():
                 self.decisions.append(event)
                 self.stop = event if event.action == "stop" else self.stop
+            case Failed():
+                self.failures.append(event)
             case StateChanged():
                 self.interruptions += self.state == "running" and event.state in ("queued", "failed")
                 self.state = event.state

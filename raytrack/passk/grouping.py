@@ -1,12 +1,22 @@
 """Check rollouts and sort them into prompts."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.plain import is_tensor, to_numpy
+
+
+class Rollouts(NamedTuple):
+    """Those that count: where each is among the flat rewards, its prompt's entry, and whether it passed."""
+
+    at: np.ndarray
+    prompt: np.ndarray
+    passed: np.ndarray
+    total: int  # Of the rewards as they were given, in rows of these ``sizes``.
+    sizes: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class Prompts:
     label: np.ndarray
     dataset_names: list[Any]
     ids: list[Any]
+    rollouts: Rollouts
 
     def describe(self, index: int) -> str:
         dataset = f" of dataset {self.dataset_names[self.dataset[index]]!r}" if self.dataset_names else ""
@@ -80,6 +91,7 @@ def group(
         label=pairs[present] % len(ids),
         dataset_names=dataset_names,
         ids=ids,
+        rollouts=Rollouts(kept, np.searchsorted(present, prompt), passes, masked.size, sizes),
     )
     if rollouts_per_prompt is not None and (odd := drawn[present] != rollouts_per_prompt).any():
         at = int(odd.argmax())

@@ -17,6 +17,7 @@ class Outcomes:
     prompt_ids: Sequence[int] | Sequence[str]
     n: np.ndarray
     passes: np.ndarray
+    completions: bytes | None = None  # A sample, packed by ``completions.py``.
 
     def __repr__(self) -> str:
         return f"<outcomes of {len(self.n)} prompts, which only TrackingCallback stores>"

@@ -23,7 +23,9 @@ def paired_interval(differences: np.ndarray) -> tuple[float, float]:
 
 
 def students_t(freedom: int) -> float:
-    """The 97.5% quantile, by the Cornish-Fisher expansion."""
+    """The 97.5% quantile, by the Cornish-Fisher expansion, which needs 3 or more degrees of freedom."""
+    if freedom < 3:
+        return (12.7062, 4.3027)[freedom - 1]
     z = Z95
     terms = [z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384]
     return sum(term / freedom**power for power, term in enumerate(terms))

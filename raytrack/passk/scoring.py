@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from raytrack.metrics.checks import whole_number
+from raytrack.passk.completions import as_texts, sample
 from raytrack.passk.estimators import pass_at_k
 from raytrack.passk.grouping import Prompts, group
 from raytrack.passk.intervals import interval, rollout_error
@@ -23,6 +24,7 @@ def score_rollouts(
     rollout_ids: Any = None,
     datasets: Any = None,
     keep_outcomes: bool = False,
+    completions: Any = None,
 ) -> dict[str, Any]:
     """Score several rollouts of each prompt. Input that cannot be scored is a ``ValueError``.
 
@@ -37,6 +39,8 @@ def score_rollouts(
         datasets: The dataset of each rollout. Adds the groups ``datasets``, ``pooled`` and ``macro``.
         keep_outcomes: Add the entry ``outcomes``, with each prompt's counts. ``TrackingCallback`` takes it out of the
             report and stores it, for ``Experiment.outcomes`` and ``compare``.
+        completions: The rollouts' texts, shaped as the rewards. It implies ``keep_outcomes``. A passing and a failing
+            one of each prompt are kept, of as many prompts as fit in 160 kB, for ``Experiment.completions``.
 
     >>> scores = score_rollouts([0, 1, 0, 0, 0, 0, 0, 0], rollouts_per_prompt=4)
     >>> scores["accuracy"], scores["pass_k"]
@@ -54,9 +58,12 @@ def score_rollouts(
         scores["pooled"] = {name: scores[name] for name in means}
         scores["macro"] = {name: math.fsum(one[name] for one in each.values()) / len(each) for name in means}
         scores["datasets"] = each
-    if keep_outcomes:
+    if keep_outcomes or completions is not None:
         names = [prompts.dataset_names[code] for code in prompts.dataset] if datasets is not None else []
-        scores[KEY] = Outcomes(storable_ids([prompts.ids[code] for code in prompts.label], names), prompts.n, prompts.c)
+        ids, own, kept = storable_ids([prompts.ids[code] for code in prompts.label], names), prompts.rollouts, None
+        if completions is not None:
+            kept = sample(ids, own.prompt, own.passed, as_texts(completions, own.total, own.sizes)[own.at])
+        scores[KEY] = Outcomes(ids, prompts.n, prompts.c, kept)
     return scores
 
 

@@ -1,5 +1,6 @@
 """What a finished sweep found: its winner, how sure that is, and what training did to it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,12 @@ import pyarrow.compute as pc
 from raytrack.engine.events import Revalidated
 from raytrack.engine.rows import Row
 from raytrack.metrics.checks import sign_of
+from raytrack.metrics.lookup import score, sibling
 from raytrack.passk.estimators import pass_at_k
 from raytrack.policy.objective import Objective
 from raytrack.results.checkpoint import TrackedCheckpoint
 from raytrack.results.comparison import Comparison, paired
+from raytrack.results.completions import SideBySide, side_by_side
 from raytrack.results.leaderboard import Entry, Leaderboard, Point, inside, paired_or_none, validation_of
 from raytrack.results.pairs import runner_up
 from raytrack.results.stored_sweep import StoredSweep
@@ -40,6 +43,8 @@ class Progress:
     at_one: Comparison
     at_most: Comparison
     never_solved: list[Any]
+    gained: list[SideBySide]
+    lost: list[SideBySide]
 
     @property
     def verdict(self) -> str:
@@ -91,6 +96,24 @@ def answer(sweep: StoredSweep, board: Leaderboard) -> Answer | None:
     return Answer(winner, progress, second, comparison, bool(k), tied, sign_of(board.mode) * lead > 0, compared_at)
 
 
+def best_checkpoints(sweep: StoredSweep, board: Leaderboard) -> dict[str, TrackedCheckpoint]:
+    """Each trial's best that is still kept."""
+    found: dict[str, TrackedCheckpoint] = {}
+    with suppress(ValueError):  # There is none.
+        for one in sweep.ranked(Objective(board.metric, board.mode)):
+            found.setdefault(one.trial_id, one)
+    return found
+
+
+def reported_k(sweep: StoredSweep, board: Leaderboard) -> int | None:
+    """That of the score, if it is a pass@k."""
+    if not board.metric.endswith("pass_k") or not board.trials:
+        return outcomes.k_in(board.metric)
+    leader = next(one for one in sweep.trials if one.state.trial_id == board.trials[0].trial_id)
+    name = sibling(board.metric, "k")
+    return next((int(k) for row in leader.history([name]).to_pylist() if (k := score(name, row))), None)
+
+
 def finalist_ties(sweep: StoredSweep) -> list[bool]:
     """For each finalist of the newest round, whether it ties with the winner."""
     finalists = sweep.finalists[-1] if sweep.finalists else []
@@ -109,10 +132,10 @@ def _contenders(sweep: StoredSweep, board: Leaderboard) -> tuple[list[Contender]
         return [Contender(one, one.best, configs[one.trial_id], None) for one in board.trials[:2] if one.best], []
     finalists, pair = sweep.round_won_by(best, objective), []
     for one in filter(None, [best, runner_up(sweep, objective, best)]):
-        entry, score = entries[one.trial_id], objective.score(one.metrics) or 0.0
+        entry, own = entries[one.trial_id], objective.score(one.metrics) or 0.0
         fresh = next((f for f in finalists if (f.trial_id, f.step) == (one.trial_id, one.step)), None)
-        found = fresh or next((p for p in entry.curve if (p.step, p.score) == (one.step, score)), None)
-        figures = (found.score, found.low, found.high) if found else (score, None, None)
+        found = fresh or next((p for p in entry.curve if (p.step, p.score) == (one.step, own)), None)
+        figures = (found.score, found.low, found.high) if found else (own, None, None)
         pair.append(Contender(entry, Point(one.step, one.global_step, *figures), one.config, one, fresh is not None))
     return pair, finalists
 
@@ -131,4 +154,6 @@ def _progress(trial: StoredTrial, metric: str, winner: Contender) -> Progress | 
     solved = every.filter(pc.greater(every["passes"], 0))["prompt_id"].unique()
     never = after["prompt_id"].filter(pc.invert(pc.is_in(after["prompt_id"], solved))).to_pylist()
     shown = next((point.shown_step for point in winner.entry.curve if point.step == first), first)
-    return Progress(shown, ks, curves[0], curves[1], at_one, paired(after, before, most), never)
+    now, then = (trial.completions(group, one) for one in (step, first))
+    texts = (side_by_side(now, then, ids) for ids in (at_one.gained, at_one.lost))
+    return Progress(shown, ks, curves[0], curves[1], at_one, paired(after, before, most), never, *texts)

@@ -9,8 +9,9 @@ import pyarrow as pa
 from pyarrow.fs import FileSystem
 
 from raytrack.metrics.lookup import suggest
-from raytrack.results import costs
+from raytrack.results import costs, seeds
 from raytrack.results.checkpoint import TrackedCheckpoint
+from raytrack.results.leaderboard import leaderboard
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store.location import locate
 
@@ -94,6 +95,19 @@ class Experiment:
         best.score(metric)  # Warns if the name fits two of its values.
         return best
 
+    def configs(self, metric: str, mode: str | None = None, *, seed: str | None = None) -> pa.Table:
+        """A row for each config apart from its seed, best first by the mean of its seeds' best scores.
+
+        The columns are ``config/...``, ``seeds``, ``mean``, and the ``low`` and ``high`` of a 95% interval. ``seeds``
+        counts those that have a score. With one there is no interval.
+
+        Args:
+            metric: The score's name.
+            mode: As for ``best``.
+            seed: The config's key for the seed, if that is not ``"seed"``. It may be nested.
+        """
+        return seeds.by_config(self._sweep, leaderboard(self._sweep, metric, mode), seed).as_table()
+
     def verify(self) -> list[Problem]:
         """Compare each kept checkpoint with its manifest, as storage is now. Sizes are compared, not contents."""
         sweep = StoredSweep(self._sweep.folder, [trial.folder.name for trial in self._sweep.trials])
@@ -112,7 +126,8 @@ class Experiment:
     def costs(self) -> pa.Table:
         """A row for each trial: its ``gpus``, the ``held_seconds`` of all its attempts, and the parts of those.
 
-        ``estimated_seconds_saved`` is how much longer a trial that was stopped early would have run.
+        ``estimated_seconds_saved`` is how much longer a trial that was stopped early would have run. Its ``crashes``
+        cost ``seconds_lost_to_crashes``, of which ``seconds_restarting`` went to the start-ups that they caused.
         """
         return costs.costs(self._sweep)
 
@@ -126,6 +141,16 @@ class Experiment:
             metric: The name that the scores were reported under, or ``"revalidate"`` for the newest ``revalidate``.
         """
         return self._sweep.outcomes(metric)
+
+    def completions(self, metric: str = "val") -> pa.Table:
+        """The texts that were kept of ``score_rollouts(..., completions=)``; a ``ValueError`` if there are none.
+
+        The columns are ``trial_id``, ``training_iteration``, ``prompt_id``, ``completion`` and ``passed``.
+
+        Args:
+            metric: The name that the scores were reported under.
+        """
+        return self._sweep.completions(metric)
 
     def history(
         self, columns: Sequence[str] | None = None, trials: Sequence[str] | None = None, superseded: bool = False

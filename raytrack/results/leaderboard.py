@@ -13,6 +13,7 @@ from raytrack.metrics.lookup import find, score, sibling, suggest
 from raytrack.metrics.shape import flatten
 from raytrack.policy.objective import Objective, rank
 from raytrack.results.comparison import Comparison, paired
+from raytrack.results.failures import SharedError, shared_errors
 from raytrack.results.overview import curve_columns
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
@@ -68,6 +69,11 @@ class Leaderboard:
     seconds_left: float | None
     trials: list[Entry]
     dead: bool = False
+    errors: list[SharedError] = field(default_factory=list)
+
+    @property
+    def varied(self) -> list[str]:
+        return list(dict.fromkeys(name for entry in self.trials for name in entry.config))
 
 
 def ranking(sweep: StoredSweep, metric: str | None, mode: str | None, guess: bool = True) -> Objective:
@@ -84,8 +90,11 @@ def ranking(sweep: StoredSweep, metric: str | None, mode: str | None, guess: boo
 
 
 def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None = None) -> Leaderboard:
-    objective = ranking(sweep, metric, mode)
-    metric, mode = str(objective.metric), objective.mode
+    errors = shared_errors(sweep)
+    # Where the trials failed before they could report, the errors are all there is to show.
+    unreported = bool(errors) and not any(trial.state.last_row for trial in sweep.trials)
+    objective = sweep.objectives.choose(metric, mode) if unreported else ranking(sweep, metric, mode)
+    metric, mode = objective.metric or "score", objective.mode
     trials = sweep.trials
     configs = [flatten(trial.state.config) for trial in trials]
     varied = [
@@ -102,8 +111,8 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
                 name=state.name or trial.folder.name,
                 state="interrupted" if dead and state.state == "running" else state.state,
                 step=step_of(state.last_row or {}),
-                reason=verdicts.reason(state.trial_id, state.stop) if state.stop else None,
-                stopped_early=state.stop is not None and state.stop.cause != "max_t",
+                reason=verdicts.reason(state, state.stop) if state.stop else None,
+                stopped_early=verdicts.stopped_early(state),
                 config={name: config[name] for name in varied if name in config},
                 best=max(curve, key=lambda point: rank(point.score, mode, point.step), default=None),
                 last=curve[-1] if curve else None,
@@ -112,14 +121,14 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
             )
         )
     entries.sort(key=lambda entry: rank(entry.best.score if entry.best else None, mode), reverse=True)
-    if entries and entries[0].best is None:
-        _check_name(sweep, metric)
+    if entries and entries[0].best is None and not unreported:
+        _check_name(sweep, metric, bool(errors))
     _mark_ties(sweep, entries, metric)
     states = Counter(entry.state for entry in entries)
     if (unstarted := sweep.session.trials - len(entries)) > 0 and not sweep.finished:
         states["queued"] += unstarted
     left = 0.0 if sweep.finished else None if dead else time_left(sweep)
-    return Leaderboard(sweep.folder.path, metric, mode, sweep.finished, dict(states), left, entries, dead)
+    return Leaderboard(sweep.folder.path, metric, mode, sweep.finished, dict(states), left, entries, dead, errors)
 
 
 def curve_of(trial: StoredTrial, metric: str) -> list[Point]:
@@ -181,8 +190,8 @@ def inside(leader: Point | None, other: Point | None) -> bool:
     return leader.low <= other.score <= leader.high
 
 
-def _check_name(sweep: StoredSweep, metric: str) -> None:
+def _check_name(sweep: StoredSweep, metric: str, failed: bool) -> None:
     """No score yet is normal for the sweep's own metric, and a mistake for any other."""
     columns = sweep.history().column_names
-    if metric not in columns and (sweep.finished or metric not in sweep.objectives.metrics):
+    if metric not in columns and ((sweep.finished and not failed) or metric not in sweep.objectives.metrics):
         raise ValueError(f"no trial has reported {metric!r}. {suggest(metric, columns)}")

@@ -164,6 +164,15 @@ class StoredSweep:
             raise ValueError(f"{self.folder.path} has no outcomes of {metric!r}. {outcomes.advice(metric, counted)}")
         return outcomes.join(self._tables(lambda trial: trial.outcomes(group), self.trials))
 
+    def completions(self, metric: str) -> pa.Table:
+        counted = {name for trial in self.trials for name in trial.state.counted}
+        group = outcomes.group_of(metric, counted)
+        if len(found := outcomes.join(self._tables(lambda trial: trial.completions(group), self.trials))):
+            return found
+        other = counted and group not in counted
+        advice = outcomes.advice(group, counted) if other else "Report score_rollouts(..., completions=texts)."
+        raise ValueError(f"{self.folder.path} has no completions of {metric!r}. {advice}")
+
     def _tables(self, read: Callable[[StoredTrial], pa.Table], trials: Sequence[StoredTrial]) -> list[pa.Table]:
         # Arrow decodes Parquet without the GIL.
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1) if self.folder.is_local else 16) as pool:

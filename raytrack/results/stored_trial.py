@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from raytrack._log import logger
 from raytrack.engine import manifests
+from raytrack.engine.costs import Attempt, attempts_in
 from raytrack.engine.events import Event, Evicted, FoundDamaged
 from raytrack.engine.history import History, rows_of
 from raytrack.engine.manifests import Files
@@ -62,6 +63,10 @@ class StoredTrial:
     def rows(self) -> list[Row]:
         return rows_of(self.all_events())
 
+    @cached_property
+    def attempts(self) -> list[Attempt]:
+        return attempts_in(self.all_events())
+
     def files(self, checkpoint: Checkpoint) -> Files:
         """What storage holds of it. If that is not its manifest, it is marked as damaged."""
         if checkpoint.name not in self._files:
@@ -98,6 +103,13 @@ class StoredTrial:
         if (metric, step) not in self.outcomes_at:
             self.outcomes_at[metric, step] = self._outcomes(metric, step)
         return self.outcomes_at[metric, step]
+
+    def completions(self, metric: str, step: Any = None, checkpoint: str | None = None) -> pa.Table:
+        """As ``outcomes``. Only the journal has them, as a copy in Parquet would double their size."""
+        if metric not in self.state.counted:
+            return outcomes.join([])
+        redone = (saved := self.state.checkpoints.get(checkpoint or "")) and saved.left_behind
+        return outcomes.join(self._journalled(checkpoint if redone else None).completions(metric, step))
 
     def superseded(self, columns: Sequence[str] | None = None) -> pa.Table:
         return self._table(sorted(rows_of(self.all_events(), superseded=True), key=step_of), columns)

@@ -3,11 +3,13 @@
 A verdict comes as soon as it is certain, so each was stored with the standing of its own moment.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
 from raytrack.engine.events import Decided
 from raytrack.engine.trial import TrialState
+from raytrack.metrics.lookup import score
 from raytrack.policy.ladder import scored_as
 from raytrack.policy.objective import rank
 from raytrack.results.stored_sweep import StoredSweep
@@ -20,19 +22,28 @@ class Verdicts:
             for decision in trial.state.decisions:
                 if decision.cause == "rung" and decision.rung is not None:
                     self._rungs[decision.rung][trial.state.trial_id] = decision
+        self._max_t = sweep.session.scheduler.get("max_t")
+        self._time_attr = sweep.session.scheduler.get("time_attr", "training_iteration")
         mode = sweep.session.scheduler.get("mode") or "max"
         self._orders = {rung: _best_first(entrants, mode) for rung, entrants in self._rungs.items()}
 
     def of(self, trial: TrialState) -> list[Decided]:
-        return [replace(one, reason=self.reason(trial.trial_id, one)) for one in trial.decisions]
+        return [replace(one, reason=self.reason(trial, one)) for one in trial.decisions]
 
-    def reason(self, trial_id: str, decision: Decided) -> str:
+    def stopped_early(self, trial: TrialState) -> bool:
+        """Ray's schedulers stop a trial at ``max_t`` just as they do at a rung."""
+        reached = score(self._time_attr, trial.last_row or {}) or 0
+        return trial.stop is not None and trial.stop.cause != "max_t" and reached < (self._max_t or math.inf)
+
+    def reason(self, trial: TrialState, decision: Decided) -> str:
+        if decision is trial.stop and decision.cause == "scheduler" and not self.stopped_early(trial):
+            return f"reached max_t={self._max_t:g}"
         if decision.cause != "rung" or decision.rung is None or decision.action not in ("stop", "promote"):
             return decision.reason
         entrants, order = self._rungs[decision.rung], self._orders[decision.rung]
         promoted = sum(one.action == "promote" for one in entrants.values())
         waiting = sum(one.action not in ("stop", "promote") for one in entrants.values())
-        place = order.index(trial_id)
+        place = order.index(trial.trial_id)
         reason = (
             f"{scored_as(decision.score)} ranks {place + 1} of {len(order)} at rung "
             f"{decision.rung:g}, where {promoted} went on{f' and {waiting} have no verdict' if waiting else ''}"

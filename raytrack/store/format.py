@@ -15,7 +15,7 @@ from raytrack.engine.rows import CHECKPOINT_NAME
 from raytrack.metrics import codec
 from raytrack.metrics.limits import ReportError
 
-FORMAT = 2
+FORMAT = 3
 
 _NUMBER = (int, float)
 _NONE = type(None)
@@ -40,19 +40,22 @@ _KINDS = {
     "checkpoint": _Kind(
         events.Committed,
         {"name": str, "metrics": dict, "time": _NUMBER},
-        {"files": dict, "protected": str, "resumable": bool, "doubt": str, "scored_later": bool},
+        {"files": dict, "protected": str, "resumable": bool, "doubt": str, "scored_later": bool, "arrived": _NUMBER},
     ),
     "abandon": _Kind(events.Abandoned, {"name": str, "reason": str, "cut_short": bool}, {}),
     "evict": _Kind(events.Evicted, {"name": str}, {}),
     "evaluation": _Kind(events.Scored, {"name": str, "evaluator": str, "metrics": dict}, {"problem": str}),
     "outcomes": _Kind(
-        events.Counted, {"metric": str, "prompt_set": str, "counts": bytes}, {"prompts": bytes, "name": str}
+        events.Counted,
+        {"metric": str, "prompt_set": str, "counts": bytes},
+        {"prompts": bytes, "name": str, "completions": bytes},
     ),
     "decision": _Kind(
         events.Decided,
         {"action": str, "cause": str, "reason": str, "peers": dict},
         dict.fromkeys(("score", "rung", "cutoff", "t", "time", "global_step"), object),
     ),
+    "failure": _Kind(events.Failed, {"error": str, "time": _NUMBER}, {"trace": str}),
     "state": _Kind(events.StateChanged, {"state": str, "time": _NUMBER}, {}),
     "session": _Kind(
         events.SessionBegan,

@@ -4,7 +4,7 @@ import io
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from tempfile import SpooledTemporaryFile
 from typing import Any
 from urllib.parse import quote
@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raytrack.engine.events import Counted
+from raytrack.passk.completions import unpack
 from raytrack.store.folder import Folder
 from raytrack.store.table import IN_MEMORY
 
@@ -33,6 +34,12 @@ def of(trial_id: str, step: Any, ids: pa.Array, n: np.ndarray, passes: np.ndarra
             "passes": pa.array(passes, pa.int32()),
         }
     )
+
+
+def completions_of(trial_id: str, step: Any, ids: pa.Array, texts: Sequence[str], passed: Sequence[bool]) -> pa.Table:
+    keys = of(trial_id, step, ids, np.zeros(len(ids)), np.zeros(len(ids))).select(range(3))
+    keys = keys.append_column("completion", pa.array(texts, pa.string()))
+    return keys.append_column("passed", pa.array(passed, pa.bool_()))
 
 
 def join(tables: Iterable[pa.Table]) -> pa.Table:
@@ -90,6 +97,12 @@ class Journalled:
                 planes = np.frombuffer(zlib.decompress(event.counts), "u1").reshape(4, -1)
                 n, passes = planes.T.copy().view("<i4").reshape(2, -1)
                 yield of(self._trial_id, own, self._ids[event.prompt_set], n, passes)
+
+    def completions(self, metric: str, step: Any = None) -> Iterator[pa.Table]:
+        for own, event in sorted(self.by_metric.get(metric, {}).items()):
+            if step in (None, own) and event.completions:
+                places, passed, texts = zip(*unpack(event.completions), strict=True)
+                yield completions_of(self._trial_id, own, self._ids[event.prompt_set].take(list(places)), texts, passed)
 
     def write(self, folder: Folder) -> None:
         for metric, steps in self.by_metric.items():

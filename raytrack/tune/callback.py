@@ -94,6 +94,11 @@ class TrackingCallback(Callback):
     def on_trial_complete(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         self._tracker.completed(trial)
 
+    def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        self._tracker.failed(trial)
+
+    on_trial_recover = on_trial_error
+
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         self._tracker.step_ended()
 

@@ -4,6 +4,7 @@ import secrets
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import ray
 from ray.tune.experiment import Trial
@@ -16,6 +17,7 @@ from raytrack._ray.trials import key_of
 from raytrack.engine import ports
 from raytrack.engine.evaluations import Evaluations
 from raytrack.engine.events import Abandoned, Committed, Decided, Event, Named, Scored, Started
+from raytrack.engine.failures import last_failure
 from raytrack.engine.ledger import Ledger
 from raytrack.engine.mailbox import Brief
 from raytrack.engine.pins import Pins, Place
@@ -27,6 +29,7 @@ from raytrack.session.links import not_shared
 from raytrack.store import settings
 from raytrack.store.lease import Lease, LeaseLost
 from raytrack.store.reconcile import reconcile
+from raytrack.store.requests import StopRequests
 from raytrack.store.writer import Writer
 from raytrack.tune.clones import Clones, source_of
 from raytrack.tune.evaluators import Evaluator, EvaluatorTasks
@@ -53,7 +56,7 @@ class Tracker:
         self._held_since: dict[Trial, float] = {}  # Those whose actors are starting.
         self._clones = Clones(run)
         self._winners: set[Place] = set()
-        self._finished = False
+        self._finished, self._requests = False, StopRequests(run.folder)
 
         backlogs = {evaluator.name: evaluator.max_backlog for evaluator in evaluators}
         self._unanswered = set(backlogs)
@@ -68,6 +71,7 @@ class Tracker:
         run.tracker, run.driver.ledger, run.names.more_may_come = self, self._ledger, bool(evaluators)
         run.driver.subscribe(self._heard)
         self._restore()
+        self._take_requests()
         self._signals = Signals(run, grace_seconds)
         self._notices = Notices(run, notices, self._signals)
         self._complete = bool(run.trials) and run.controller.tune.is_finished()
@@ -125,6 +129,12 @@ class Tracker:
         self._driver.completed(self._driver.trials[trial.trial_id], self.grace_seconds)
         trials.manager_of(trial).resume_from_own()
 
+    def failed(self, trial: Trial) -> None:
+        """Ray gives no callback the error, but has just added it to this file on the driver's disk."""
+        with suppress(OSError):
+            text = Path(trial.error_file or "").read_text(errors="replace")
+            self._engine.record(key_of(trial), last_failure(text, time.time()))
+
     def flush(self, key: str) -> None:
         with suppress(LeaseLost):  # Ray would take it for a fault of the trial's. The step's end raises it.
             self._writer.flush(key)
@@ -138,6 +148,7 @@ class Tracker:
         for own in (self._driver.trials[key] for key in self._driver.attempts):
             if own.is_class and own.saving and (state := self._ledger[own]).unsaved:
                 self._engine.save_began(own.key, state.next_name, time.time())
+        self._take_requests()
         self._writer.step()
         self._notices.step()
 
@@ -168,6 +179,10 @@ class Tracker:
             self._lease.release()
             self._signals.close()
             self._notices.close()
+
+    def _take_requests(self) -> None:
+        for trial in filter(None, map(self._driver.trials.get, self._requests.trial_ids())):
+            self._driver.request_stop(trial, "`raytrack stop` asked for it")
 
     def _in_use(self) -> dict[Place, str]:
         return self._clones.in_use() | self._run.in_use.copy()
@@ -234,7 +249,7 @@ class Tracker:
             self._engine.save_began(trial.key, name, time.time())
         if name in state.saving and trial.is_class:
             state.saving[name].metrics = without_config(metrics)  # With buffered results, a later step's.
-        self._engine.save_uploaded(trial.key, name, None)
+        self._engine.save_uploaded(trial.key, name, None, at=time.time())
         self.flush(trial.key)
         self._driver.take_commits()
 

@@ -75,7 +75,7 @@ def test_the_report_opens_with_the_answer(root):
         "train/reward",
     ):
         assert part in page
-    assert "<script" not in page and "\x1b" not in page
+    assert page.count("<script") == 1 and "\x1b" not in page
 
 
 def test_a_winner_with_no_rival_among_the_finalists_is_compared_on_the_sweeps_own_validations(root):

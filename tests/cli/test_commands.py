@@ -149,7 +149,7 @@ def test_the_report_is_self_contained_and_text_stays_text(root):
     tags, texts = [], []
     run("report", root, "-o", root / "page.html")
     Page().feed((root / "page.html").read_text())
-    assert "script" not in tags and tags.count("svg") == 5
+    assert (tags.count("script"), tags.count("svg")) == (1, 6)
     assert sum("<script>x</script>[bold]$\\frac$" in text for text in texts) >= 6
 
 

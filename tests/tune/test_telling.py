@@ -1,0 +1,63 @@
+"""Errors, the bill and ``raytrack stop``, through real Ray."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import raytrack
+from raytrack.results.experiment import open_sweep
+from raytrack.store.requests import ask_to_stop
+from tests.cli.test_commands import run
+from tests.loops import KillDriver, eventually, first_time, last_steps, report, resumed_step, run_until_killed, sweep
+from tests.store.sweeps import local
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def test_each_failed_attempt_is_in_the_journal_with_its_own_error(tmp_path):
+    def train(config):
+        if first_time(tmp_path / "raised"):
+            raise MemoryError("out of memory")
+        os._exit(1)
+
+    sweep(train, tmp_path, metric="x", mode="max", max_failures=1, raise_on_failed_trial=False)
+    raised, died = open_sweep(tmp_path / "sweep").trials[0].state.failures
+    assert raised.error == "MemoryError: out of memory" and "in train" in raised.trace and "died" in died.error
+    assert "MemoryError: out of memory" in run("status", tmp_path / "sweep")
+    assert raytrack.load(tmp_path / "sweep").costs()["crashes"].to_pylist() == [2]
+
+
+def test_a_running_driver_takes_a_stop(tmp_path):
+    def train(config):
+        for step in range(1, 600):
+            report(step, {"x": step})
+            time.sleep(0.1)
+
+    def ask():
+        eventually(lambda: list(tmp_path.glob("sweep/*/checkpoint_000001")))
+        return run("stop", tmp_path / "sweep", "00000")
+
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(ask)
+        analysis = sweep(train, tmp_path)
+        assert "has taken the request" in answer.result()
+    assert last_steps(analysis)[0] < 599 and "`raytrack stop` asked" in run("why", tmp_path / "sweep", "00000")
+
+
+@pytest.mark.slow
+def test_a_stop_that_was_asked_of_a_dead_sweep_is_carried_out_once_by_its_resumes(tmp_path):
+    def train(config):
+        for step in range(resumed_step() + 1, 5):
+            report(step, {"x": step})
+
+    def fit():
+        callbacks = [raytrack.TrackingCallback(), KillDriver(tmp_path / "killed", 0, 2)]
+        return sweep(train, tmp_path, 2, callbacks, resume="AUTO", max_concurrent_trials=1)
+
+    run_until_killed(fit)
+    ask_to_stop(local(tmp_path / "sweep"), open_sweep(tmp_path / "sweep").trials[0].state.trial_id)
+    assert last_steps(fit()) == last_steps(fit()) == [2, 4]
+    stopped = open_sweep(tmp_path / "sweep").trials[0]
+    assert [one.cause for one in stopped.state.decisions] == ["user"] and len(stopped.attempts) == 1
