@@ -1,12 +1,14 @@
 """The paired interval's coverage and width, and what it costs to store and read outcomes."""
 
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 
 import raytrack
 from benchmarks.common import table, timed
+from raytrack.passk.completions import unpack
 from raytrack.passk.intervals import interval
 from raytrack.passk.paired import paired_interval
 from tests.store.sweeps import Loop, by, describe, local
@@ -41,6 +43,17 @@ def coverage(prompts, change, repeats=4000):
     return covered / repeats, paired, first + second
 
 
+def stored(root, scores, trials, retention):
+    """The bytes of a sweep whose trials each report these."""
+    for number in range(trials):
+        loop = Loop(local(root / f"trial_{number:05d}"), retention).start()
+        for one in scores:
+            loop.report({"val": dict(one)})
+        loop.finish()
+    describe(root, retention)
+    return sum(file.stat().st_size for file in root.rglob("*") if file.is_file())
+
+
 def storage(root, ids, trials=100, validations=20):
     rng, retention = np.random.default_rng(0), by("val/pass_k", per_trial=1)
     chances = rng.beta(0.4, 0.6, len(ids))[:, None]
@@ -48,18 +61,31 @@ def storage(root, ids, trials=100, validations=20):
         raytrack.score_rollouts(rng.random((len(ids), N)) < chances, prompt_ids=ids, k=K, keep_outcomes=True)
         for _ in range(validations)
     ]
-    for number in range(trials):
-        loop = Loop(local(root / f"trial_{number:05d}"), retention).start()
-        for one in scores:
-            loop.report({"val": dict(one)})
-        loop.finish()
-    describe(root, retention)
+    size = stored(root, scores, trials, retention)
     experiment = raytrack.load(root)
     a, b = experiment.checkpoints()[:2]
-    size = sum(file.stat().st_size for file in root.rglob("*") if file.is_file())
     reading = np.median([timed(lambda: raytrack.load(root).outcomes()) for _ in range(3)])
     comparing = np.median([timed(lambda: raytrack.compare(a, b)) for _ in range(5)])
     return f"{reading:.2f} s", f"{comparing:.3f} s", f"{size / trials / validations / len(ids):.2f}"
+
+
+def completions(root, characters, trials=100, validations=20, prompts=5000):
+    """The texts are pieces of Python's own sources, which compress as code and prose do."""
+    rng, retention = np.random.default_rng(0), by("val/pass_k", per_trial=1)
+    corpus = "".join(file.read_text("utf-8") for file in sorted(Path(tempfile.__file__).parent.glob("*.py")))
+    chances, scores, seconds = rng.beta(0.4, 0.6, prompts)[:, None], [], []
+    for _ in range(validations):
+        starts = rng.integers(len(corpus) - characters, size=(prompts, N)).tolist()
+        texts, passed = (
+            [[corpus[at : at + characters] for at in row] for row in starts],
+            rng.random((prompts, N)) < chances,
+        )
+        began = time.perf_counter()
+        scores.append(raytrack.score_rollouts(passed, k=K, completions=texts))
+        seconds.append(time.perf_counter() - began)
+    size = stored(root, scores, trials, retention)
+    kept = np.mean([len({place for place, *_ in unpack(one["outcomes"].completions)}) for one in scores])
+    return f"{kept:,.0f}", f"{np.median(seconds):.2f} s", f"{size / 1e6:.0f} MB"
 
 
 def main():
@@ -76,6 +102,11 @@ def main():
         with tempfile.TemporaryDirectory() as root:
             rows.append([kind, *storage(Path(root), ids)])
     table(rows, ["prompt ids", "load and outcomes()", "compare", "bytes an outcome"])
+    rows = []
+    for characters in (200, 4000):
+        with tempfile.TemporaryDirectory() as root:
+            rows.append([characters, *completions(Path(root), characters)])
+    table(rows, ["characters a completion", "prompts with texts", "score_rollouts", "the experiment"])
 
 
 if __name__ == "__main__":

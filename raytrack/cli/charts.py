@@ -71,7 +71,7 @@ def curves(board: Leaderboard) -> str:
             axes.fill_between(steps, low, high, where=[True] * len(steps), color=colour(place), alpha=0.1, lw=0)
         if entry.stopped_early:
             axes.plot(steps[-1], points[-1].score, "x", ms=7 if leads else 4, mew=1.2, **style)
-    axes.xaxis.set_major_locator(_whole_steps())
+    axes.xaxis.set_major_locator(_whole_numbers())
     axes.set(xlabel="step", ylabel=_label(board.metric))
     return _svg(figure)
 
@@ -87,7 +87,7 @@ def training(name: str, series: list[tuple[Any, Any]]) -> str:
             parts = np.array_split(points, min(len(points), _most_points(place) // 3))
             style: dict[str, Any] = {"lw": 1.6 if leads else 0.7, "alpha": 1 if leads else _faint(len(series))}
             axes.plot(*np.array([part.mean(0) for part in parts]).T, color=colour(place), gid=f"trial-{place}", **style)
-    axes.xaxis.set_major_locator(_whole_steps())
+    axes.xaxis.set_major_locator(_whole_numbers())
     axes.set(xlabel="step", ylabel=_label(name))
     return _svg(figure)
 
@@ -133,7 +133,7 @@ def timeline(trials: list[list[Attempt]]) -> str | None:
     rows, starts, ends, colours = zip(*bars, strict=True)
     axes.hlines(rows, starts, ends, colors=colours, lw=min(7.0, max(0.6, 45 * (height - 0.6) / len(timed))))
     axes.scatter([x for x, _ in breaks], [y for _, y in breaks], marker="x", color=RED, s=22, lw=1.2, zorder=3)
-    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_locator(_whole_numbers())
     axes.set(xlabel=unit, ylabel="trials, as they began", ylim=(len(timed) + 1, 0))
     return _svg(figure)
 
@@ -145,12 +145,14 @@ def against(name: str, scored: list[Entry], standing: np.ndarray) -> str:
     axes = figure.subplots()
     places = [place for place, entry in enumerate(scored) if name in entry.config][::-1]
     values = [scored[place].config[name] for place in places]
-    if positions := as_numbers(values):
+    numbers = as_numbers(values)
+    # A few numbers that each come many times are drawn as categories.
+    if (positions := numbers) and len(set(positions)) > min(6, len(positions) / 3):
         if is_logarithmic(positions):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
     else:
-        kinds = sorted(set(map(cell, values)))
+        kinds = list(dict.fromkeys(map(cell, sorted(values, key=None if numbers else cell))))
         codes = np.array([kinds.index(cell(value)) for value in values])
         # Spread sideways, as hundreds of dots on one line would be a solid column.
         positions = (codes + np.random.default_rng(0).uniform(-0.25, 0.25, len(codes))).tolist()
@@ -190,7 +192,7 @@ def time_spent(phases: list[Phase]) -> list[str]:
             reports = sum(phase.reports for phase in totals[name])
             sizes = [200 * count / reports for count in named.values()]
             ranks_axes.scatter(list(named), [row] * len(named), s=sizes, color=colours[row])
-        ranks_axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        ranks_axes.xaxis.set_major_locator(_whole_numbers())
         ranks_axes.margins(x=0.3)
         ranks_axes.set(xlabel="slowest rank (area: share of reports)", ylim=axes.get_ylim())
     for one in (axes, *by_rank):
@@ -207,7 +209,7 @@ def titled(svg: str, titles: list[str]) -> str:
     )
 
 
-def _whole_steps() -> MaxNLocator:
+def _whole_numbers() -> MaxNLocator:
     return MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
 
 

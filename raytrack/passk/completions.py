@@ -53,7 +53,7 @@ def sample(ids: Sequence[Any], prompt: np.ndarray, passed: np.ndarray, texts: np
 
 def unpack(packed: bytes) -> list[tuple[int, bool, str]]:
     """The place of each one's prompt among the ids, whether it passed, and its text."""
-    return sorted(map(tuple, map(orjson.loads, zlib.decompress(packed).splitlines())))  # type: ignore[arg-type]
+    return sorted(map(tuple, map(orjson.loads, zlib.decompress(packed).splitlines())))
 
 
 def _shortened(text: str) -> str:

@@ -18,6 +18,8 @@ from raytrack.results.leaderboard import Leaderboard
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store import table
 
+_PASS_AT_K = re.compile(r"(^|/)pass(_k|@\d+)$")
+
 
 @dataclass
 class Config:
@@ -70,7 +72,8 @@ def by_config(sweep: StoredSweep, board: Leaderboard, seed: str | None = None) -
             seeds = [flat[key].get(name) for name in keys]
             draws[repr(seeds) if any(one is not None for one in seeds) else key].append(scores[key])
         means = [sum(one) / len(one) for one in draws.values()]
-        configs.append(Config(_without(flat[trials[0]], keys), trials, len(means), *_mean_and_interval(means)))
+        figures = _mean_and_interval(means, is_chance=bool(_PASS_AT_K.search(board.metric)))
+        configs.append(Config(_without(flat[trials[0]], keys), trials, len(means), *figures))
     configs.sort(key=lambda one: rank(one.mean, board.mode), reverse=True)
     found = Seeds(keys, configs)
     if found.repeated:
@@ -94,8 +97,8 @@ def _without(config: Row, keys: list[str]) -> Row:
     return {name: value for name, value in config.items() if name not in keys}
 
 
-def _mean_and_interval(scores: list[float]) -> tuple[float | None, float | None, float | None]:
+def _mean_and_interval(scores: list[float], is_chance: bool) -> tuple[float | None, float | None, float | None]:
     if len(scores) < 2 or not all(map(math.isfinite, scores)):
         return sum(scores) / len(scores) if scores else None, None, None
     mean, half = fmean(scores), students_t(len(scores) - 1) * stdev(scores) / math.sqrt(len(scores))
-    return mean, mean - half, mean + half
+    return (mean, max(0.0, mean - half), min(1.0, mean + half)) if is_chance else (mean, mean - half, mean + half)

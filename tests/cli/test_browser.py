@@ -32,8 +32,9 @@ def trials(page):
     return len(list(page.parent.glob("t_*")))
 
 
-def test_pointing_at_a_row_or_a_curve_names_the_trial_and_lights_up_both(browser, page):
-    browser.open(page)
+@pytest.mark.parametrize("width", [1100, 390])
+def test_pointing_at_a_row_or_a_curve_names_the_trial_and_lights_up_both(browser, page, width):
+    browser.open(page, width)
     for selector in ('tr[data-trial="9"] td', 'g[data-trial="0"] path.reach'):
         browser.point(selector)
         (place,) = browser.each("tr.lit", "one.dataset.trial")

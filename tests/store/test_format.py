@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import raytrack
+from raytrack.engine.events import Failed
 from raytrack.results.experiment import open_sweep
+from raytrack.store.requests import StopRequests
 from tests.store.sweeps import Loop, by, local, steps_on_disk
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -62,6 +64,18 @@ def test_format_2_opens_whole(tmp_path, said):
     bill = experiment.costs().to_pylist()[1]
     assert [bill[name] for name in ("gpus", "held_seconds", "validating_seconds")] == [2, 51, 8]
     assert open_sweep(experiment).trials[1].state.stop.global_step == 400
+    assert not experiment.verify() and not said()
+
+
+def test_format_3_opens_whole(tmp_path, said):
+    experiment = raytrack.load(shutil.copytree(FIXTURES / "format3", tmp_path / "format3"))
+    assert [(one.trial_id, one.step) for one in experiment.checkpoints()] == [("crashed", 1), ("finished", 1)]
+    assert experiment.completions()["completion"].to_pylist() == ["wrong", "right é", "no"] * 2
+    for trial in open_sweep(experiment).trials:
+        assert trial.state.failures == [Failed("MemoryError", 105, "Traceback\nMemoryError")]
+    bill = experiment.costs().to_pylist()[1]
+    assert [bill[name] for name in ("crashes", "saving_seconds", "other_seconds")] == [1, 2, 3]
+    assert StopRequests(local(experiment.path)).trial_ids() == ["crashed"]
     assert not experiment.verify() and not said()
 
 
