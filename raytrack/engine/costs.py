@@ -68,6 +68,10 @@ class Attempt:
     uploading: float = 0.0  # In its last report. The next one's ``wait/report`` has this too.
     unspanned: float = 0.0  # What its last report with a checkpoint blocked for, if that had no span for saving.
 
+    def end_unbidden(self) -> None:
+        """Plain Ray and format 1, which have no GPU counts, do not tell that from a pause."""
+        self.crashed |= self.gpus is not None and not self.noticed
+
     def report(self, event: Reported, stands: bool) -> None:
         metrics, blocked = event.metrics, event.saving or 0.0
         until = max(self.until, event.time or score("timestamp", metrics) or 0.0)
@@ -140,8 +144,8 @@ def attempts_in(events: Sequence[Event]) -> list[Attempt]:
     for event in events:
         attempt = attempts[-1] if attempts and attempts[-1].ended is None else None
         if isinstance(event, Started):
-            if attempt and attempt.since:  # Plain Ray's trials have no times, and no record of how an attempt ended.
-                attempt.crashed = True
+            if attempt:
+                attempt.end_unbidden()
             since = min(event.held_since or event.time, event.time)
             attempts.append(Attempt(event.gpus, since, since))
         elif attempt and isinstance(event, Reported):
@@ -156,7 +160,9 @@ def attempts_in(events: Sequence[Event]) -> list[Attempt]:
             attempt.crashed = True
         elif attempt and isinstance(event, StateChanged):
             attempt.ended, attempt.tail = event.state, max(0.0, event.time - attempt.until)
-            attempt.crashed |= event.state == "failed" or (event.state == "queued" and not attempt.noticed)
+            attempt.crashed |= event.state == "failed"
+            if event.state == "queued":
+                attempt.end_unbidden()
             attempt.until += attempt.tail
         position += isinstance(event, Reported)
     return attempts

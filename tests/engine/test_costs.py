@@ -45,7 +45,7 @@ def test_the_parts_of_an_interrupted_trial_and_no_downtime():
     ],
 )
 def test_the_time_after_the_last_save_has_arrived_is_not_saving(end, expected):
-    events = [Started(0, {}, 0), row(1, 10), row(2, 20), Committed("checkpoint_000000", {}, 20, arrived=20.5)]
+    events = [Started(0, {}, 0, gpus=1), row(1, 10), row(2, 20), Committed("checkpoint_000000", {}, 20, arrived=20.5)]
     assert parts(cost_in(events + end))[3:] == expected
 
 
@@ -66,7 +66,7 @@ def test_what_the_timer_calls_a_wait_is_billed_as_one_and_a_rung_counts_once():
 
 
 def test_a_pause_or_a_notice_is_no_crash():
-    events = [Started(0, {}, 1), row(1, 9), StateChanged("paused", 9), Started(1, {}, 20), row(2, 30)]
+    events = [Started(0, {}, 1, gpus=1), row(1, 9), StateChanged("paused", 9), Started(1, {}, 20, gpus=1), row(2, 30)]
     events += [Decided("pause", "notice", "", time=30), StateChanged("queued", 31), Started(2, {}, 40), row(3, 50)]
     cost = cost_in(events)
     assert (cost.crashes, cost.lost_to_crashes) == (0, 0)

@@ -16,19 +16,18 @@ from ray.tune.experiment import Trial
 from raytrack._log import logger
 from raytrack._ray import trials as ray_trials
 from raytrack.engine import ports
-from raytrack.tune.run import current_run
 from raytrack.engine.events import Committed, Decided, Event, Scored
 from raytrack.engine.rows import Row
-from raytrack.results.checkpoint import tracked
-from raytrack.store.folder import Folder
-from raytrack.store.journal import Journal
-from raytrack.store.location import JOURNAL
-from raytrack.results.stored_trial import StoredTrial
-from raytrack.integrations.wandb import client
-from raytrack.integrations.wandb import sync
+from raytrack.integrations.wandb import client, sync
 from raytrack.integrations.wandb.receipts import awaiting_upload, store_settings, stored_settings
 from raytrack.integrations.wandb.rows import Shown, best_of, late_row, makes_row, results_in, summary
 from raytrack.integrations.wandb.runs import Runs, Subject
+from raytrack.results.checkpoint import tracked
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.store.folder import Folder
+from raytrack.store.journal import Journal
+from raytrack.store.location import JOURNAL
+from raytrack.tune.run import current_run
 
 _SECONDS_ON_INTERRUPT = 8.0
 _UPLOADING = "W&B has yet to copy it"

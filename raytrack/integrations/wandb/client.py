@@ -1,6 +1,8 @@
 """W&B's client, set up for many runs in one driver, and the private names of it that raytrack needs."""
 
+import glob
 import os
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +25,7 @@ SETTINGS = {
     "x_graphql_retry_wait_max_seconds": 10,
     "x_file_stream_retry_wait_max_seconds": 10,
 }
+_REFUSED = re.compile(r'"status":(409|410)\b|\b(409 Conflict|410 Gone)')
 
 
 def mode_of(options: dict[str, Any]) -> str:
@@ -47,6 +50,23 @@ def require_key(options: dict[str, Any]) -> None:
 def is_taken(error: Exception) -> bool:
     """Whether ``wandb.init(resume="never")`` failed because a run of that id exists."""
     return "already exists" in str(error) or "is in use" in str(error)
+
+
+def says_deleted(text: str) -> bool:
+    return "deleted" in text and bool(_REFUSED.search(text) or "previously created" in text)
+
+
+def is_deleted(folder: str, run_id: str) -> bool:
+    """Whether the server refuses the run for good. The client retries that for ever, and says so only in its log."""
+    logs = glob.glob(f"{glob.escape(str(folder))}/*wandb/run-*-{glob.escape(run_id)}/logs/debug-internal.log")
+    with suppress(OSError, ValueError), open(max(logs), "rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - 2**16))
+        lines = log.read().decode(errors="replace").splitlines()
+        refusals = [line for line in lines if _REFUSED.search(line)]
+        # One conflict can also be two writes that met.
+        lasting = len(lines) >= 3 and refusals[-3:] == lines[-3:]
+        return lasting or any(says_deleted(line) or "fatal error" in line for line in refusals)
+    return False
 
 
 def wait_until_stored(artifact: Any) -> None:

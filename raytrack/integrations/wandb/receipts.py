@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raytrack._log import logger
+from raytrack.integrations.wandb.rows import Shown
 from raytrack.metrics import codec
 from raytrack.store.folder import Folder
 from raytrack.store.location import SWEEP
-from raytrack.integrations.wandb.rows import Shown
 
 _FILE = "wandb.json"
 _REMEMBERED = ("project", "entity", "group", "name", "tags", "notes", "job_type")  # Never the API key.
@@ -42,6 +42,12 @@ class Receipt:
     def take_another_id(self, trial_id: str) -> None:
         self.run_id = f"{trial_id}-{secrets.token_hex(4)}"
         logger.info(f"W&B has a run {trial_id} already, so this trial's run is {self.run_id}.")
+
+    def start_over(self, trial_id: str) -> None:
+        deleted, self.run_id = self.run_id or trial_id, f"{trial_id}-{secrets.token_hex(4)}"
+        self.rows, self.finished, self.uploaded = 0, False, []
+        logger.warning(f"The run {deleted} was deleted in W&B, so its trial gets the new run {self.run_id}.")
+        self.store()
 
     def store(self) -> None:
         with _one_writer:

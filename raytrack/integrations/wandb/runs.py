@@ -1,6 +1,7 @@
 """Every call to W&B, kept off the driver's thread."""
 
 import atexit
+import math
 import queue
 import shutil
 import tempfile
@@ -19,12 +20,13 @@ from pyarrow.fs import LocalFileSystem, copy_files
 
 from raytrack._log import Once, logger
 from raytrack.engine.rows import GLOBAL_STEP, Row
-from raytrack.store.folder import Folder
 from raytrack.integrations.wandb import client
 from raytrack.integrations.wandb.receipts import Receipt
 from raytrack.integrations.wandb.rows import STEP, artifact_name, shortened
+from raytrack.store.folder import Folder
 
 _MOST_QUEUED = 50_000
+_CHECK_SECONDS = 2.0
 _LATER = "`raytrack sync EXPERIMENT` sends what is missing"
 
 
@@ -51,6 +53,11 @@ class _Open:
     config: dict[str, Any] = field(default_factory=dict)
     has_global_step: bool = False
     uploads: list[Future[None]] = field(default_factory=list)
+    checked_at: float = 0.0  # For whether it has been deleted.
+
+
+class _Deleted(Exception):
+    pass
 
 
 class _Worker:
@@ -66,6 +73,20 @@ class _Worker:
             guarded(call)
 
 
+def _in_a_thread(call: Callable[[], Any]) -> tuple[threading.Thread, Future[Any]]:
+    done: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            done.set_result(call())
+        except BaseException as error:
+            done.set_exception(error)
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread, done
+
+
 class Runs:
     """One thread logs, in order, and another uploads. A run's finish, which waits for the server, gets its own.
 
@@ -73,7 +94,9 @@ class Runs:
     """
 
     def __init__(self, options: dict[str, Any], image_kwargs: dict[str, Any], video_kwargs: dict[str, Any]) -> None:
-        self.options = options
+        # A client that has given up on a run refuses its id from then on, so the user's timeout only brings a warning.
+        self._slow_after = options["settings"].get("init_timeout") or math.inf
+        self.options = options | {"settings": options["settings"] | {"init_timeout": client.SETTINGS["init_timeout"]}}
         self.mode = client.mode_of(options)
         if self.mode == "online":
             client.require_key(options)
@@ -82,7 +105,9 @@ class Runs:
         self._value = partial(client.loggable, image=image_kwargs, video=video_kwargs)
         # Outside Ray's staging folder, whose sync would copy files that are still being written.
         self._scratch = None if "dir" in options else tempfile.mkdtemp(prefix="raytrack-wandb-")
+        self._folder = self._scratch or options["dir"]
         self._open: dict[str, _Open] = {}
+        self._orphans: list[threading.Thread] = []  # The client's calls for deleted runs, which may never return.
         self._finishing: dict[str, tuple[threading.Thread, Any]] = {}
         self._calls_done = 0
         self._copying = False  # A checkpoint, to the driver's disk. That needs no server, and counts as progress.
@@ -138,11 +163,11 @@ class Runs:
         self._logger.calls.put(None)
         if not self.wait(self._logger.thread.is_alive, patience, limit):
             self.failed = True
-            where = self._scratch or self.options["dir"]
-            logger.warning(f"W&B has not finished in time. {_LATER}. The client's own files are in {where}.")
-            atexit.register(self._abandon)
+            logger.warning(f"W&B has not finished in time. {_LATER}. The client's own files are in {self._folder}.")
         elif self._scratch and not self.failed:
             shutil.rmtree(self._scratch, ignore_errors=True)
+        if self._orphans or self._logger.thread.is_alive():
+            atexit.register(self._abandon)
 
     def _end(self) -> None:
         self._uploader.calls.put(None)
@@ -150,7 +175,7 @@ class Runs:
             thread.join()
 
     def _abandon(self) -> None:
-        if self._logger.thread.is_alive():
+        if any(thread.is_alive() for thread in (self._logger.thread, *self._orphans)):
             self._exiting = True
             client.kill_service()
 
@@ -174,7 +199,11 @@ class Runs:
         options["settings"] = {"stop_fn": partial(self.stopped.add, subject.trial_id), **options["settings"]}
         if self.mode == "online":
             receipt = Receipt.of(subject.folder, options, subject.trial_id if subject.may_have_a_run else None)
-            run = self._resume(subject, receipt, options)
+            try:
+                run = self._resume(subject, receipt, options)
+            except _Deleted:
+                receipt.start_over(subject.trial_id)
+                run = self._resume(subject, receipt, options)
             if receipt.entity != run.entity:
                 receipt.entity = run.entity
                 receipt.store()
@@ -193,7 +222,7 @@ class Runs:
         if receipt.run_id is None:
             receipt.store()
             try:
-                run = wandb.init(**{"resume": "never", **options, "id": subject.trial_id})
+                run = self._connect({"resume": "never", **options, "id": subject.trial_id})
             except wandb.Error as error:
                 if not client.is_taken(error):
                     raise
@@ -204,16 +233,46 @@ class Runs:
                 return run
         receipt.finished = False
         receipt.store()
-        return wandb.init(**{"resume": "allow", **options, "id": receipt.run_id})
+        return self._connect({"resume": "allow", **options, "id": receipt.run_id})
+
+    def _connect(self, options: dict[str, Any]) -> Any:
+        """It waits out an outage, as no other run could log either. The end of the sweep has the deadline."""
+        (thread, run), began = _in_a_thread(partial(wandb.init, **options)), time.monotonic()
+        while not futures.wait([run], 0.5).done:
+            if client.is_deleted(self._folder, options["id"]):
+                self._orphans.append(thread)
+                raise _Deleted
+            if time.monotonic() - began > self._slow_after:
+                self._once.warn("slow", "W&B has not answered within init_timeout. Its rows go once it does.")
+        if (error := run.exception()) and client.says_deleted(str(error)):
+            raise _Deleted from error
+        return run.result()
+
+    def _replace_if_deleted(self, trial_id: str, every: float = 0.0) -> _Open | None:
+        """The trial's open run. A new one gets all the rows that the old one was given."""
+        entry = self._open.get(trial_id)
+        if entry and entry.receipt and time.monotonic() - entry.checked_at >= every:
+            entry.checked_at = time.monotonic()
+            if client.is_deleted(self._folder, entry.run.id):
+                config = entry.run.config.as_dict()
+                config.pop("_wandb", None)
+                entry.receipt.start_over(trial_id)
+                del self._open[trial_id]
+                self._orphans.append(_in_a_thread(entry.run.finish)[0])
+                self._init(entry.subject, entry.next_row)
+                self._send(self._open[trial_id], None, {}, config)
+        return self._open.get(trial_id)
 
     def _catch_up(self, entry: _Open, number: int) -> None:
         if entry.next_row < number:
             for row in entry.subject.rows()[entry.next_row : number]:
-                self._log(entry.subject.trial_id, entry.next_row, row, {})
+                self._send(entry, entry.next_row, row, {})
 
     def _log(self, trial_id: str, number: int | None, row: Row, config: Row) -> None:
-        if (entry := self._open.get(trial_id)) is None:
-            return
+        if entry := self._replace_if_deleted(trial_id, _CHECK_SECONDS):
+            self._send(entry, number, row, config)
+
+    def _send(self, entry: _Open, number: int | None, row: Row, config: Row) -> None:
         if changed := {key: value for key, value in config.items() if entry.config.get(key) != repr(value)}:
             entry.config |= {key: repr(value) for key, value in changed.items()}
             entry.run.config.update(self._value(changed), allow_val_change=True)
@@ -258,12 +317,12 @@ class Runs:
         self._copying = True
         try:
             with checkpoint.as_directory() as folder:
-                artifact.add_dir(folder)
+                artifact.add_dir(folder, skip_cache=True)  # The cache would keep every checkpoint on this disk.
         finally:
             self._copying = False
 
     def _close(self, trial_id: str, rows: int | None, summary: Row, failed: bool) -> None:
-        if (entry := self._open.get(trial_id)) is None:
+        if (entry := self._replace_if_deleted(trial_id)) is None:
             return
         try:
             self._catch_up(entry, rows or 0)
@@ -280,6 +339,9 @@ class Runs:
         files = Path(entry.run.dir).parent
         entry.run.summary.update(summary)
         entry.run.finish(exit_code=int(failed))
+        if entry.receipt and client.is_deleted(self._folder, entry.run.id):
+            entry.receipt.start_over(entry.subject.trial_id)
+            raise OSError(f"the new run of trial {entry.subject.trial_id} has no rows yet")
         if entry.receipt:
             entry.receipt.finished, entry.receipt.rows = uploaded, entry.next_row
             entry.receipt.store()

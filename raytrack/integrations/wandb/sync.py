@@ -5,15 +5,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from raytrack.policy.objective import Objective
-from raytrack.results.checkpoint import tracked
-from raytrack.store.lease import Lease
-from raytrack.results.stored_sweep import StoredSweep
-from raytrack.results.stored_trial import StoredTrial
 from raytrack.integrations.wandb import client
 from raytrack.integrations.wandb.receipts import Receipt, stored_settings
 from raytrack.integrations.wandb.rows import Shown, best_of, results_in, summary
 from raytrack.integrations.wandb.runs import Runs, Subject
+from raytrack.policy.objective import Objective
+from raytrack.results.checkpoint import tracked
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.store.lease import Lease
 
 _AT_ONCE = 8
 
