@@ -18,7 +18,7 @@ class ShownBill:
 
     def amount(self, entry: dict[str, Any], part: str) -> str:
         amount = entry[f"{part}_hours"] * self._per_hour
-        return f"{amount:,.{2 if amount < 10 else 1}f}".rstrip("0").rstrip(".")
+        return f"{amount:,.{4 if amount < 0.1 else 2 if amount < 10 else 1}f}".rstrip("0").rstrip(".")
 
     def notes(self) -> list[str]:
         total, notes = self.total, []

@@ -85,7 +85,7 @@ def duration(seconds: float) -> str:
 
 def time_unit(seconds: float) -> tuple[str, int]:
     """The unit for times of up to ``seconds``, and its length."""
-    return ("hours", 3600) if seconds > 7200 else ("minutes", 60) if seconds > 120 else ("seconds", 1)
+    return ("hours", 3600) if seconds > 7200 else ("minutes", 60) if seconds > 1200 else ("seconds", 1)
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

@@ -5,12 +5,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from ray.tune.schedulers import ASHAScheduler
 
 import raytrack
 from raytrack.results.experiment import open_sweep
 from raytrack.store.requests import ask_to_stop
 from tests.cli.test_commands import run
-from tests.loops import KillDriver, eventually, first_time, last_steps, report, resumed_step, run_until_killed, sweep
+from tests.loops import (
+    KillDriver,
+    eventually,
+    first_time,
+    last_steps,
+    report,
+    resumed_step,
+    run_until_killed,
+    scripted,
+    sweep,
+    vals,
+)
 from tests.store.sweeps import local
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -61,3 +73,26 @@ def test_a_stop_that_was_asked_of_a_dead_sweep_is_carried_out_once_by_its_resume
     assert last_steps(fit()) == last_steps(fit()) == [2, 4]
     stopped = open_sweep(tmp_path / "sweep").trials[0]
     assert [one.cause for one in stopped.state.decisions] == ["user"] and len(stopped.attempts) == 1
+
+
+@pytest.mark.slow
+def test_the_bill_counts_a_span_around_a_report_once_and_work_after_the_last_save_as_other(tmp_path):
+    def train(config):
+        timer = raytrack.Timer(device=False)
+        for step in range(1, 5):
+            time.sleep(0.5)
+            with timer("save"):
+                report(step, {"x": step}, timer=timer)
+        time.sleep(2)
+
+    (bill,) = raytrack.load(sweep(train, tmp_path)).costs().to_pylist()
+    # Only floors, which a slow machine cannot break.
+    assert bill["training_seconds"] > 1.5 and bill["other_seconds"] > 1.5 and bill["saving_seconds"] > 0
+
+
+@pytest.mark.slow
+def test_asha_stops_no_trial_early_that_reaches_its_max_t(tmp_path):
+    asha = ASHAScheduler(max_t=3, grace_period=1, reduction_factor=2)
+    options = {"scheduler": asha, "metric": "val/pass_k", "mode": "max", "max_concurrent_trials": 1}
+    sweep(scripted([vals(0.9, 0.9, 0.9, 0.9), vals(0.1, 0.1, 0.1, 0.1)]), tmp_path, 2, **options)
+    assert "2 finished (1 stopped early)" in run("status", tmp_path / "sweep")
