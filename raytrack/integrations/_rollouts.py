@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from raytrack.integrations._wrapping import wrap
+from raytrack.passk.completions import shortened
 
 _PROMPT = "raytrack_prompt"  # A column of the evaluation's data, which is taken off before TRL sees a batch.
 
@@ -64,6 +65,14 @@ def _text(content: Any) -> str:
     return content if isinstance(content, str) else " ".join(part.get("text") or "" for part in content or ())
 
 
+def _written(completion: Any) -> str:
+    """A conversation's turns, with any reasoning and calls of tools."""
+    if isinstance(completion, str):
+        return completion
+    turns = ((one.get("reasoning_content"), _text(one.get("content")), one.get("tool_calls")) for one in completion)
+    return "\n".join(str(part) for turn in turns for part in turn if part)
+
+
 @dataclass
 class Batch:
     """One rank's share of one batch of generations."""
@@ -73,6 +82,7 @@ class Batch:
     ended: float
     prompts: list[Prompt] | None = None
     rewards: dict[int, np.ndarray] = field(default_factory=dict)  # By reward function. NaN where it gave None.
+    texts: list[str] | None = None  # Of an evaluation. A reward model is shown only tokens.
 
 
 class Recorder:
@@ -99,11 +109,11 @@ class Recorder:
 
     def _watched(self, at: int, function: Any, undo: ExitStack) -> Callable[..., Any]:
         def watched(**arguments: Any) -> Any:
-            batch = self._batch(at)
+            batch = self._batch(at, arguments.get("completions"))
             return self._note(batch, at, function(**arguments))
 
         async def watched_async(**arguments: Any) -> Any:
-            batch = self._batch(at)
+            batch = self._batch(at, arguments.get("completions"))
             return self._note(batch, at, await function(**arguments))
 
         def hook(module: Any, inputs: Any, output: Any) -> None:
@@ -115,12 +125,15 @@ class Recorder:
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         return watched_async if is_async else watched
 
-    def _batch(self, at: int) -> Batch:
+    def _batch(self, at: int, completions: Any = None) -> Batch:
         """Every function is called once for each batch."""
         if not self._batches or at in self._batches[-1].rewards:
             now = time.perf_counter()
             self._batches.append(Batch(self._trainer.model.training, now, now, self._prompts))
-        return self._batches[-1]
+        batch = self._batches[-1]
+        if batch.prompts and batch.texts is None and completions is not None:
+            batch.texts = [shortened(_written(one)) for one in completions]
+        return batch
 
     def _note(self, batch: Batch, at: int, rewards: Any) -> list[Any]:
         given = list(rewards)

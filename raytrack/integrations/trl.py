@@ -52,7 +52,8 @@ def fit(
             ``threshold`` the weighted sum of all.
         threshold: The least reward that passes. Without it, rewards must be all-or-nothing.
         save_every: Seconds, or ``"auto"``, as for ``session.should_save``. It adds to the trainer's own saves.
-        keep_outcomes: Under ``TrackingCallback``, keep each validation prompt's counts, for ``raytrack.compare``.
+        keep_outcomes: Under ``TrackingCallback``, keep each validation prompt's counts and a sample of its
+            completions, for ``raytrack.compare``.
         validation_sampling: Such as ``{"temperature": 1.0}``, in place of the trainer's own during a validation. Give
             it where the sweep varies ``temperature``, ``top_p``, ``top_k``, ``min_p`` or ``repetition_penalty``.
         options: For ``train``.
@@ -108,11 +109,16 @@ class _PassRule:
         return np.where(np.isnan(parts).all(0), np.nan, np.nansum(parts, 0))
 
     def score(
-        self, groups: list[Any], ks: list[int], datasets: list[Any] | None = None, ids: list[str] | None = None
+        self,
+        groups: list[Any],
+        ks: list[int],
+        datasets: list[Any] | None = None,
+        ids: list[str] | None = None,
+        texts: Any = None,
     ) -> dict[str, Any] | None:
         """A prompt that has no reward at all is left out. Any other rollout without one fails.
 
-        With ``ids``, the outcomes are kept.
+        With ``ids``, the outcomes are kept, and a sample of any ``texts``.
         """
         judged = [at for at, group in enumerate(groups) if not np.isnan(group).all()]
         if not judged:
@@ -126,9 +132,15 @@ class _PassRule:
             )
         # Weights come as float32, so that 0.7 + 0.3 falls short of 1.
         passed = rewards >= (1 if self._threshold is None else self._threshold) - 1e-6
-        names, ids = (labels and [labels[at] for at in judged] for labels in (datasets, ids))
+        names, ids, texts = (labels and [labels[at] for at in judged] for labels in (datasets, ids, texts))
         return score_rollouts(
-            np.nan_to_num(rewards), prompt_ids=ids, k=ks, passed=passed, datasets=names, keep_outcomes=bool(ids)
+            np.nan_to_num(rewards),
+            prompt_ids=ids,
+            k=ks,
+            passed=passed,
+            datasets=names,
+            keep_outcomes=bool(ids),
+            completions=texts if ids else None,
         )
 
 
@@ -213,11 +225,16 @@ class _Reporting(Reporting):
         if training := [batch for batch in batches if batch.training]:
             self.steps.timer.record("train_step/generate", max(0.0, training[0].began - self._step_began))
             self.steps.timer.record("train_step/reward", sum(batch.ended - batch.began for batch in training))
-        ranks = from_all_ranks([(batch.training, batch.prompts, self._rule.rewards(batch)) for batch in batches])
+        ranks = from_all_ranks(
+            [
+                (one.training, one.prompts, self._rule.rewards(one), one.texts if self._keep_outcomes else None)
+                for one in batches
+            ]
+        )
         shares = [share for batch in zip(*ranks, strict=True) for share in batch]
         scores = {
-            "train": self._score_training([rewards for is_training, _, rewards in shares if is_training]),
-            "val": self._score_evaluation([(prompts, rewards) for _, prompts, rewards in shares if prompts]),
+            "train": self._score_training([rewards for is_training, _, rewards, _ in shares if is_training]),
+            "val": self._score_evaluation([share[1:] for share in shares if share[1]]),
         }
         self.steps.metrics |= {name: one for name, one in scores.items() if one}
 
@@ -227,12 +244,13 @@ class _Reporting(Reporting):
         groups = list(np.concatenate(shares).reshape(-1, size)) if shares else []
         return self._rule.score(groups, [min(k, size) for k in self._rule.ks])
 
-    def _score_evaluation(self, shares: list[tuple[Any, np.ndarray]]) -> dict[str, Any] | None:
+    def _score_evaluation(self, shares: list[tuple[Any, np.ndarray, list[str] | None]]) -> dict[str, Any] | None:
         """The last batch is filled up with prompts that have had their rollouts already."""
-        by_prompt = defaultdict(list)
-        for prompts, rewards in shares:
-            for prompt, reward in zip(prompts, rewards, strict=True):
+        by_prompt, written = defaultdict(list), defaultdict(list)
+        for prompts, rewards, own in shares:
+            for prompt, reward, text in zip(prompts, rewards, own or [""] * len(prompts), strict=True):
                 by_prompt[prompt].append(reward)
+                written[prompt].append(text)
         fewest = min([self._wanted, *map(len, by_prompt.values())])  # dataloader_drop_last may cut a pass short.
         prompts, seen, ids = sorted(by_prompt), Counter[Any](), []
         for dataset, _, label in prompts:
@@ -240,7 +258,8 @@ class _Reporting(Reporting):
             ids.append(label if seen[dataset, label] == 1 else f"{label} ({seen[dataset, label]})")
         names = [prompt.dataset for prompt in prompts] if isinstance(self.trainer.eval_dataset, dict) else None
         groups = [by_prompt[prompt][:fewest] for prompt in prompts]
-        scores = self._rule.score(groups, self._rule.ks, names, ids if self._keep_outcomes else None)
+        texts = [written[prompt][:fewest] for prompt in prompts] if all(own for *_, own in shares) else None
+        scores = self._rule.score(groups, self._rule.ks, names, ids if self._keep_outcomes else None, texts)
         return scores and scores | {"sampling": self._sampling.described()}
 
 

@@ -27,7 +27,7 @@ def as_texts(completions: Any, total: int, sizes: np.ndarray | None) -> np.ndarr
             raise ValueError(f"completions must be strings; decode token ids and messages first. Got {text!r:.80}")
     if len(texts) != total:
         raise ValueError(f"completions has {len(texts)} entries for {total} rewards; give one for each reward")
-    return np.fromiter(map(_shortened, texts), object, total)
+    return np.fromiter(map(shortened, texts), object, total)
 
 
 def sample(ids: Sequence[Any], prompt: np.ndarray, passed: np.ndarray, texts: np.ndarray) -> bytes:
@@ -56,7 +56,7 @@ def unpack(packed: bytes) -> list[tuple[int, bool, str]]:
     return sorted(map(tuple, map(orjson.loads, zlib.decompress(packed).splitlines())))
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     """The end is where the answer is."""
     half = MOST_CHARACTERS // 2
     return str(text) if len(text) <= MOST_CHARACTERS else f"{text[: half - 3]}[…]{text[-half:]}"

@@ -5,6 +5,8 @@ from statistics import fmean
 import pytest
 
 import raytrack
+from raytrack.engine.mailbox import Brief
+from raytrack.passk.completions import unpack
 from tests.conftest import slow
 from tests.integrations.tiny import OneTrial, language_model, prompts, reinforced, says_yes, tokenizer, weights
 
@@ -86,6 +88,23 @@ def test_the_plan_sets_the_rollouts_of_each_dataset_and_k_stays(tmp_path):
         (2, 60, 24),
     ]
     assert trainer.num_generations_eval == 4 and len(trainer.eval_dataset["a"]) == 3
+
+
+def test_an_evaluations_completions_are_kept_with_their_prompts_and_verdicts(tmp_path, monkeypatch):
+    def odd_or_yes(completions, number, **_):
+        rewards = [float(at % 2 or "yes" in text) for at, text in zip(number, completions, strict=True)]
+        seen.update(zip([at % 2 for at in number], map(bool, rewards), completions, strict=True))
+        return rewards
+
+    seen = set()
+    monkeypatch.setattr(OneTrial, "brief", Brief("stamp"))
+    row = run(tmp_path, reinforced(tmp_path, odd_or_yes, max_steps=1, **EVERY_THIRD)).rows[0]
+    outcomes = row["val"]["outcomes"]
+    kept = unpack(outcomes.completions)
+    assert {place for place, *_ in kept} == set(range(5)) and "outcomes" not in row["train"]
+    assert {(int(outcomes.prompt_ids[place][0]), passed, text) for place, passed, text in kept} <= seen
+    turns = [{"reasoning_content": "hm", "content": None, "tool_calls": ["add"]}, {"content": [{"text": "4"}]}]
+    assert raytrack.integrations._rollouts._written(turns) == "hm\n['add']\n4"
 
 
 def test_a_threshold_judges_the_weighted_sum_of_async_and_partly_missing_rewards(tmp_path):
