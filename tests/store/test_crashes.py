@@ -198,9 +198,9 @@ def test_folders_that_are_not_provably_ours_stay(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     Loop(local(tmp_path / "t")).start().scores(1)
-    (tmp_path / "t/journal/00000003.jsonl").write_bytes(b'{"raytrack":3}\n')
+    (tmp_path / "t/journal/00000003.jsonl").write_bytes(b'{"raytrack":99}\n')
     for opener in (lambda: raytrack.load(tmp_path), lambda: Loop(local(tmp_path / "t"))):
-        with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+        with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):
             opener()
 
 
