@@ -112,7 +112,7 @@ class Controller:
     def save(self, trial: Trial) -> None:
         self.tune._schedule_trial_save(trial)
 
-    def hold_stop(self, trial: Trial) -> None:
+    def hold(self, trial: Trial) -> None:
         """Tune keeps its decision on the result being processed back while the trial is saving."""
         trial.temporary_state.saving_to = _HELD
 

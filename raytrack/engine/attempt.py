@@ -103,6 +103,7 @@ _ROWS: list[tuple[tuple[Phase, ...], tuple[Input, ...], Phase, Order | None]] = 
     ((Phase.WAITING, Phase.PAUSING, Phase.MOVING), (Input.DEATH,), Phase.TRAINING, Order.CONTINUE),
     ((Phase.STOPPING,), (Input.DEATH,), Phase.DUE, Order.CONTINUE),
     # Tune can bring a class's results in batches, so some may follow the order.
+    ((Phase.WAITING,), (Input.REPORT, Input.SAVE, Input.LAST, Input.WAIT), Phase.WAITING, Order.HOLD),
     ((Phase.PAUSED,), _REPORTS, Phase.PAUSED, Order.PAUSE),
     ((Phase.MOVED,), _REPORTS, Phase.MOVED, Order.PAUSE),
     ((Phase.STOPPED,), _REPORTS, Phase.STOPPED, Order.STOP),

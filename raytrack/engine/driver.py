@@ -19,7 +19,8 @@ from raytrack.engine.trial import NEED_THEIR_SAVE
 from raytrack.passk.outcomes import Outcomes
 from raytrack.policy.stopping import Decision
 
-_FETCH_SECONDS, _FETCH_SECONDS_FOR_A_SAVE = 0.25, 0.05
+# Between looks at the post: while a save is in flight, while a late score may come, and else.
+_FETCH_SECONDS_FOR_A_SAVE, _FETCH_SECONDS_FOR_A_SCORE, _FETCH_SECONDS = 0.05, 0.25, 2.0
 # Ray keeps only one spare actor, so each must have gone to the trial that needs it before the next is freed.
 _HANDOVER_SECONDS = 1.0
 
@@ -69,7 +70,11 @@ class Driver:
 
     def heard(self, trial: Trial, note: Note, pausable: bool) -> None:
         """A result has come. It is ``pausable`` if Tune has its checkpoint, or can have one made."""
-        attempt = self.attempts.setdefault(trial.id, Attempt(0.0))
+        if trial.id not in self.attempts:  # Without a ledger, its first result is the first that is heard of it.
+            self.attempts[trial.id] = Attempt(0.0)
+            if trial.id in self.stops:
+                self._take(trial, Input.STOP)
+        attempt = self.attempts[trial.id]
         if note.mail and attempt.inbox:
             attempt.inbox.receive(note.mail)
             self._open_letters(trial)
@@ -96,7 +101,7 @@ class Driver:
     def reported(self, trial: Trial, result: Row, note: Note, outcomes: Mapping[str, Outcomes]) -> None:
         assert self.ledger is not None
         attempt = self.attempts[trial.id]
-        if began := self.ledger.reported(trial, result, note, outcomes):
+        if (began := self.ledger.reported(trial, result, note, outcomes)) and note.name:
             attempt.steps[began.name] = began.step
 
     def decide(self, trial: Trial, decision: Decision, metrics: Row, t: float | None = None) -> None:
@@ -308,7 +313,8 @@ class Driver:
 
     def _fetch(self, trial: Trial) -> None:
         attempt, now = self.attempts[trial.id], self.clock.monotonic()
-        period = _FETCH_SECONDS_FOR_A_SAVE if attempt.saves else _FETCH_SECONDS
+        period = _FETCH_SECONDS_FOR_A_SCORE if attempt.steps else _FETCH_SECONDS
+        period = _FETCH_SECONDS_FOR_A_SAVE if attempt.saves else period
         if attempt.inbox and now - self._fetched_at.get(trial.id, now - period) >= period * 0.99:
             self._fetched_at[trial.id] = now
             attempt.inbox.fetch()

@@ -35,7 +35,11 @@ def compare(
     # What both resumes get wrong alike is missing state. The rest is a GPU's or a sampler's noise.
     wrong = [name for name in differing if off[name] > 10 * noise.get(name, math.inf)]
     again = gaps(resumes[0], fresh)
-    if differing and (looked is False or (wrong and all(again.get(name, math.inf) <= _SAME for name in wrong))):
+    # A loop can also find its checkpoint through Ray, so not having looked counts only beside the numbers.
+    nearer_the_start = sum(again.get(name, math.inf) for name in differing) < sum(map(off.__getitem__, differing))
+    if differing and (
+        (looked is False and nearer_the_start) or (wrong and all(again.get(name, math.inf) <= _SAME for name in wrong))
+    ):
         return (
             "The loop never loads its checkpoint: after a resume it began again. Call session.load_state or "
             "session.get_checkpoint before the first step.",

@@ -72,7 +72,7 @@ def rehearse(tuner: tune.Tuner, *, timeout: float = 900) -> Rehearsal:
     own.checkpoint_config = tune.CheckpointConfig()
     search = None if isinstance(config.search_alg, RungSearcher) else copy.deepcopy(config.search_alg)
     objective = {"metric": config.metric, "mode": config.mode} if search else {}
-    tune_config = tune.TuneConfig(**objective, search_alg=search, scheduler=director, max_concurrent_trials=1)
+    tune_config = tune.TuneConfig(**objective, search_alg=search, scheduler=director)
     found = Rehearsal()
     try:
         results = tune.Tuner(trainable, param_space=copy.copy(space), tune_config=tune_config, run_config=own).fit()

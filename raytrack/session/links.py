@@ -81,7 +81,7 @@ class SavedSteps:
 
     def __init__(self, brief: Brief | None) -> None:
         resumed = [brief.resumed] if brief and brief.resumed else []
-        self._saved = {step: (name, True) for step, name in resumed}  # With whether its score is awaited.
+        self._saved = {step: (name, False) for step, name in resumed}  # With whether its score is awaited.
         self._last = resumed[0][0] if resumed else 0
         self._first_names: set[str] | None = None
 
@@ -93,6 +93,7 @@ class SavedSteps:
         # A count that begins again goes back, and reports what it did at first.
         again = step < self._last and (bool(save) or set(names) == self._first_names)
         if name and not save and (awaited or not again):
+            self._saved[step] = name, False
             return name
         if again:
             self._saved = {at: one for at, one in self._saved.items() if at < step or one[1]}

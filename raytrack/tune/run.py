@@ -157,16 +157,18 @@ class TuneRun:
         # Any other scheduler that says NOOP has dealt with the trial itself.
         verdicts = {TrialScheduler.PAUSE: Input.PAUSE, TrialScheduler.NOOP: Input.WAIT if self.judge else Input.REPORT}
         order = driver.answer(trial, verdicts.get(action), self.result)
-        if order is Order.HOLD and driver.attempts[trial_id].phase is Phase.STOPPING:
-            self.controller.hold_stop(self.trials[trial_id])
-            return str(TrialScheduler.STOP)
+        phase = driver.attempts[trial_id].phase
+        # HyperBand takes a running trial for the one that is reporting, unless that trial is saving.
+        if order is Order.HOLD and (phase is Phase.STOPPING or (phase is Phase.PAUSING and not self.judge)):
+            self.controller.hold(self.trials[trial_id])
+            return str(TrialScheduler.STOP if phase is Phase.STOPPING else TrialScheduler.PAUSE)
         held = order is Order.HOLD or (order is Order.CONTINUE and action == TrialScheduler.NOOP)
         return str(TrialScheduler.NOOP if held else _ACTIONS[order])
 
     def answer_criteria(self, trial: ports.Trial) -> None:
         """Tune has decided to stop the trial, without asking its scheduler."""
-        if (order := self.driver.answer(trial, Input.STOP, self.result)) is not Order.STOP:
-            self.controller.hold_stop(self.trials[trial.id])
+        if (order := self.driver.answer(trial, Input.STOP, self.result)) in (Order.HOLD, Order.CONTINUE):
+            self.controller.hold(self.trials[trial.id])
             self._going_on += [trial] * (order is Order.CONTINUE)
 
     def observe(self, trial_id: str, metrics: Row, stored: bool = False) -> None:

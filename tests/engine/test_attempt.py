@@ -1,7 +1,12 @@
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from raytrack.engine.attempt import DEADLINES, HELD, MOVES, Attempt, Input, Order, Phase
+from raytrack.engine.driver import Driver
 from raytrack.engine.life import IllegalMove
+from raytrack.engine.mailbox import Note
 
 ENDS = {Phase.PAUSED, Phase.MOVED, Phase.STOPPED}
 
@@ -53,3 +58,10 @@ def test_no_hold_outlasts_its_workers_and_no_pause_or_stop_comes_before_the_save
 def test_a_move_that_is_not_in_the_table_is_an_error():
     with pytest.raises(IllegalMove, match="training cannot take the arrival"):
         orders("STORED")
+
+
+def test_a_stop_from_before_an_untracked_attempts_first_report_holds():
+    driver, trial = Driver(None, time), SimpleNamespace(id="a")
+    driver.will_stop(trial, "experiment")
+    driver.heard(trial, Note(), pausable=False)
+    assert driver.answer(trial, None, {}) is Order.STOP

@@ -78,3 +78,8 @@ def test_a_count_that_begins_again_makes_new_rows_and_a_late_score_joins_its_che
         assert joined(*again) == [None] * 6
     late = (1, "loss", None), (2, "loss", "c"), (3, "loss", None), (1, "val", None), (2, "val", None), (2, "x", None)
     assert joined(*late)[-2:] == ["c", "c"]
+
+
+def test_a_count_that_begins_again_after_a_resume_leaves_the_resumed_checkpoint_alone():
+    steps = SavedSteps(Brief("a", resumed=(2, "c")))
+    assert [steps.joins(step, ["loss"], None, False) for step in (3, 1, 2, 3)] == [None] * 4

@@ -97,3 +97,4 @@ def test_noise_that_two_resumes_show_too_is_no_missing_state():
     assert "optimizer" in findings.compare(fresh, went_on, [rows(3, 2.5, 2.001), rows(3, 2.5, 2)], True)[0]
     assert "never loads" in findings.compare(fresh, went_on, [fresh, fresh], None)[0]
     assert "never loads" in findings.compare(fresh, went_on, [rows(7, 6, 5), rows(11, 9, 8)], False)[0]
+    assert findings.compare(fresh, went_on, [rows(3.001, 2, 1), rows(2.999, 2, 1)], False)[0] is None

@@ -13,6 +13,7 @@ import ray
 from ray import tune
 from ray._private.state import state as cluster_state
 from ray.train import ScalingConfig
+from ray.tune.schedulers import HyperBandScheduler
 
 import raytrack
 from raytrack import PassKHalvingScheduler, TrackingCallback, session
@@ -155,3 +156,17 @@ def test_a_ray_without_drains_loses_only_its_notices(tmp_path, monkeypatch, said
     monkeypatch.delattr(type(cluster_state), "get_draining_nodes")
     assert last_steps(sweep(scripted([vals(1, 1)]), tmp_path)) == [2]
     assert len(said("notices", "get_draining_nodes", "All else works")) == 1
+
+
+def test_hyperband_judges_trials_whose_saves_are_in_flight_as_it_does_any_others(tmp_path):
+    def train(config):
+        for step in range(resumed_step() + 1, 5):
+            folder = tmp_path / f"own{config['i']}"
+            folder.mkdir()
+            (folder / "weights").write_text(str(step))
+            session.report({"score": config["i"]}, folder, move=True)
+
+    scheduler = HyperBandScheduler(metric="score", mode="max", max_t=4, reduction_factor=2)
+    trainable, disk = tune.with_resources(train, {"CPU": 0.5}), gated(tmp_path, lambda path: time.sleep(0.7))
+    steps = last_steps(sweep(trainable, tmp_path, 4, scheduler=scheduler, **disk))
+    assert steps == sorted(steps) and steps[0] < steps[-1]
