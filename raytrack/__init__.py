@@ -12,6 +12,7 @@ from raytrack._moved import Finder
 
 if TYPE_CHECKING:
     from raytrack import integrations, reduce, session
+    from raytrack.command.trainable import as_command
     from raytrack.integrations.wandb.callback import WandbCallback
     from raytrack.metrics.lookup import unflattened_lookup
     from raytrack.passk.estimators import pass_all_k, pass_at_k
@@ -43,6 +44,7 @@ _HOMES = {
     "TrackedCheckpoint": "results.checkpoint",
     "TrackingCallback": "tune.callback",
     "WandbCallback": "integrations.wandb.callback",
+    "as_command": "command.trainable",
     "as_trainable": "train.trainable",
     "compare": "results.comparison",
     "evaluation_period": "timing.estimator",
@@ -70,6 +72,7 @@ __all__ = [
     "TrackedCheckpoint",
     "TrackingCallback",
     "WandbCallback",
+    "as_command",
     "as_trainable",
     "compare",
     "evaluation_period",

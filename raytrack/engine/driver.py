@@ -23,6 +23,7 @@ from raytrack.policy.stopping import Decision
 _FETCH_SECONDS_FOR_A_SAVE, _FETCH_SECONDS_FOR_A_SCORE, _FETCH_SECONDS = 0.05, 0.25, 2.0
 # Ray keeps only one spare actor, so each must have gone to the trial that needs it before the next is freed.
 _HANDOVER_SECONDS = 1.0
+_COMMON = 5  # Trials.
 
 
 class Rungs(Protocol):
@@ -53,6 +54,7 @@ class Driver:
         self._fetched_at: dict[str, float] = {}
         self._released_at = -_HANDOVER_SECONDS
         self._refusal: str | None = None
+        self._failed_early: set[str] = set()
 
     def subscribe(self, listener: Callable[[Trial, Event, Row], None]) -> None:
         """It hears of each commit, late score and decision, with all the metrics of the step that it is about."""
@@ -334,6 +336,10 @@ class Driver:
                     attempt.late.append(letter)
                 case Owned():
                     attempt.groups = [*(attempt.groups or ()), *letter.groups]
+                case Refusal(if_common=True):
+                    self._failed_early.add(trial.id)
+                    if len(self._failed_early) >= _COMMON and not any(step_of(one.last) for one in self.trials.values()):
+                        self.refuse(f"{_COMMON} trials have failed before any has reported. {letter.reason}")
                 case Refusal():
                     self.refuse(f"Trial {trial.id}: {letter.reason}")
         self.take_commits()

@@ -44,9 +44,10 @@ class Owned:
 
 @dataclass(frozen=True)
 class Refusal:
-    """No trial of this sweep can have a result."""
+    """No trial of this sweep can have a result. With ``if_common``, that holds only once several have said so."""
 
     reason: str
+    if_common: bool = False
 
 
 Letter = Receipt | LateScore | Owned | Refusal

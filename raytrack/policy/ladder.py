@@ -10,6 +10,7 @@ from raytrack.policy.objective import rank
 from raytrack.policy.pausing import chance_of_promotion
 from raytrack.policy.stopping import Decision
 
+NO_END = 10**12  # The ``max_t`` of a sweep whose trials end by themselves.
 _PEERS_SHOWN = 32
 
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 from raytrack.engine.costs import Cost, cost_of
 from raytrack.engine.trial import TrialState
 from raytrack.metrics.lookup import score
+from raytrack.policy.ladder import NO_END
 from raytrack.results.stored_sweep import StoredSweep
 
 PARTS = ("starting", "training", "validating", "saving", "redone", "other")
@@ -27,7 +28,7 @@ def costs(sweep: StoredSweep) -> pa.Table:
     scheduler = sweep.session.scheduler
     time_attr = scheduler.get("time_attr", "training_iteration")
     reached = [score(time_attr, trial.state.last_row or {}) or 0.0 for trial in sweep.trials]
-    full = scheduler.get("max_t") or max(reached, default=0.0)
+    full = scheduler["max_t"] if 0 < scheduler.get("max_t", 0) < NO_END else max(reached, default=0.0)
     rows = [_row(trial.state, cost, t, full) for trial, cost, t in zip(sweep.trials, found, reached, strict=True)]
     return pa.Table.from_pylist(rows, _SCHEMA)
 

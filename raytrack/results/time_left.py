@@ -5,6 +5,7 @@ from statistics import fmean
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
 from raytrack.policy.forecast import halving_work_left, seconds_left
+from raytrack.policy.ladder import NO_END
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.timing.estimator import UNITS
 
@@ -24,7 +25,7 @@ def time_left(sweep: StoredSweep) -> float | None:
         return 0.0
 
     scheduler = sweep.session.scheduler
-    if "rungs" in scheduler:
+    if "rungs" in scheduler and scheduler["max_t"] < NO_END:
         alive_at, ended_at = ([score(scheduler["time_attr"], row) or 0.0 for row in rows] for rows in (alive, ended))
         if not (trained := sum(alive_at) + sum(ended_at)):
             return None

@@ -4,6 +4,7 @@ import sys
 import threading
 from contextvars import ContextVar
 
+from raytrack.session import program
 from raytrack.session.base_loop import Loop, TrainerLoop
 from raytrack.session.links import HomeLink, Machine
 from raytrack.session.trial_loop import TrialLoop
@@ -15,7 +16,7 @@ _making = threading.Lock()
 
 
 def current() -> Loop:
-    found = through_handle.get() or of_this_process or ("ray.train" in sys.modules and _in_ray())
+    found = through_handle.get() or of_this_process or program.current() or ("ray.train" in sys.modules and _in_ray())
     return found or vars(_of_thread).get("outside") or vars(_of_thread).setdefault("outside", Loop())
 
 

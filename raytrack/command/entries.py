@@ -1,0 +1,109 @@
+"""Read YAML so that each value knows its line."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from difflib import get_close_matches
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.SafeLoader):
+    """By YAML 1.1, ``1e-5`` is text, ``010`` is 8, ``1:30`` is 90 and ``2025-01-31`` a date. Nobody means that."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        if kind is not yaml.ScalarNode or not implicit[0]:
+            return tag
+        if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+|[-+]\.\d+", value):
+            return f"{_TAG}float"
+        is_text = tag in (f"{_TAG}timestamp", f"{_TAG}value") or re.fullmatch(r"[-+]?(0\d+|\d+(:[\d.]+)+)", value)
+        return f"{_TAG}str" if is_text else tag
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: str
+    name: str  # With dots, from the top of the file.
+    line: int
+    node: Any
+
+    def error(self, problem: str) -> ValueError:
+        return ValueError(f"{self.file}, line {self.line}: {self.name or 'the file'} {problem}")
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, yaml.YAMLError) as error:
+            raise self.error(f"cannot be used: {error}") from None
+
+    @property
+    def value(self) -> Any:
+        with self.blamed():
+            return _Loader("").construct_object(self.node, deep=True)
+
+    def text(self) -> str:
+        """As it was typed, so ``no`` and ``3.10`` stay that."""
+        if not isinstance(self.node, yaml.ScalarNode) or (self.node.value == "" and not self.node.style):
+            raise self.error("must be one word or line of text")
+        return str(self.node.value)
+
+    def choice(self, *choices: str) -> str:
+        if (text := self.text()) not in choices:
+            raise self.error(f"must be {', '.join(choices[:-1])}{' or ' * (len(choices) > 1)}{choices[-1]}, not {text}")
+        return text
+
+    def number(self, above: float = float("-inf")) -> Any:
+        if type(value := self.value) not in (int, float) or not (isfinite(value) and value > above):
+            raise self.error(f"must be a number{f' above {above:g}' * isfinite(above)}, not {value!r}")
+        return value
+
+    def count(self) -> int:
+        if (value := self.number(above=0)) % 1:
+            raise self.error(f"must be a whole number, not {value!r}")
+        return int(value)
+
+    def items(self) -> list["Entry"]:
+        if not isinstance(self.node, yaml.SequenceNode) or not self.node.value:
+            raise self.error("must be a list with something in it")
+        return [Entry(self.file, self.name, node.start_mark.line + 1, node) for node in self.node.value]
+
+    def keys(self, known: Collection[str] | None = None, needed: Collection[str] = ()) -> dict[str, "Entry"]:
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self.error("must have keys" + (f", such as {' or '.join([*known][:2])}" if known else ""))
+        merged: dict[str, Entry] = {}
+        own: dict[str, Entry] = {}
+        for key, node in self.node.value:
+            entry = Entry(self.file, f"{self.name}.{key.value}".lstrip("."), key.start_mark.line + 1, node)
+            if key.tag == f"{_TAG}merge":
+                entry = Entry(self.file, self.name, entry.line, node)
+                for source in entry.items() if isinstance(node, yaml.SequenceNode) else [entry]:
+                    merged = source.keys(known) | merged
+            elif not isinstance(key, yaml.ScalarNode) or key.value in own:
+                raise entry.error("is given twice" if isinstance(key, yaml.ScalarNode) else "is not a name")
+            elif known is not None and key.value not in known:
+                close = get_close_matches(key.value, known, 1)
+                hint = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(known)}."
+                raise entry.error(f"is not a key that raytrack can honour here. {hint}")
+            else:
+                own[key.value] = entry
+        if missing := [name for name in needed if name not in merged | own]:
+            raise self.error(f"needs {missing[0]}")
+        return merged | own
+
+
+def read(path: str) -> Entry:
+    try:
+        return Entry(path, "", 1, yaml.compose(Path(path).read_bytes(), _Loader))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"{path}, line {line}: this is not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not text in UTF-8: {str(error).splitlines()[0]}") from None

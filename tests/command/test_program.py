@@ -1,0 +1,190 @@
+"""Real child processes, which report to a stand-in for Tune."""
+
+import json
+import os
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
+
+from raytrack.command.program import ProgramFailed, Unfit
+from raytrack.engine.mailbox import Receipt
+from raytrack.store.folder import Folder
+from tests.command.trial import Trial, installed
+
+# Its child has a session of its own and no parent, and ignores SIGTERM.
+WITH_A_STRAY = """
+    import os, signal, time
+    reading, writing = os.pipe()
+    if os.fork() == 0:
+        os.setsid()
+        if os.fork() == 0:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            os.write(writing, str(os.getpid()).encode())
+            time.sleep(600)
+        os._exit(0)
+    pids = [os.getpid(), int(os.read(reading, 20))]
+    open("pids.tmp", "w").write(str(pids))
+    os.rename("pids.tmp", "pids")
+    session.report({"a": 1})
+"""
+
+
+def alive(root):
+    return [pid for pid in json.loads((root / "pids").read_text()) if psutil.pid_exists(pid)]
+
+
+def test_a_program_gets_its_words_folder_gpus_and_port_and_loads_no_ray(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    script = """
+        import json, os, sys
+        names = ["CUDA_VISIBLE_DEVICES", "MASTER_PORT", "PET_MASTER_PORT", "RANK"]
+        session.report({"words": sys.argv[2:], "file": json.load(open(sys.argv[1])), "folder": os.getcwd()})
+        session.report({name: os.environ.get(name) for name in names}, wait=False)
+        session.report({"loaded": sorted({"ray", "torch"} & set(sys.modules))}, wait=False)
+    """
+    config = {"note": "a b; $(touch x) '", "optimizer": {"lr": 1e-5}}
+    command = ["${interpreter}", "train.py", "${args_json_file}", "${args}"]
+    first, variables, last = Trial(tmp_path).run(script, command, config, gpus=[2, 5])
+    assert first == {
+        "words": ["--note=a b; $(touch x) '", "--optimizer.lr=1e-05"],
+        "file": config,
+        "folder": str(tmp_path),
+    }
+    assert variables["CUDA_VISIBLE_DEVICES"] == "2,5" and variables["RANK"] is None
+    assert variables["MASTER_PORT"] == variables["PET_MASTER_PORT"] != "29500" and last == {"loaded": []}
+
+
+def test_a_failure_shows_the_end_of_a_log_that_reaches_other_storage(tmp_path):
+    trial = Trial(tmp_path, Folder(SubTreeFileSystem(str(tmp_path), LocalFileSystem()), "bucket/trial"))
+    with pytest.raises(ProgramFailed, match="exited with code 1") as caught:
+        trial.run("print(*range(100), sep='\\n'); print('10%\\r\\x1b[2J100%'); 1 / 0")
+    shown = str(caught.value).split()
+    assert "ZeroDivisionError:" in shown and "\\x1b[2J100%" in shown and "10%" not in shown and "5" not in shown
+    (log,) = tmp_path.glob("bucket/trial/output_*.log")
+    assert log.read_text().startswith("0\n1\n") and [letter.if_common for letter in trial.letters] == [True]
+
+
+def test_a_program_that_is_missing_or_killed_says_so(tmp_path):
+    with pytest.raises(ProgramFailed, match="'no-such-program' could not be started"):
+        Trial(tmp_path).run(command=["no-such-program"])
+    with pytest.raises(ProgramFailed, match="was ended by SIGKILL"):
+        Trial(tmp_path).run(command=["sh", "-c", "kill -9 $$"])
+    with pytest.raises(Unfit, match="does not have"):
+        Trial(tmp_path / "gone").run(command=["true"])
+
+
+def test_only_a_resumed_program_may_end_without_a_report(tmp_path):
+    trial = Trial(tmp_path)
+    with pytest.raises(Unfit, match="ended without a report"):
+        trial.run(command=["true"])
+    trial.latest = "checkpoint_000000"
+    assert trial.run(command=["true"]) == []
+
+
+def test_a_rank_that_reports_outside_its_group_stops_the_sweep(tmp_path):
+    trial = Trial(tmp_path)
+    with pytest.raises(ProgramFailed):
+        trial.run("session.report({'a': 1})", ["${env}", "RANK=1", "${interpreter}", "train.py"])
+    assert trial.rows == [] and "outside a process group" in trial.letters[0].reason
+
+
+def test_a_forked_child_has_a_link_of_its_own(tmp_path):
+    script = """
+        import multiprocessing
+        session.report({"by": "parent"}, wait=False)
+        session.get_checkpoint()
+        child = multiprocessing.get_context("fork").Process(target=session.report, args=({"by": "child"},))
+        child.start()
+        child.join()
+        session.report({"by": "parent"})
+    """
+    assert sorted(row["by"] for row in Trial(tmp_path).run(script)) == ["child", "parent", "parent"]
+
+
+def test_no_process_outlives_an_attempt_that_is_over(tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrack.command.program._GRACE_SECONDS", 0)
+    Trial(tmp_path, stop_at=1).run(WITH_A_STRAY + "    time.sleep(600)")
+    assert alive(tmp_path) == []
+
+
+@pytest.mark.slow
+def test_no_process_outlives_the_program(tmp_path):
+    Trial(tmp_path).run(WITH_A_STRAY)
+    assert alive(tmp_path) == []
+
+
+def test_no_process_outlives_a_worker_that_is_killed_with_its_children(tmp_path):
+    code = "import pathlib, sys, tests.command.trial as t; t.Trial(pathlib.Path(sys.argv[1])).run(sys.argv[2])"
+    worker = psutil.Popen([sys.executable, "-c", code, tmp_path, WITH_A_STRAY + "    time.sleep(600)"])
+    while not (tmp_path / "pids").exists():
+        assert worker.poll() is None
+        time.sleep(0.05)
+    started = [psutil.Process(pid) for pid in alive(tmp_path)]
+    for process in [*worker.children(), worker]:
+        process.kill()
+    assert len(started) == 2 and psutil.wait_procs(started, 60)[1] == []
+
+
+def test_a_save_in_flight_arrives_though_the_program_ends_and_is_resumed_from(tmp_path):
+    script = """
+        import os, pathlib
+        if checkpoint := session.get_checkpoint():
+            with checkpoint.as_directory() as folder:
+                session.report({"files": len(os.listdir(folder))})
+        else:
+            os.mkdir("save")
+            for at in range(200):
+                pathlib.Path("save", str(at)).write_text("weights")
+            session.report({}, "save", move=True)
+    """
+    trial = Trial(tmp_path, Folder(SubTreeFileSystem(str(tmp_path), LocalFileSystem()), "bucket/trial"))
+    trial.run(script)
+    assert trial.letters == [Receipt("checkpoint_000000", {str(at): 7 for at in range(200)})]
+    assert trial.run()[-1] == {"files": 200}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        [installed("torchrun"), "--nproc-per-node=2"],
+        [installed("accelerate"), "launch", "--multi_gpu", "--num_processes=2"],  # It starts ranks through torchrun.
+    ],
+    ids=["torchrun", "accelerate"],
+)
+def test_ranks_report_as_one_and_save_at_a_notice(launcher, tmp_path):
+    script = """
+        import os, torch, torch.distributed as dist, raytrack
+        dist.init_process_group("gloo")
+        state = {"step": 0, "weights": torch.zeros(2)}
+        session.load_state(state)
+        for state["step"] in range(state["step"] + 1, 3):
+            ours = os.environ["MASTER_PORT"] == os.environ["PET_MASTER_PORT"]
+            metrics = {"ranks": raytrack.reduce.Sum(1), "port": ours}
+            session.report(metrics, state=state if session.should_save() else None, step=state["step"])
+        dist.destroy_process_group()
+    """
+    trial = Trial(tmp_path)
+    trial.brief = replace(trial.brief, notice=True)
+    rows = trial.run(script, [*launcher, "train.py"])
+    assert rows == [{"global_step": step, "ranks": 2, "port": True} for step in (1, 2)]
+    assert [bool(letter.manifest) for letter in trial.letters] == [True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_wandb_config_has_the_trials_config(tmp_path):
+    script = "import wandb; run = wandb.init(config={'lr': 1.0}); session.report(dict(run.config)); run.finish()"
+    assert Trial(tmp_path).run(script, ["${interpreter}", "train.py"], {"lr": 1e-5}) == [{"lr": 1e-5}]
+
+
+def test_the_start_up_hook_leaves_the_installations_own_in_force(tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("import sys; sys.customized = True")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    script = "import sys; session.report({'own': sys.customized, 'torch': 'torch' in sys.modules})"
+    assert Trial(tmp_path).run(script, trainer="trl") == [{"own": True, "torch": False}]

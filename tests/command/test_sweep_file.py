@@ -1,0 +1,180 @@
+"""``raytrack sweep --dry-run``, which starts no Ray."""
+
+import json
+import math
+import statistics
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+import raytrack
+from raytrack.cli import main
+from raytrack.command import search, sweep_file
+from raytrack.command.sweep import Sweep
+
+GRID = "program: train.py\nmethod: grid\nparameters:\n  lr:\n    values: [1e-5, 0.1]\n"
+RANDOM = "program: train.py\nmethod: random\nparameters:\n  x: "
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def invoke(text, *flags):
+    with open("sweep.yaml", "wb") as file:
+        file.write(text if isinstance(text, bytes) else text.encode())
+    return CliRunner().invoke(main, ["sweep", "sweep.yaml", "--dry-run", *flags])
+
+
+def commands(text, *flags):
+    result = invoke(text, "--json", *flags)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def described(text, **flags):
+    with open("sweep.yaml", "w") as file:
+        file.write(text)
+    return sweep_file.read("sweep.yaml", lambda written: sweep_file.Flags(**flags))
+
+
+def test_a_grid_gives_each_command_once():
+    text = GRID + "  n: {min: 1, max: 2}\n  p: {distribution: q_uniform, min: 0.3, max: 0.35, q: 0.1}\n"
+    start = ["/usr/bin/env", sys.executable, "train.py"]
+    whole = [[*start, f"--lr={lr}", f"--n={n}", "--p=0.3"] for lr in ("1e-05", "0.1") for n in (1, 2)]
+    assert commands(text) == whole and commands(text + "run_cap: 3") == whole[:3]
+
+
+@pytest.mark.parametrize(
+    ("macro", "words"),
+    [
+        ("args", ["--a.b=x y", "--on=True", "--off=False"]),
+        ("args_no_equals", ["--a.b", "x y", "--on", "True", "--off", "False"]),
+        ("args_no_hyphens", ["a.b=x y", "on=True", "off=False"]),
+        ("args_no_boolean_flags", ["--a.b=x y", "--on"]),
+        ("args_append_hydra", ["+a.b=x y", "+on=True", "+off=False"]),
+        ("args_override_hydra", ["++a.b=x y", "++on=True", "++off=False"]),
+        ("args_json", ['{"a": {"b": "x y"}, "on": true, "off": false}']),
+        ("envvar:WHERE", ["a place"]),
+    ],
+)
+def test_a_macro_gives_its_words(macro, words, monkeypatch):
+    monkeypatch.setenv("WHERE", "a place")
+    parameters = "{a: {parameters: {b: {value: x y}}}, on: {value: true}, off: {value: false}}"
+    assert commands(f"method: grid\nparameters: {parameters}\ncommand:\n- run\n- ${{{macro}}}") == [["run", *words]]
+
+
+def test_what_was_typed_keeps_its_meaning():
+    text = (
+        "method: grid\ncommand: [run, no, 3.10, 'out=${dir}/x', '${args}']\nparameters:\n"
+        "  a: &one {value: [010, '1e-5', 1:30, 2025-01-31, 2E3]}\n  b: {<<: *one, value: {c: 1}}\n"
+    )
+    words = ["run", "no", "3.10", "out=${dir}/x", "--a=['010', '1e-5', '1:30', '2025-01-31', 2000.0]", "--b={'c': 1}"]
+    for saved in (text, text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16")):
+        assert commands(saved) == [words]
+
+
+@pytest.mark.parametrize(
+    ("parameter", "kind", "low", "median", "high"),
+    [
+        ("min: 1, max: 3", int, 1, 2, 3),
+        ("min: 1, max: 3.0", float, 1, 2, 3),
+        ("distribution: q_uniform, min: 0, max: 16, q: 8", int, 0, 8, 16),
+        ("distribution: log_uniform, min: -4, max: 0", float, math.exp(-4), math.exp(-2), 1),
+        ("distribution: log_uniform_values, min: 1e-6, max: 1e-4", float, 1e-6, 1e-5, 1e-4),
+        ("distribution: q_log_uniform, min: 2, max: 4", int, 7, 20, 55),
+        ("distribution: q_log_uniform_values, min: 32, max: 512, q: 8", int, 32, 128, 512),
+        ("distribution: inv_log_uniform, min: 0, max: 4", float, math.exp(-4), math.exp(-2), 1),
+        ("distribution: inv_log_uniform_values, min: 0.01, max: 1", float, 0.01, 0.1, 1),
+        ("distribution: normal, mu: 10, sigma: 0.1", float, 9.5, 10, 10.5),
+        ("distribution: q_normal, mu: 10, q: 0.5", float, 5, 10, 15),
+        ("distribution: log_normal, mu: 1", float, 0, math.e, 500),
+        ("distribution: q_log_normal, mu: 3", int, 0, 20, 5000),
+        ("distribution: beta, a: 9, b: 1", float, 0, 0.93, 1),
+        ("distribution: q_beta, a: 5, b: 5, q: 0.25", float, 0, 0.5, 1),
+        ("values: [1, 2, 3], probabilities: [0.8, 0.2, 0]", int, 1, 1, 2),
+    ],
+)
+def test_a_distribution_is_wandbs(parameter, kind, low, median, high):
+    drawn = [json.loads(words[-1][4:]) for words in commands(f"{RANDOM}{{{parameter}}}\nrun_cap: 999")]
+    assert {type(one) for one in drawn} == {kind} and low <= min(drawn) < max(drawn) <= high
+    assert statistics.median(drawn) == pytest.approx(median, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (GRID + "controller: {type: local}", "line 6: controller is not a key"),
+        (GRID + "metrics: {name: a}", "Did you mean metric?"),
+        (GRID + "metric:\n  name: a\n  impute: best", "line 8: metric.impute is not a key"),
+        (GRID + "metric: {name: accuracy}", "line 6: metric needs a goal"),
+        (GRID + "  lr: {value: 1}", "line 6: parameters.lr is given twice"),
+        (GRID + "  b: 3", "line 6: parameters.b must have keys"),
+        (GRID + "  b: {min: 0.1, max: 1}", "line 6: parameters.b has no end of values"),
+        (GRID + "  b: {values: []}", "line 6: parameters.b.values must be a list"),
+        (GRID + "  b: {value: {eval: '1'}}", "line 6: parameters.b has a value with the key"),
+        (GRID + "    probabilities: [0.5, 0.5]", "line 6: parameters.lr.probabilities can be honoured only"),
+        (GRID + "\tb: 3", "line 6: this is not valid YAML"),
+        (GRID + "command:\n- python\n- ${arg}", "line 8: command cannot be used: ${arg} is not one of the macros"),
+        (GRID + "command:\n- python a.py ${args}", "line 7: command cannot be used: ${args} must be a word"),
+        (GRID + "command: [a, '${envvar:NOT_SET}']", "NOT_SET is not set"),
+        (GRID + "command: [torchrun, --nnodes, 2]", "one node"),
+        (GRID + "early_terminate: {type: hyperband}", "line 6: early_terminate needs min_iter"),
+        (GRID + "raytrack:\n  keep: 0", "line 7: raytrack.keep cannot be used"),
+        (GRID + "raytrack: {trainer: verl}", "verl is not supported"),
+        (GRID + "raytrack: {k: 4}", "needs the trainer trl"),
+        (GRID + "raytrack: {budget: 4}", "needs --max-steps"),
+        (GRID.replace("program", "name"), "needs program"),
+        (RANDOM + "{min: 2, max: 1}", "line 4: parameters.x.min is above max"),
+        (RANDOM + "{min: 1, max: 2, q: 1}", "line 4: parameters.x.q is not a key"),
+        (RANDOM + "{distribution: log_uniform, min: 1e-5, max: 0.1}", "use log_uniform_values"),
+        (RANDOM + "{distribution: log_uniform_values, min: 0, max: 1}", "min must be a number above 0"),
+        ("", "line 1: the file must have keys"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(text, message):
+    result = invoke(text)
+    assert result.exit_code == 1 and message in result.stderr
+
+
+def test_a_flag_overrules_the_file_and_a_budget_sets_the_trials():
+    text = RANDOM + "{min: 0.0, max: 1.0}\nraytrack: {budget: 4, max-steps: 100}"
+    for budget, flags in ((4, []), (8, ["--budget", "8"])):
+        assert len(commands(text, *flags)) == raytrack.plan_sweep(budget, 100, finalists=0).num_samples
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "rungs"),
+    [
+        ("min_iter: 3, eta: 2", {"max_steps": 20}, [3, 6, 12]),
+        ("max_iter: 27, s: 2", {}, [3, 9]),
+    ],
+)
+def test_early_terminate_has_wandbs_brackets(keys, flags, rungs):
+    sweep = Sweep(described(GRID + f"early_terminate: {{type: hyperband, {keys}}}", **flags))
+    assert sweep.search["scheduler"].describe()["rungs"] == rungs
+
+
+@pytest.mark.parametrize("method", ["grid", "random", "bayes"])
+def test_the_searcher_follows_the_dry_run_and_makes_a_lost_trial_again(method):
+    file = described(GRID.replace("grid", method) + "  b: {values: [1, 2, 3]}\nrun_cap: 5")
+    sweep, tried = Sweep(file), {}
+    for key in "abcde":
+        tried[key] = sweep.search["search_alg"].next_after(tried)
+    assert [file.command.words(config, "") for config in tried.values()] == sweep.commands()
+    lost = tried.pop("b")
+    assert sweep.search["search_alg"].next_after(tried) == lost
+
+
+def test_bayes_learns_from_scores_that_outlast_a_restore():
+    parameters, tried = described(RANDOM + "{min: 0.0, max: 1.0}").parameters, {}
+    for key in map(str, range(24)):
+        searcher = search.FileSearcher(parameters, "bayes", 0, "loss", "min")
+        if tried:
+            searcher.restore("scores")
+        tried[key] = searcher.next_after(tried)
+        searcher.on_trial_complete(key, {"loss": abs(tried[key]["x"] - 0.8)})
+        searcher.save("scores")
+    assert statistics.median(abs(config["x"] - 0.8) for config in [*tried.values()][12:]) < 0.12

@@ -1,0 +1,121 @@
+"""Programs as trials of real Tune, from a Tuner and from a sweep file."""
+
+import json
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+from click.testing import CliRunner
+from ray import tune
+
+import raytrack
+from raytrack.cli import main
+from tests.loops import notes, sweep
+
+PROGRAM = """
+import argparse, json, os, pathlib, sys, tempfile
+from raytrack import session
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--x", type=float)
+parser.add_argument("--steps", type=int, default=4)
+parser.add_argument("--die_at", type=int)
+args = parser.parse_args()
+checkpoint = session.get_checkpoint()
+begun = int(pathlib.Path(checkpoint.path, "step").read_text()) if checkpoint else 0
+for step in range(begun + 1, args.steps + 1):
+    if step == args.die_at and not os.path.exists("died"):
+        open("died", "w").write(str(os.getpid()))
+        os.kill(int(os.environ["WORKER"]), 9)
+        import time; time.sleep(600)
+    print(json.dumps([args.x, step]), file=open("steps", "a"))
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "step").write_text(str(step))
+        session.report({"loss": args.x / step}, folder)
+"""
+FILE = """
+program: train.py
+method: grid
+metric: {name: loss, goal: minimize}
+parameters:
+  x: {values: [3, 1, 2]}
+raytrack: {storage: runs}
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(PROGRAM)
+
+
+def run(text, *flags):
+    Path("sweep.yaml").write_text(text)
+    return CliRunner().invoke(main, ["sweep", "sweep.yaml", *flags], catch_exceptions=False)
+
+
+def test_a_sweep_file_ends_with_its_winner_and_resumes_only_as_it_was():
+    text = FILE.replace("3, 1, 2", "3, 1")
+    result = run(text, "--max-steps", "3", "--keep", "1")
+    assert result.exit_code == 0 and "with loss 0.3333 at step 3. x=1" in result.output, result.output
+    assert Path("runs/sweep/report.html").exists() and len([*Path("runs").glob("*/*/checkpoint_*")]) == 2
+    assert run(text, "--max-steps", "3", "--keep", "1").exit_code == 0 and len(notes("steps")) == 6
+    for changed, name in ((text.replace("train.py", "other.py"), "command"), (FILE, "parameters")):
+        assert f"cannot change the {name}" in run(changed).output
+
+
+@pytest.mark.slow
+def test_halving_pauses_programs_and_a_moved_sweep_goes_further():
+    text = FILE + "early_terminate: {type: hyperband, min_iter: 1}"
+    assert run(text, "--cpus", "2", "--max-steps", "3").exit_code == 0
+    assert sorted(notes("steps"))[:6] == [[x, step] for x in (1, 2) for step in (1, 2, 3)]
+    shutil.move("runs", "moved")
+    result = run(text, "--cpus", "2", "--max-steps", "4", "--storage", "moved")
+    assert "with loss 0.25 at step 4" in result.output and notes("steps").count([1, 1]) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["random", "bayes"])
+def test_a_larger_run_cap_adds_the_trials_of_the_dry_run(method):
+    text = FILE.replace("grid", method).replace("values: [3, 1, 2]", "min: 0.0, max: 1.0")
+    Path("train.py").write_text(PROGRAM[: PROGRAM.index("checkpoint =")] + "session.report({'loss': args.x})")
+    text += "early_terminate: {type: hyperband, min_iter: 3}\nrun_cap: "
+    assert "There is no best checkpoint" in run(text + "2").output and run(text + "3").exit_code == 0
+    planned = [float(words[-1][4:]) for words in json.loads(run(text + "3", "--dry-run", "--json").stdout)]
+    assert sorted(raytrack.load("runs/sweep").history()["loss"].to_pylist()) == sorted(planned)
+
+
+@pytest.mark.slow
+def test_a_budget_is_a_plan():
+    text = FILE.replace("grid", "bayes").replace("values: [3, 1, 2]", "min: 0.0, max: 1.0")
+    result = run(text + "run_cap: 2", "--budget", "3", "--max-steps", "4")
+    planned = json.loads(run(text + "run_cap: 2", "--budget", "3", "--max-steps", "4", "--dry-run", "--json").stdout)
+    assert result.exit_code == 0 and {x for x, _ in notes("steps")} == {float(words[-1][4:]) for words in planned}
+
+
+@pytest.mark.slow
+def test_a_silent_program_stops_the_sweep_which_goes_on_once_it_is_mended():
+    Path("silent.py").write_text("print('hello')")
+    result = run(FILE.replace("train.py", "silent.py"), "--concurrent", "1")
+    assert result.exit_code == 1 and "ended without a report" in result.output and "    hello" in result.output
+    assert "3 finished" in run(FILE).output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("values", "message"), [("1", "no winner"), ("1, 2, 3, 4, 5, 6, 7, 8, 9", "5 trials have")])
+def test_failing_programs_end_the_sweep_with_their_error(values, message):
+    Path("train.py").write_text("1 / 0")
+    result = run(FILE.replace("3, 1, 2", values), "--retries", "0")
+    assert result.exit_code == 1 and message in result.stderr and "ZeroDivisionError" in result.stderr
+    assert len([*Path("runs").glob("*/*/output_*.log")]) < 9
+
+
+@pytest.mark.slow
+def test_a_killed_worker_takes_its_program_along_and_each_step_is_recorded_once(tmp_path):
+    worker = "import psutil; os.environ['WORKER'] = str(psutil.Process().parents()[2].pid)\ncheckpoint ="
+    Path("train.py").write_text(PROGRAM.replace("checkpoint =", worker))
+    trainable = tune.with_resources(raytrack.as_command(["${interpreter}", "train.py", "${args}"]), {"cpu": 1})
+    analysis = sweep(trainable, tmp_path / "runs", config={"x": 1, "die_at": 3}, max_failures=1)
+    assert raytrack.load(analysis).history()["training_iteration"].to_pylist() == [1, 2, 3, 4]
+    assert not psutil.pid_exists(int(Path("died").read_text()))

@@ -1,0 +1,68 @@
+"""A trial that needs no Ray to run a program in."""
+
+import os
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+from pyarrow.fs import LocalFileSystem
+
+from raytrack.command import takeover
+from raytrack.command.program import Program
+from raytrack.command.words import Command
+from raytrack.engine.mailbox import Brief
+from raytrack.store.folder import Folder
+
+
+class Trial:
+    """It stands in for Tune and the driver. The attempt is over once ``stop_at`` reports have come."""
+
+    plan = None
+
+    def __init__(self, root, folder=None, stop_at=None):
+        self.root, self.folder = root, folder or Folder(LocalFileSystem(), str(root / "trial"))
+        self.brief, self.stop_at, self.over = Brief("stamp"), stop_at, threading.Event()
+        self.rows, self.letters, self.saves, self.latest = [], [], [], None
+
+    def run(self, script=None, command=("${interpreter}", "train.py", "${args}"), config=None, gpus=(), **trainer):
+        if script:
+            (self.root / "train.py").write_text("from raytrack import session\n" + textwrap.dedent(script))
+        own = takeover.settings(trainer.pop("trainer", None), **trainer)
+        Program(Command(command), str(self.root), own).run(config or {}, self, list(gpus), self.over)
+        return self.rows
+
+    def checkpoint(self):
+        if self.latest is not None:
+            from ray.tune import Checkpoint
+
+            return Checkpoint((self.folder / self.latest).path, self.folder.filesystem)
+
+    def reserve(self):
+        self.saves.append(f"checkpoint_{len(self.saves):06d}")
+        return self.saves[-1]
+
+    def stored(self, name):
+        self.latest = name
+
+    def deliver(self, metrics, note):
+        self.rows.append(metrics)
+        if len(self.rows) == self.stop_at:
+            self.over.set()
+
+    def goes_on(self, timeout):
+        return not self.over.is_set()
+
+    def post(self, letter):
+        self.letters.append(letter)
+
+    def flush(self):
+        pass
+
+    def news(self):
+        """A refusal ends the sweep."""
+        return None if any(hasattr(letter, "reason") for letter in self.letters) else self.brief
+
+
+def installed(name):
+    return str(Path(os.path.dirname(sys.executable), name))
