@@ -20,6 +20,7 @@ NAMES = [
     "timer",
     "reports",
     "trainers",
+    "commands",
     "remaining",
     "confidence",
     "scheduling",

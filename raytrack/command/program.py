@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -75,15 +76,15 @@ class Program:
         if over.is_set():
             return
         if code:
-            failure = f"The program {_exit_of(code)}. {ending}"
+            failure = f"{ending}The program {_exit_of(code)}.{_cause_in(ending)}"
             if not watched.has_reported:
                 link.post(Refusal(failure, if_common=True))
                 link.flush()
             raise ProgramFailed(failure)
         if not (watched.has_reported or resumes):
             raise Unfit(
-                "The program ended without a report. Give --trainer (trainer= in as_command) if it trains with TRL, "
-                f"transformers or Lightning, or else call raytrack.session.report in its loop. {ending}"
+                f"{ending}The program ended without a report. Give --trainer (trainer= in as_command) if it trains "
+                "with TRL, transformers or Lightning, or else call raytrack.session.report in its loop."
             )
 
     def _prepare(self, config: dict[str, Any], scratch: Path) -> tuple[list[str], dict[str, str]]:
@@ -152,7 +153,7 @@ class _Log:
         # Of a progress bar, only its last state.
         shown = [printable(line.rstrip().rpartition("\r")[2]) for line in lines if line.strip()][-_LAST_LINES:]
         if not shown:
-            return "It printed nothing."
+            return ""
         return "".join([f"{self._folder.path}/{self._name} ends with:\n", *(f"    {line}\n" for line in shown)])
 
 
@@ -171,6 +172,13 @@ def _wait(keeper: "subprocess.Popen[bytes]", server: Server, over: threading.Eve
 def _is_accelerate(word: str, following: str) -> bool:
     launcher = os.path.basename(word)
     return (launcher, following) == ("accelerate", "launch") or following == "accelerate.commands.launch"
+
+
+def _cause_in(ending: str) -> str:
+    """The program's own last error. A launcher follows it with one that says only that a child has failed."""
+    errors = re.findall(r"^ +(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", ending, re.MULTILINE)
+    own = [one for one in errors if not re.match(r"[\w.]*(ChildFailed|CalledProcess)Error", one)]
+    return f" {own[-1]}" if own else ""
 
 
 def _exit_of(code: int) -> str:

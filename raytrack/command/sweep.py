@@ -85,8 +85,8 @@ class Sweep:
     def tuner(self) -> tune.Tuner:
         """It joins the Ray at ``RAY_ADDRESS``, or starts one."""
         file, flags = self.file, self.file.flags
-        callbacks = [raytrack.TrackingCallback(**({"notices": flags.notices} if flags.notices else {}))]
-        callbacks += [raytrack.WandbCallback(**file.wandb)] if file.wandb else []  # type: ignore[arg-type, list-item]
+        callbacks = [raytrack.TrackingCallback(notices=flags.notices)]
+        callbacks += [raytrack.WandbCallback(**file.wandb)] if file.wandb else []  # type: ignore[arg-type]
         program = trainable_of(Program(file.command, os.getcwd(), file.takeover))
         metric, mode = file.objective.metric, file.objective.mode
         return tune.Tuner(

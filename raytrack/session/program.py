@@ -34,7 +34,7 @@ def _loop_of(pid: int) -> "ProgramLoop":
     link = RemoteLink(Address(host, int(port), bytes.fromhex(key)))
     own = ProgramLoop(link, threading.main_thread(), rank_timeout=DEFAULT_TIMEOUT)
     # ``atexit`` is too late: thread pools refuse an upload's work by then. And multiprocessing's children skip it.
-    threading._register_atexit(lambda: os.getpid() == pid and own.finish())  # type: ignore[attr-defined]
+    threading._register_atexit(lambda: own.finish() if os.getpid() == pid else None)  # type: ignore[attr-defined]
     return own
 
 

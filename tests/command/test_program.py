@@ -60,10 +60,10 @@ def test_a_program_gets_its_words_folder_gpus_and_port_and_loads_no_ray(tmp_path
 
 def test_a_failure_shows_the_end_of_a_log_that_reaches_other_storage(tmp_path):
     trial = Trial(tmp_path, Folder(SubTreeFileSystem(str(tmp_path), LocalFileSystem()), "bucket/trial"))
-    with pytest.raises(ProgramFailed, match="exited with code 1") as caught:
+    with pytest.raises(ProgramFailed, match=r"exited with code 1\. ZeroDivisionError: division by zero$") as caught:
         trial.run("print(*range(100), sep='\\n'); print('10%\\r\\x1b[2J100%'); 1 / 0")
     shown = str(caught.value).split()
-    assert "ZeroDivisionError:" in shown and "\\x1b[2J100%" in shown and "10%" not in shown and "5" not in shown
+    assert "\\x1b[2J100%" in shown and "10%" not in shown and "5" not in shown
     (log,) = tmp_path.glob("bucket/trial/output_*.log")
     assert log.read_text().startswith("0\n1\n") and [letter.if_common for letter in trial.letters] == [True]
 
@@ -129,6 +129,7 @@ def test_no_process_outlives_a_worker_that_is_killed_with_its_children(tmp_path)
     assert len(started) == 2 and psutil.wait_procs(started, 60)[1] == []
 
 
+@pytest.mark.slow
 def test_a_save_in_flight_arrives_though_the_program_ends_and_is_resumed_from(tmp_path):
     script = """
         import os, pathlib
@@ -164,7 +165,7 @@ def test_ranks_report_as_one_and_save_at_a_notice(launcher, tmp_path):
         session.load_state(state)
         for state["step"] in range(state["step"] + 1, 3):
             ours = os.environ["MASTER_PORT"] == os.environ["PET_MASTER_PORT"]
-            metrics = {"ranks": raytrack.reduce.Sum(1), "port": ours}
+            metrics = {"ranks": raytrack.reduce.sum(1), "port": ours}
             session.report(metrics, state=state if session.should_save() else None, step=state["step"])
         dist.destroy_process_group()
     """

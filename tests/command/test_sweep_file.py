@@ -12,6 +12,8 @@ import raytrack
 from raytrack.cli import main
 from raytrack.command import search, sweep_file
 from raytrack.command.sweep import Sweep
+from tests.conftest import ROOT
+from tests.examples.test_manual import blocks
 
 GRID = "program: train.py\nmethod: grid\nparameters:\n  lr:\n    values: [1e-5, 0.1]\n"
 RANDOM = "program: train.py\nmethod: random\nparameters:\n  x: "
@@ -178,3 +180,9 @@ def test_bayes_learns_from_scores_that_outlast_a_restore():
         searcher.on_trial_complete(key, {"loss": abs(tried[key]["x"] - 0.8)})
         searcher.save("scores")
     assert statistics.median(abs(config["x"] - 0.8) for config in [*tried.values()][12:]) < 0.12
+
+
+@pytest.mark.parametrize("page", ["commands.md", "tutorial.md"])
+def test_the_manuals_sweep_file_and_command_are_accepted(page):
+    (file,), (command, *_) = (blocks(ROOT / "docs" / page, language) for language in ("yaml", "sh"))
+    assert commands(file, *command.split()[3:])[0][:2] == ["trl", "grpo"]

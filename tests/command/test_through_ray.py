@@ -119,3 +119,10 @@ def test_a_killed_worker_takes_its_program_along_and_each_step_is_recorded_once(
     analysis = sweep(trainable, tmp_path / "runs", config={"x": 1, "die_at": 3}, max_failures=1)
     assert raytrack.load(analysis).history()["training_iteration"].to_pylist() == [1, 2, 3, 4]
     assert not psutil.pid_exists(int(Path("died").read_text()))
+
+
+@pytest.mark.slow
+def test_a_rehearsal_resumes_the_program_and_leaves_nothing():
+    text = FILE.replace("grid", "random").replace("parameters:", "parameters:\n  steps: {value: 50}")
+    result = run(text, "--rehearse")
+    assert result.exit_code == 0 and "found no problem" in result.output and not [*Path("runs").iterdir()]

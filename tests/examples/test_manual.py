@@ -23,7 +23,7 @@ def blocks(page, language):
 def test_the_code_of_a_page_runs(page, tmp_path, cluster, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": "__main__"})
-    for command in re.findall(r"^raytrack (?!demo|sync)(.*)", "\n".join(blocks(page, "sh")), re.MULTILINE):
+    for command in re.findall(r"^raytrack (?!demo|sweep|sync)(.*)", "\n".join(blocks(page, "sh")), re.MULTILINE):
         result = CliRunner().invoke(main, shlex.split(command, comments=True))
         assert result.exit_code == 0, (command, result.output)
 
