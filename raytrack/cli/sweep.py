@@ -72,10 +72,11 @@ def sweep(context: click.Context, file: str, as_json: bool, **given: Any) -> Non
         context.exit(bool(raytrack.rehearse(planned.tuner()).problems))
     planned.claim()
     tuner, folder = planned.tuner(), planned.folder
-    show(f"Sweeping {planned.trials} trials in {folder.path}. The same command resumes the sweep.")
+    scheme = "" if folder.is_local else f"{planned.storage.partition('://')[0]}://"
+    show(f"Sweeping {planned.trials} trials in {scheme}{folder.path}. The same command resumes the sweep.")
     with _showing(folder):
         results = _fit(tuner)
-    _conclude(StoredSweep(folder), results.errors)
+    _conclude(StoredSweep(folder), scheme, results.errors)
 
 
 def _flags(context: click.Context, given: dict[str, Any], written: dict[str, Entry]) -> Flags:
@@ -128,7 +129,7 @@ def _showing(folder: Folder) -> Iterator[None]:
             thread.join(_REDRAW_SECONDS)
 
 
-def _conclude(stored: StoredSweep, errors: list[Exception]) -> None:
+def _conclude(stored: StoredSweep, scheme: str, errors: list[Exception]) -> None:
     from raytrack.cli.page import render
 
     board = leaderboard(stored)
@@ -143,11 +144,11 @@ def _conclude(stored: StoredSweep, errors: list[Exception]) -> None:
     score = f"{board.metric} {terminal.point(winner.best)} at step {winner.best.shown_step}"
     show(f"Winner: trial {winner.trial_id}, with {score}. {config}")
     try:
-        show(f"Best checkpoint: {stored.best(stored.objectives.choose()).path}")
+        show(f"Best checkpoint: {scheme}{stored.best(stored.objectives.choose()).path}")
     except ValueError as error:
         show(f"There is no best checkpoint: {error}")
     stored.folder.write("report.html", render(stored))
-    show(f"Report: {stored.folder.path}/report.html")
+    show(f"Report: {scheme}{stored.folder.path}/report.html")
 
 
 def _lines(error: Exception) -> str:

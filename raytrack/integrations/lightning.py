@@ -59,10 +59,13 @@ def fit(trainer: Any, module: Any, *arguments: Any, save_every: float | str | No
     package = homes[-1].removesuffix(".trainer.trainer")
     require(trainer.fit_loop, ["_data_fetcher", "on_iteration_done"], package.partition(".")[0], "2.6")
     refuse_other_reporters(trainer.callbacks)
+    if torch.distributed.is_torchelastic_launched() and hasattr(trainer.strategy, "setup_distributed"):
+        trainer.strategy.setup_distributed()  # Lightning would only inside its ``fit``, and the ranks meet before.
     if (ranks := len(from_all_ranks(None))) != trainer.world_size:
         raise ValueError(
             f"the trial has {ranks} workers, and the trainer {trainer.world_size} processes. Under as_trainable, give "
-            'it devices="auto", strategy=RayDDPStrategy() and plugins=[RayLightningEnvironment()].'
+            'it devices="auto", strategy=RayDDPStrategy() and plugins=[RayLightningEnvironment()]. Start a command '
+            "with torchrun."
         )
     callbacks = import_module(f"{package}.callbacks")
     savers = [one for one in trainer.callbacks if isinstance(one, callbacks.ModelCheckpoint)]
