@@ -126,3 +126,27 @@ def test_a_rehearsal_resumes_the_program_and_leaves_nothing():
     text = FILE.replace("grid", "random").replace("parameters:", "parameters:\n  steps: {value: 50}")
     result = run(text, "--rehearse")
     assert result.exit_code == 0 and "found no problem" in result.output and not [*Path("runs").iterdir()]
+
+
+@pytest.mark.slow
+def test_two_ranks_pause_in_a_bucket_on_a_late_score(server):
+    Path("train.py").write_text("""
+import json, sys, torch.distributed as dist
+from raytrack import session
+dist.init_process_group("gloo")
+x, state = json.loads(sys.argv[1])["x"], {"step": 0}
+session.load_state(state)
+for state["step"] in range(state["step"] + 1, 4):
+    print("step", state["step"])
+    session.report({}, state=state, step=state["step"], scored_later=True)
+    session.report({"loss": x / state["step"]}, step=state["step"])
+""")
+    bucket, uri = server("s3")
+    text = FILE + "early_terminate: {type: hyperband, min_iter: 1}\n"
+    text += "command: [torchrun, --nproc-per-node=2, train.py, '${args_json}']"
+    result = run(text, "--storage", uri.format("commands"), "--cpus", "2", "--retries", "0")
+    assert "3 finished" in result.output and "Best checkpoint: s3://bucket/commands/" in result.output, result.output
+    best = raytrack.load(uri.format("commands/sweep")).best("loss")
+    assert (best.config, best.global_step) == ({"x": 1}, 3)
+    logs = [name for name in (bucket / "commands").sizes() if name.endswith(".log")]
+    assert len(logs) >= 3 and any(b"step 3" in (bucket / "commands").read(name) for name in logs)
