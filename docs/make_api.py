@@ -28,8 +28,7 @@ a handler.
 """
 SECTIONS = {
     "Tracking a sweep": "TrackingCallback fit_or_resume restore recover Evaluator WandbCallback",
-    "Trainers": "integrations.trl.fit integrations.transformers.fit integrations.lightning.fit as_trainable"
-    " as_command",
+    "Trainers": "integrations.trl.fit integrations.transformers.fit integrations.lightning.fit as_trainable as_command",
     "In a training loop": " ".join(f"{one.__name__[9:]}.{name}" for one in (session, reduce) for name in one.__all__),
     "Scoring": "score_rollouts pass_at_k pass_all_k unflattened_lookup",
     "Scheduling": "plan_sweep PassKScheduler PassKHalvingScheduler revalidate",

@@ -69,7 +69,7 @@ def sweep(context: click.Context, file: str, as_json: bool, **given: Any) -> Non
     if flags.dry_run:
         return show_json(planned.commands()) if as_json else show(*map(shlex.join, planned.commands()))
     if flags.rehearse:
-        context.exit(bool(raytrack.rehearse(planned.tuner()).problems))
+        context.exit(1 if raytrack.rehearse(planned.tuner()).problems else 0)
     planned.claim()
     tuner, folder = planned.tuner(), planned.folder
     scheme = "" if folder.is_local else f"{planned.storage.partition('://')[0]}://"
@@ -132,14 +132,17 @@ def _showing(folder: Folder) -> Iterator[None]:
 def _conclude(stored: StoredSweep, scheme: str, errors: list[Exception]) -> None:
     from raytrack.cli.page import render
 
-    board = leaderboard(stored)
-    show(terminal.status(board, _TOP), "")
     if not stored.finished:
         raise click.ClickException("The sweep was interrupted. The same command resumes it.")
-    winner = next((entry for entry in board.trials if entry.best and math.isfinite(entry.best.score)), None)
-    if winner is None or winner.best is None:
-        why = f"A trial failed:\n{_lines(errors[-1])}" if errors else "Name one that they report under the key metric."
-        raise click.ClickException(f"There is no winner, as no trial has a score for {printable(board.metric)}. {why}")
+    try:
+        board = leaderboard(stored)
+        show(terminal.status(board, _TOP), "")
+        winner = next((entry for entry in board.trials if entry.best and math.isfinite(entry.best.score)), None)
+        if winner is None or winner.best is None:
+            raise ValueError(f"no trial has a finite {board.metric!r}.")
+    except ValueError as error:
+        why = f". The last failure:\n{_lines(errors[-1])}" if errors else f": {printable(error)}"
+        raise click.ClickException(f"There is no winner{why}") from error
     config = " ".join(f"{name}={value}" for name, value in winner.config.items())
     score = f"{board.metric} {terminal.point(winner.best)} at step {winner.best.shown_step}"
     show(f"Winner: trial {winner.trial_id}, with {score}. {config}")

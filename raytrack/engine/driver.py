@@ -338,7 +338,8 @@ class Driver:
                     attempt.groups = [*(attempt.groups or ()), *letter.groups]
                 case Refusal(if_common=True):
                     self._failed_early.add(trial.id)
-                    if len(self._failed_early) >= _COMMON and not any(step_of(one.last) for one in self.trials.values()):
+                    reports = (step_of(one.last) for one in self.trials.values())
+                    if len(self._failed_early) >= _COMMON and not any(reports):
                         self.refuse(f"{_COMMON} trials have failed before any has reported. {letter.reason}")
                 case Refusal():
                     self.refuse(f"Trial {trial.id}: {letter.reason}")

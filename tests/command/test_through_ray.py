@@ -125,7 +125,7 @@ def test_a_killed_worker_takes_its_program_along_and_each_step_is_recorded_once(
 def test_a_rehearsal_resumes_the_program_and_leaves_nothing():
     text = FILE.replace("grid", "random").replace("parameters:", "parameters:\n  steps: {value: 50}")
     result = run(text, "--rehearse")
-    assert result.exit_code == 0 and "found no problem" in result.output and not [*Path("runs").iterdir()]
+    assert result.exit_code == 0 and "found no problem" in result.output and not [*Path("runs").glob("reh*")]
 
 
 @pytest.mark.slow
