@@ -19,6 +19,7 @@ from raytrack.command import sweep_file
 from raytrack.command.entries import Entry
 from raytrack.command.sweep_file import Flags
 from raytrack.results.leaderboard import leaderboard
+from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store.folder import Folder
 
@@ -116,7 +117,8 @@ def _showing(folder: Folder) -> Iterator[None]:
     def refresh() -> None:
         while not over.wait(_REDRAW_SECONDS if console.is_terminal else _REPRINT_SECONDS):
             with suppress(OSError, ValueError):  # The sweep has yet to store anything, or says itself what is wrong.
-                table = terminal.status(leaderboard(StoredSweep.for_leaderboard(folder, None)), _TOP)
+                board = leaderboard(stored := StoredSweep.for_leaderboard(folder, None))
+                table = terminal.status(board, by_config(stored, board), _TOP)
                 live.update(table, refresh=True) if console.is_terminal else show(table)
 
     thread = threading.Thread(target=refresh, name="raytrack-leaderboard", daemon=True)
@@ -136,7 +138,7 @@ def _conclude(stored: StoredSweep, scheme: str, errors: list[Exception]) -> None
         raise click.ClickException("The sweep was interrupted. The same command resumes it.")
     try:
         board = leaderboard(stored)
-        show(terminal.status(board, _TOP), "")
+        show(terminal.status(board, by_config(stored, board), _TOP), "")
         winner = next((entry for entry in board.trials if entry.best and math.isfinite(entry.best.score)), None)
         if winner is None or winner.best is None:
             raise ValueError(f"no trial has a finite {board.metric!r}.")
