@@ -66,7 +66,7 @@ class _OneLineErrors(click.Group):
 @click.group(cls=_OneLineErrors, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="raytrack")
 def main() -> None:
-    """Look at a Ray Tune sweep, running or not, without starting Ray.
+    """Run a Ray Tune sweep, or look at one. Only `sweep` and `demo` start Ray.
 
     EXPERIMENT is its folder or URI: <storage_path>/<name>.
     """
