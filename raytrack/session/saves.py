@@ -56,7 +56,7 @@ class Saves:
                     self._background_ranks = ranks.another(self._give_up)
                 self._in_flight.append(self._writer.submit(self._write_in_background, job, folder))
                 return None
-            why = "under PBT, which clones it at once" if brief else "without TrackingCallback"
+            why = "under PBT or HyperBand, which need it at once" if brief else "without TrackingCallback"
             _once.warn("foreground", f"The loop waits for each checkpoint's upload {why}.")
         self.wait()
         receipt: Receipt = self._finished(self._writer.submit(self._write, job, folder, ranks))

@@ -158,7 +158,7 @@ class TuneRun:
         verdicts = {TrialScheduler.PAUSE: Input.PAUSE, TrialScheduler.NOOP: Input.WAIT if self.judge else Input.REPORT}
         order = driver.answer(trial, verdicts.get(action), self.result)
         phase = driver.attempts[trial_id].phase
-        # HyperBand takes a running trial for the one that is reporting, unless that trial is saving.
+        # Ray's schedulers take a running trial for the one that is reporting, unless that trial is saving.
         if order is Order.HOLD and (phase is Phase.STOPPING or (phase is Phase.PAUSING and not self.judge)):
             self.controller.hold(self.trials[trial_id])
             return str(TrialScheduler.STOP if phase is Phase.STOPPING else TrialScheduler.PAUSE)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import ray
 from ray.tune.experiment import Trial
+from ray.tune.schedulers import HyperBandScheduler
 
 from raytrack._log import logger
 from raytrack._ray import trials
@@ -66,7 +67,9 @@ class Tracker:
         self._opening = open_session(run, lease, keep_overall, list(backlogs))
         self._files = SweepFiles(run, self._opening, lease, self._writer.retries)
         self._advice = ScoreAdvice(self._opening.retention.objective)
-        terms = Brief(secrets.token_hex(4), lease.claim, foreground=self._clones.are_made, evaluated=bool(evaluators))
+        # HyperBand ends a bracket's paused trials, and would miss one that is still held for its save.
+        foreground = self._clones.are_made or isinstance(run.scheduler, HyperBandScheduler)
+        terms = Brief(secrets.token_hex(4), lease.claim, foreground=foreground, evaluated=bool(evaluators))
         self._ledger = Ledger(engine, self, Evaluations(backlogs, engine, self._tasks), KeyValuePost(), terms, time)
         run.tracker, run.driver.ledger, run.names.more_may_come = self, self._ledger, bool(evaluators)
         run.driver.subscribe(self._heard)

@@ -158,15 +158,19 @@ def test_a_ray_without_drains_loses_only_its_notices(tmp_path, monkeypatch, said
     assert len(said("notices", "get_draining_nodes", "All else works")) == 1
 
 
-def test_hyperband_judges_trials_whose_saves_are_in_flight_as_it_does_any_others(tmp_path):
+def test_hyperband_ends_trials_whose_uploads_are_slow(tmp_path):
     def train(config):
         for step in range(resumed_step() + 1, 5):
             folder = tmp_path / f"own{config['i']}"
             folder.mkdir()
             (folder / "weights").write_text(str(step))
+            if (config["i"], step) == (1, 4):  # Ray itself hangs if both reach the end in the same instant.
+                eventually((tmp_path / "last").exists)
+                time.sleep(0.3)
+            elif step == 4:
+                (tmp_path / "last").touch()
             session.report({"score": config["i"]}, folder, move=True)
 
     scheduler = HyperBandScheduler(metric="score", mode="max", max_t=4, reduction_factor=2)
-    trainable, disk = tune.with_resources(train, {"CPU": 0.5}), gated(tmp_path, lambda path: time.sleep(0.7))
-    steps = last_steps(sweep(trainable, tmp_path, 4, scheduler=scheduler, **disk))
-    assert steps == sorted(steps) and steps[0] < steps[-1]
+    trainable, disk = tune.with_resources(train, {"CPU": 0.5}), gated(tmp_path, lambda path: time.sleep(0.5))
+    assert last_steps(sweep(trainable, tmp_path, 2, scheduler=scheduler, **disk)) == [4, 4]
