@@ -27,7 +27,7 @@ a handler.
 <!-- `make docs` writes this page from the docstrings. -->
 """
 SECTIONS = {
-    "Tracking a sweep": "TrackingCallback fit_or_resume restore recover Evaluator WandbCallback",
+    "Tracking a sweep": "TrackingCallback fit_or_resume rehearse restore recover Evaluator WandbCallback",
     "Trainers": "integrations.trl.fit integrations.transformers.fit integrations.lightning.fit as_trainable as_command",
     "In a training loop": " ".join(f"{one.__name__[9:]}.{name}" for one in (session, reduce) for name in one.__all__),
     "Scoring": "score_rollouts pass_at_k pass_all_k unflattened_lookup",
@@ -44,7 +44,7 @@ RETURNED = {
     "Experiment": [Problem],
 }
 METHODS = {
-    "Experiment": "best checkpoints history outcomes costs verify",
+    "Experiment": "best checkpoints history configs outcomes completions costs verify",
     "TrackedCheckpoint": "global_step checkpoint as_directory score",
     "Timer": "__call__ wait record count add collect",
     "Timings": "under summary",

@@ -25,9 +25,11 @@ def test_tables_are_replayed_to_a_line_of_json(tmp_path, capsys):
         [cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines() if line.startswith("| 10%")
     ]
     compute = {row[1]: sum(map(int, row[2:-1])) for row in rows[:5]}
-    for key, peer in (("equal_asha", scheduling.ASHA), ("equal_tpe", scheduling.TPE)):
-        assert found[f"saved_vs_{key}"]["0.1"] == pytest.approx(1 - compute[scheduling.OURS] / compute[peer], abs=0.05)
-        assert list(found["intervals"][key]) == ["0.1", "0.5"]
+    saved = 1 - compute[scheduling.OURS] / compute[scheduling.ASHA]
+    assert found["saved_vs_equal_asha"]["0.1"] == pytest.approx(saved, abs=0.02)
+    shown = {row[1]: float(row[-1].partition("%")[0]) / 100 for row in rows[:4]}
+    assert found["saved_vs_equal_tpe"]["0.1"] == pytest.approx(shown[scheduling.TPE], abs=0.006)
+    assert [list(found["intervals"][peer]) for peer in ("equal_asha", "equal_tpe")] == [["0.1", "0.5"]] * 2
 
 
 def test_a_file_that_is_no_table_is_named(tmp_path, capsys):
