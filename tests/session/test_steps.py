@@ -51,7 +51,7 @@ def test_the_commands_and_wandb_show_the_real_step(tmp_path, cluster):
         CliRunner().invoke(main, words).output
         for words in (["status", path], ["why", path, "00000"], ["report", path, "-o", str(page)])
     )
-    assert status.count(" 2600") == page.read_text().count("<td>2600</td>") == 2 and "at global step 2600" in why
+    assert status.count(" 2600") == page.read_text().count(">2600</td>") == 2 and "at global step 2600" in why
     (run,) = stored(tmp_path)
     assert run.step_metrics["*"] == "global_step" and [row["global_step"] for row in run.rows] == [1300, 2600]
 

@@ -1,0 +1,1 @@
+"""One W&B run for each trial."""
