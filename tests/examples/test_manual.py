@@ -32,7 +32,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, cluster, monkeypatch):
 def test_the_api_page_is_current_and_has_every_public_name():
     pytest.importorskip("lightning")
     text = (ROOT / "docs/api.md").read_text()
-    assert text == runpy.run_path(ROOT / "docs/make_api.py")["page"](), "run `make docs`"
+    assert text == runpy.run_path(str(ROOT / "docs/make_api.py"))["page"](), "run `make docs`"
     assert [name for name in raytrack.__all__ if f"### `{name}" not in text] == []
 
 
