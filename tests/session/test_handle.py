@@ -30,6 +30,7 @@ class Trainer:
         return heard
 
 
+@pytest.mark.slow
 def test_an_actor_reports_and_resumes_through_a_handle_and_is_warned_without_one(tmp_path, cluster):
     def train(config):
         actor = ray.remote(num_cpus=0)(Trainer).remote()

@@ -14,6 +14,7 @@ from tests.loops import Counter, by_index, keeping, last_steps, logged_steps, on
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
+@pytest.mark.slow
 def test_last_result_keeps_its_shape_through_a_retry_and_a_restore(tmp_path):
     reported = {"val/acc": 0.7, "t": {"step": 2}, "by_k": {3: (1, np.float32(2))}}
 
@@ -122,6 +123,7 @@ def test_a_class_trainable_and_restore_from_its_checkpoint(tmp_path):
     assert (on_disk(second.trials[0]), on_disk(first.trials[0])) == ([4, 6], [2, 4])
 
 
+@pytest.mark.slow
 def test_session_report_stores_numbers_and_fails_only_the_trial_with_a_bad_key(tmp_path):
     def train(config):
         loop = {}

@@ -170,6 +170,7 @@ def test_a_leader_trains_on_when_a_restart_costs_more(tmp_path, monkeypatch):
     assert "a restart takes" in command("why", tmp_path / "sweep", analysis.trials[0].trial_id)
 
 
+@pytest.mark.slow
 def test_a_larger_max_t_carries_the_leaders_on_and_other_changes_are_refused(tmp_path, said):
     def run(steps, **options):
         train = counting(tmp_path / "log", [0.6, 0.7, 0.8, 0.1, 0.2, 0.3], steps)

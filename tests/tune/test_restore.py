@@ -182,6 +182,7 @@ def test_hyperband_pauses_and_resumes(tmp_path):
         assert logged_steps(trial) == list(range(1, steps + 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["function", "class"])
 def test_a_stopper_that_ends_the_sweep_loses_neither_the_last_checkpoint_nor_the_resume_point(tmp_path, kind):
     class StopAll(tune.Stopper):

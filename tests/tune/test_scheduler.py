@@ -37,6 +37,7 @@ def test_it_needs_no_callback_and_a_retry_counts_no_validation_twice(tmp_path):
     assert last_steps(sweep(train, tmp_path, scheduler=PassKScheduler(patience=3), **options)) == [5]
 
 
+@pytest.mark.slow
 def test_stop_experiment_keeps_the_winner_with_a_sibling_in_mid_step(tmp_path):
     def train(config):
         report(1, vals(0.1)[0])
@@ -71,6 +72,7 @@ def test_confidence_waits_for_evidence_and_asks_for_more_rollouts(tmp_path):
     assert 2 < len(asked) < 12 and asked[:2] == [8, 32]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [None, 2])
 def test_optuna_and_asha_take_sparse_validations(tmp_path, limit):
     def train(config):

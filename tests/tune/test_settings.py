@@ -20,6 +20,7 @@ def test_a_new_limit_retries_and_stop_apply_to_old_and_new_trials(tmp_path, said
     assert [on_disk(trial) for trial in by_index(analysis)] == [[4, 5, 6]] * 2 and said("num_to_keep from 1 to 3")
 
 
+@pytest.mark.slow
 def test_a_smaller_budget_says_how_many_go_and_omitted_settings_stay(tmp_path, said):
     train = scripted([vals(*range(7, 0, -1))] * 2)
     sweep(train, tmp_path, 2, checkpoint_config=keeping(None))

@@ -96,6 +96,7 @@ def test_a_second_driver_is_refused_and_the_first_goes_on(tmp_path, cluster):
     assert first.wait(100) == 0 and on_disk(run().trials[0]) == [1, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["tune.run", *slow("Tuner.restore")])
 def test_with_every_snapshot_destroyed_a_grid_finishes_with_each_step_once(tmp_path, cluster, said, entry):
     def tuner():

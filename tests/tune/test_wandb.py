@@ -101,6 +101,7 @@ def test_a_killed_offline_run_gets_its_rows_back_under_the_same_id(tmp_path):
     assert found.summary["best/step"] == 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_flushes_and_closes_both_runs(tmp_path):
     def train(config):
         session.report({"x": 1})
