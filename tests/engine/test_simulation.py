@@ -15,3 +15,7 @@ def test_every_sweep_ends_in_time_and_within_its_budget_and_keeps_its_best_check
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault_is_caught(fault):
     assert first_violation(range(1500), fault) is not None
+
+
+def test_a_trial_that_starts_over_is_not_taken_for_one_that_passed_its_rungs_unscored():
+    assert World(44387).run()["plan"]

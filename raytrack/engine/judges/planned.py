@@ -84,7 +84,7 @@ class Planned(Halving):
 
     def judge(self, trial: Trial, result: Row) -> Input | None:
         verdict = super().judge(trial, result)
-        self._refuse_if_unscored(trial)
+        self._refuse_if_unscored(trial, self.time_of(trial, result) or 0)
         self._keep_to_budget(trial, result)
         return None if trial.id in self._driver.stops or not self.holds(trial) else verdict
 
@@ -171,9 +171,9 @@ class Planned(Halving):
         if not self._finalists:
             super()._give_verdicts(force, reporting)
 
-    def _refuse_if_unscored(self, trial: Trial) -> None:
+    def _refuse_if_unscored(self, trial: Trial, t: float) -> None:
         """A loop that can save only now and then gets until its first save past the rungs."""
-        driver, t = self._driver, self._reached[trial.id]
+        driver = self._driver
         attempt, last = driver.attempts[trial.id], (self._rungs or [self._max_t])[-1]
         ledger = driver.ledger
         # An evaluator needs a checkpoint. A crash may have taken one whose score was to come.
