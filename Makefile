@@ -33,7 +33,7 @@ test: setup servers
 	$(WRAP) $(BIN)/pytest -m 'not slow' $(ARGS)
 
 test-fast: setup servers
-	$(WRAP) $(WRAP) $(BIN)/pytest -m 'not ray' $(ARGS)
+	$(WRAP) $(BIN)/pytest -m 'not ray' $(ARGS)
 
 test-slow: setup servers
 	$(WRAP) $(BIN)/pytest -m slow $(ARGS)
@@ -57,7 +57,7 @@ $(LOWEST)/.installed: setup.cfg
 	touch $@
 
 test-lowest: $(LOWEST)/.installed
-	$(WRAP) $(WRAP) $(LOWEST)/bin/pytest -m 'not ray and not slow' --ignore tests/policy/test_replay.py \
+	$(WRAP) $(LOWEST)/bin/pytest -m 'not ray and not slow' --ignore tests/policy/test_replay.py \
 		tests/cli tests/engine tests/metrics tests/passk tests/policy tests/store tests/test_package.py $(ARGS)
 
 # The CUDA tests and the GPU benchmarks. The last lines are a table for docs/benchmarks.md.

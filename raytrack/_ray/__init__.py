@@ -19,7 +19,7 @@ _TRAIN = "ray.train.v2._internal."
 # By feature: where its names are, and the names.
 FEATURES = {
     "session.report": {
-        _SESSION: "get_session _TrainingResult _TrainSession._auto_fill_metrics _TrainSession.get_state",
+        _SESSION: "get_session _TrainingResult _TrainSession._auto_fill_metrics",
         _SESSION + "_TrainSession.reset>": "result_queue continue_lock stop_event loaded_checkpoint",
         "ray.air._internal.util:RunnerThread.__init__>": "_error_queue",
     },
