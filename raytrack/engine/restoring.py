@@ -1,4 +1,7 @@
-"""Settle how a trial goes on after a resume, where Tune's stale snapshot and the journal may disagree."""
+"""Settle how a trial goes on after a resume, where Tune's stale snapshot and the journal may disagree.
+
+A stop whose save was cut short is void, so the trial gets to make that checkpoint again.
+"""
 
 from dataclasses import dataclass
 

@@ -41,6 +41,18 @@ def fit(trainer: Any, module: Any, *arguments: Any, save_every: float | str | No
 
     Outside Ray it only trains, to the same weights.
 
+    It takes the place of ``ModelCheckpoint``, and keeps its periods. Without one, it saves after each validation, or
+    each epoch if there are none. The file is ``checkpoint.ckpt``. Find the best with ``Experiment.best``, not with
+    ``ckpt_path="best"``.
+
+    A validation between two optimizer steps belongs to the earlier one. What a callback changes after the last save, as
+    ``StochasticWeightAveraging`` does, is in no checkpoint. To draw the rollouts that the scheduler asks for, call
+    ``session.validation_rollouts(self.global_step, usual, every=1)`` in the module.
+
+    A resume in the middle of an epoch is exact if the script sets its seed, so Lightning's warning about it can be
+    ignored. Under ``as_trainable`` with several workers, give the trainer ``strategy=RayDDPStrategy()`` and
+    ``plugins=[RayLightningEnvironment()]``.
+
     Args:
         trainer: A ``Trainer`` of ``lightning`` or ``pytorch_lightning``.
         module: The ``LightningModule``.

@@ -15,6 +15,26 @@ def fit(trainer: Any, *, save_every: float | str | None = None, **options: Any) 
 
     Outside Ray it only trains, to the same weights. Returns what ``train`` returns.
 
+    The trainer's ``save_steps`` and ``eval_steps`` hold. With ``eval_strategy="no"``, the scheduler's validation plan
+    sets the period, and each of its evaluations is saved. ``eval_on_start`` gives a row for step 0. The trainer's own
+    early stopping also counts the evaluations at rungs. A validation leaves training's random state alone, which a bare
+    ``trainer.train()`` does not, so repeat a winner with ``fit``.
+
+    A step's row is sent when the next step begins. It times ``train_step``, ``optimizer``, ``evaluate`` and ``save``,
+    and the wait ``data``. Each attempt works in a new ``raytrack-*`` folder inside the output folder. What the trainer
+    writes beside its checkpoints is copied to ``trainer_output/`` in the trial's storage.
+
+    Each checkpoint gains a ``raytrack.pt``. It holds a fingerprint of the weights and the optimizer, the place in the
+    data and each rank's random state. It also holds the generators and counters of the dataset, sampler, collator and
+    reward functions, the generators of the model, trainer and callbacks, and what epoch hooks set. Anything else that a
+    callback keeps needs the trainer's own means of saving it.
+
+    To find its place in a stream, a resume loads and drops the epoch's batches that are done. With another batch size
+    or number of workers, the data's order differs. To resume weights that have other names on disk, such as experts,
+    each rank briefly holds a second copy of the model in host memory. Under DeepSpeed the optimizer is not checked, nor
+    are ZeRO-3's weights. If the config's learning rate or weight decay has changed, the trial goes on with the new one,
+    from the same point of its schedule.
+
     Args:
         trainer: A ``transformers.Trainer``, or any subclass.
         save_every: Seconds, or ``"auto"``, as for ``session.should_save``. It adds to the trainer's own saves.

@@ -45,6 +45,14 @@ def fit(
     For a trainer that scores rollouts, it also reports ``score_rollouts`` of each evaluation under ``val``, and of the
     training rollouts under ``train``.
 
+    Each row of ``eval_dataset`` is a prompt, so it cannot be a stream. A dict of datasets adds
+    ``val/datasets/<name>/...``. A prompt whose rewards are all ``None`` is left out, and any other ``None`` fails. A
+    prompt's id comes from its text. With reward models alone there are no completions. ``val/sampling`` has the
+    sampling settings, and ``timing/train_step/generate`` and ``timing/train_step/reward`` split the step.
+
+    ``steps_per_generation`` and ``num_iterations`` can spread a batch of generations over several steps, and TRL cannot
+    resume in the middle of one. A save there waits, with its evaluation, for the end of the batch.
+
     Args:
         trainer: Any of TRL's trainers.
         k: One or several. By default, the trainer's ``num_generations_eval``.

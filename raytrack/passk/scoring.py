@@ -28,6 +28,14 @@ def score_rollouts(
 ) -> dict[str, Any]:
     """Score several rollouts of each prompt. Input that cannot be scored is a ``ValueError``.
 
+    - ``accuracy`` is the mean reward.
+    - ``pass@1`` and each ``pass@<k>`` are unbiased estimates, averaged over the prompts. ``pass_k`` is the one for the
+      largest ``k``.
+    - ``pass_k_low`` and ``pass_k_high`` are its 95% interval for unseen prompts, by Wilson's method.
+    - ``pass_k_se`` and ``accuracy_se`` are standard errors on these same prompts. They err high with fewer than 2k
+      rollouts.
+    - ``prompts`` and ``rollouts`` are the counts behind them.
+
     Args:
         rewards: A list, array or tensor: flat, or with a row for each prompt. Masked ones are left out.
         prompt_ids: Which prompt each rollout answers, in any order.

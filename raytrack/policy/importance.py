@@ -1,4 +1,9 @@
-"""Which hyperparameters mattered in a sweep whose trials ran for different lengths."""
+"""Which hyperparameters mattered in a sweep whose trials ran for different lengths.
+
+A trial's standing is the share of the others that it beat, each compared up to the last step that both reached. A curve
+is fitted to the standings for one hyperparameter at a time, strongest first. One mattered if shuffled standings give so
+strong an effect less than 5% of the time. An effect that needs two hyperparameters together is not seen.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

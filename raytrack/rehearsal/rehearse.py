@@ -46,6 +46,11 @@ def rehearse(tuner: tune.Tuner, *, timeout: float = 900) -> Rehearsal:
 
     The trial is asked to save, goes on, and is resumed twice. It works in a folder of its own, which is removed.
 
+    Missing state shows as a reported number that both resumes get wrong alike, so report one that follows from the
+    weights, such as the loss. While a checkpoint or a metric is missing, the first attempt goes on for up to 100 steps
+    or three minutes. A metric that is validated less often than that is listed as a problem. The forecast counts steps
+    and halving's rungs, but no validation, restart or other stop.
+
     Args:
         tuner: It is left as it was, ready to fit. Of its callbacks, only ``TrackingCallback``'s evaluators run.
         timeout: The seconds to wait for resources and for each report, after which that is the problem.

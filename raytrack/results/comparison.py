@@ -64,6 +64,9 @@ def compare(a: TrackedCheckpoint, b: TrackedCheckpoint, metric: str = "val", k: 
 
     Both need outcomes, which ``score_rollouts(..., keep_outcomes=True)`` keeps. Prompts are paired by their ids.
 
+    The interval is Student's on the per-prompt differences, widened where few prompts differ. The side with more
+    rollouts has an advantage in ``gained`` and ``lost``, but not in the difference.
+
     Args:
         a: A checkpoint from ``Experiment.best`` or ``Experiment.checkpoints``.
         b: The one to compare it with.

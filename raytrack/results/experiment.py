@@ -21,6 +21,10 @@ def load(source: Any, *, filesystem: FileSystem | None = None) -> "Experiment":
 
     Experiments of plain Ray Tune and runs of plain Ray Train open too. Nothing is unpickled.
 
+    A folder that was used for several runs gives the trials of them all, and a result object gives only its own. The
+    checkpoints of a plain class trainable have scores only if Ray's snapshot gives their steps. A plain Train run opens
+    as one trial, with a row for each checkpoint that Train kept.
+
     Args:
         source: Its folder or URI, or what ``tune.run`` or ``Tuner.fit`` returned.
         filesystem: A ``pyarrow.fs.FileSystem``, for a path that is neither local nor a URI.
@@ -101,6 +105,9 @@ class Experiment:
         The columns are ``config/...``, ``seeds``, ``mean``, and the ``low`` and ``high`` of a 95% interval. ``seeds``
         counts those that have a score. With one there is no interval.
 
+        The interval is Student's. A trial that was stopped early counts with the best score that it had by then. Runs
+        of the same seed are averaged, and count once.
+
         Args:
             metric: The score's name.
             mode: As for ``best``.
@@ -128,6 +135,20 @@ class Experiment:
 
         ``estimated_seconds_saved`` is how much longer a trial that was stopped early would have run. Its ``crashes``
         cost ``seconds_lost_to_crashes``, of which ``seconds_restarting`` went to the start-ups that they caused.
+
+        - ``starting`` runs from getting the resources to the first step of each attempt.
+        - ``validating`` is the time in a span named ``evaluate``, ``eval``, ``evaluation``, ``validate``,
+          ``validation`` or ``val``. Without one, it runs from a ``validation_rollouts`` call that asks for rollouts to
+          the next report.
+        - ``saving`` is the time that reports block for a checkpoint, the spans ``save`` and ``checkpoint``, and the
+          wait for an attempt's last save.
+        - ``redone`` is the steps that a restore rolled back, and the step that a failure cut short.
+        - ``other`` is waiting at a rung, for Tune or in a ``timer.wait``, and the time after an attempt's last report.
+        - ``training`` is the rest.
+
+        The saving assumes that the trial would have kept its pace up to ``max_t``, or else as far as the longest trial
+        went. The times are the driver's, and leave out evaluators and the teardown of actors. Sweeps of plain Ray and
+        of format 1 have no GPU counts.
         """
         return costs.costs(self._sweep)
 
@@ -136,6 +157,9 @@ class Experiment:
 
         The columns are ``trial_id``, ``training_iteration``, ``prompt_id``, ``n`` and ``passes``. If the sweep kept
         none, it is a ``ValueError``.
+
+        Without ``prompt_ids``, a prompt's id is its position. With ``datasets``, it is ``<dataset>/<id>``. Ids that are
+        not all integers or all strings become their ``repr``.
 
         Args:
             metric: The name that the scores were reported under, or ``"revalidate"`` for the newest ``revalidate``.
@@ -156,6 +180,9 @@ class Experiment:
         self, columns: Sequence[str] | None = None, trials: Sequence[str] | None = None, superseded: bool = False
     ) -> pa.Table:
         """A row for each step of each trial, with a slash-named column for each metric.
+
+        A column that mixes numbers with anything else becomes text. Where two metrics share a name, the one that
+        ``unflattened_lookup`` does not find gets a ``#`` after it.
 
         Args:
             columns: Metrics, or groups such as ``val``. ``trial_id`` and ``training_iteration`` always come.

@@ -1,4 +1,8 @@
-"""The time left for a whole sweep, from what its trials have stored."""
+"""The time left for a whole sweep, from what its trials have stored.
+
+It assumes as many trials at once as are running. Under halving it counts only the trials that the rungs will let
+through. Otherwise it uses each trial's own estimate, and for queued trials the mean length of finished ones.
+"""
 
 from statistics import fmean
 

@@ -34,6 +34,10 @@ class Handle:
     """The functions of ``session``, for the trial that made it.
 
     It has ``report``, ``get_checkpoint``, ``load_state``, ``should_save`` and ``validation_rollouts``.
+
+    Each call of ``report`` is a row of its own, and waits for its upload. Once the trial is stopped or paused, it
+    raises a ``RuntimeError``, which should end the function. The trial's process is not reused, so its actors end with
+    it.
     """
 
     def __init__(self, address: Any) -> None:

@@ -26,6 +26,26 @@ def report(
 ) -> dict[str, Any] | None:
     """Report one step, and return the metrics as they were sent. Every rank must call it equally often.
 
+    ``state`` is stored as a ``torch.distributed.checkpoint`` folder, which ``dcp.load`` reads without raytrack, apart
+    from values that hold a numpy array of 1 MiB or more. Two saves can be in flight, and a third waits. A stop, a pause
+    or the loop's end waits for them, for up to two hours. Ctrl-C does not wait. The copy waits for the current CUDA
+    stream only. The loop waits for the upload under PBT and HyperBand, in a plain ``TorchTrainer``, and without
+    ``TrackingCallback``.
+
+    If the upload of a moved folder fails, its files stay in a ``.raytrack-upload-*`` folder that the error names. A
+    worker that is killed during the upload leaves that folder too.
+
+    With ``wait=False``, a scheduler sees a report as many steps late as the host is ahead of the GPU, and a stopped
+    loop may run one more step. Held reports are dropped if the loop raises or is stopped. A bad value in a tensor
+    raises from the later call that reads it. The call still waits for the other ranks' hosts.
+
+    raytrack's schedulers do not count ``step=0`` towards a rung or ``max_t``. Ray's own schedulers and ``stop=`` do,
+    and they do not see a score that comes later than its checkpoint. After a resume, only the step that the trial
+    resumes from can still get such a score.
+
+    A ``DTensor`` becomes its whole value, so every rank must report it. In a plain ``TorchTrainer`` the call blocks for
+    Train's poll, and a NaN in a checkpoint's metrics can break Train's own resume.
+
     Args:
         metrics: Nested as you like. Tensors and numpy values become numbers. ``raytrack.reduce`` marks
             those to combine across ranks.
@@ -63,6 +83,10 @@ def should_save(every: float | str | None = None) -> bool:
     It is true after a preemption notice, and the attempt then ends at that save. It is also true when the scheduler
     needs a checkpoint to pause on.
 
+    Where a step takes under a second, the ranks confer less often, so the answer can come one report later. ``"auto"``
+    saves at a trial's first step to measure the cost, and then follows Young's and Daly's rule. It assumes four hours
+    between crashes until the sweep has had one.
+
     Args:
         every: It is true this many seconds after the last save, too. ``"auto"`` chooses the period from the measured
             cost of a save and the sweep's interruptions so far.
@@ -84,6 +108,15 @@ def load_state(state: dict[str, Any]) -> bool:
     That checkpoint must have been saved by ``report(state=...)``, on any number of workers. Each mutable value is
     restored in place, and the weights and the optimizer are then compared with a fingerprint from the save.
 
+    Numbers, strings, tuples, frozen dataclasses and iterators are replaced, so read those from the dict. A value that
+    differs by rank goes back to its own rank, and a new rank gets rank 0's. An optimizer takes the config's learning
+    rate if that has changed since the save.
+
+    DDP's parameters and optimizer state must be equal on all ranks, which rules out local SGD. Optimizer state is
+    matched by the order of the parameters. Under FSDP2 it is resharded only where it has the parameter's shape, so not
+    Adafactor's. FSDP1 is untested. An object without ``state_dict`` is pickled whole, and each rank copies all of it.
+    The files hold pickles, so load only checkpoints that you trust.
+
     Args:
         state: A dict with the same keys as the one that was saved.
     """
@@ -103,6 +136,11 @@ def load_state(state: dict[str, Any]) -> bool:
 
 def validation_rollouts(step: int, usual: int, *, k: int = 1, every: int | None = None) -> int:
     """How many rollouts of each prompt the scheduler wants at ``step``; 0 if it wants no validation.
+
+    ``PassKHalvingScheduler`` wants one at each rung and at ``max_t``. With a ``validation_share`` below 0.3, it also
+    wants one every ``max_t / 10``, with twice the usual rollouts from ``max_t / 5`` on. Otherwise it wants one every
+    ``max_t / 5``, with half the usual rollouts. With ``confidence``, a validation near the target makes the next one
+    four times the usual size.
 
     Args:
         step: In the units of the scheduler's ``time_attr``.

@@ -3,6 +3,10 @@
 Each contender writes a claim of its own and then lists the claims, so of two at once at least one sees the other.
 The one that sees no live rival writes its token to ``holder``. It renews by writing its claim and then reading
 ``holder``; a rival that takes over writes ``holder`` and then reads the claim again. Again one sees the other.
+
+It needs listings that show a new file at once. A driver that freezes for over 15 seconds between checking its lease and
+one write can still make that write. The workers of a driver that was taken over, and Ray's own syncing of logs, can
+write until that driver notices. Plain Ray takes no lease. Nor does ``revalidate``, which only adds files of its own.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""Give the engine a trial that a restore has found in storage."""
+"""Give the engine a trial that a restore has found in storage.
+
+An unfinished save is one that the journal saw begin, or the folder at the very next index. After damage, failed writes
+or a run without raytrack, unknown folders are adopted and kept instead.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -83,6 +83,10 @@ def recover(path: str | os.PathLike[str], *, filesystem: FileSystem | None = Non
 
     They are kept under ``raytrack/torn``. Resuming with ``TrackingCallback`` does this by itself.
 
+    If every copy of the snapshot is lost, a resume makes the trials again from their journals. That loses failure
+    counts, random draws, and the state of the searcher, the stopper and other callbacks. Resume without ``fail_fast``
+    then.
+
     Args:
         path: The experiment's folder or URI.
         filesystem: A ``pyarrow.fs.FileSystem``, for a path that is neither local nor a URI.

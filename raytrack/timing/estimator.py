@@ -36,6 +36,8 @@ class RuntimeEstimator:
     It leaves out warm-up, follows drift, expects stalls to recur at their rate so far, and counts the
     periodic phases still due. A phase that has not run yet counts as free.
 
+    If the step time has risen for 100 steps, it assumes 150 more steps of that rise. It does not extrapolate a fall.
+
     Args:
         total_steps: The length of the run.
         every: The period of each phase that does not run at every step, as in ``{"evaluate": 25}``.

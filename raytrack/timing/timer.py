@@ -27,6 +27,28 @@ class Timer:
     A span has the name it is given, wherever it is nested. On a GPU it has both its host time and its
     device time, and never waits for the device.
 
+    ``session.report(timer=...)`` reports these names. A span counts in the first report after it ends.
+
+    - ``timing/<span>/mean``, ``min`` and ``max`` are a rank's seconds in the span, over the ranks that ran it.
+      ``count`` is summed over ranks. ``share`` is its part of the time since the last report, with each moment counted
+      once.
+    - ``timing/<span>/slowest_rank`` is ``None`` when the totals are within 20%, or when the ranks left the span
+      together, as they do after a collective.
+    - ``timing/<span>/host_seconds`` and ``device_seconds`` come on a GPU, where the other figures use the device's
+      clock. Device time includes idle gaps.
+    - ``wait/<name>/...`` are the same for a wait, in host time, with ``gpu_idle_seconds`` and ``gpu_idle_share``.
+      ``wait/report`` is how long the previous report blocked, and ``wait/save`` is the stall for a ``state``.
+    - ``throughput/<name>_per_second`` comes from ``count``.
+    - ``gpu/peak_memory_bytes`` is the highest ``max_memory_allocated`` of any rank, which raytrack never resets.
+    - ``eval/blocked_seconds`` is the time in the span ``evaluate``, and ``eval/wait_time_between_evals`` is the time
+      from one evaluation's end to the next one's start.
+    - ``time/remaining_estimate`` is in the unit that ``time/remaining_unit`` names. Its state travels in the
+      checkpoint.
+
+    Work on a side stream counts only once it is joined. The host's clock alone times spans on other threads, spans
+    during graph capture, and spans beyond 8,192 unfinished ones. While ``torch.profiler`` records, each span shows
+    under its name. A span inside ``torch.compile`` does not break the graph, and is not timed.
+
     Args:
         total_steps: The length of the run. With it, reports include ``time/remaining_estimate``.
         every: The spans that run only every so many steps, as in ``{"evaluate": 25}``.

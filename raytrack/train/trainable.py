@@ -38,6 +38,19 @@ def as_trainable(
 
     It reports with ``session.report`` or ``ray.train.report``.
 
+    Each trial runs a Train V2 ``TorchTrainer``. Every rank's files go into one checkpoint folder, so give shards
+    different names: of files with one name, only the lowest rank's is stored. Workers may be up to 512 reports ahead of
+    Tune, but a report with a checkpoint waits for Tune's decision. A stop or a pause ends the workers at their next
+    report, or by force after 3 seconds. A dead worker fails the trial, which Tune's ``max_failures`` resumes.
+
+    With a searcher, set ``max_concurrent_trials``, or Tune asks the autoscaler for one trial at a time. With
+    ``datasets``, leave Ray Data some CPUs that no trial takes. An elastic ``num_workers=(low, high)`` runs at ``low``,
+    and TPUs are refused. The request for ``node:__internal_head__`` in Train's log is a placeholder.
+
+    ``ray.train.report`` refuses ``NO_UPLOAD``, ``checkpoint_upload_fn`` and ``validation``, and does not use
+    ``checkpoint_dir_name``. ``ray.train.get_all_reported_checkpoints`` is an error. On Ray 2.44, ``ray.train.report``
+    does not reach Tune.
+
     Args:
         train_loop: It runs on every worker, with the trial's config or with no argument.
         scaling_config: Ray's ``ScalingConfig``. The backend is NCCL with ``use_gpu=True``, else gloo. Each trial

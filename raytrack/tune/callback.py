@@ -27,7 +27,26 @@ from raytrack.tune.tracker import Tracker
 class TrackingCallback(Callback):
     """Takes over Ray's checkpoint bookkeeping, so that trials restore after any crash.
 
-    It reads the limit and the score from the sweep's own ``CheckpointConfig`` or ``tune.run`` arguments.
+    It reads the limit and the score from the sweep's own ``CheckpointConfig`` or ``tune.run`` arguments. It works for
+    function and class trainables, and for one experiment a call.
+
+    Ties between checkpoints go to the newer one. Until some report has the score's name, nothing is deleted, as the
+    name may be misspelt. Metric names are found by ``unflattened_lookup``, and a metric may be missing from most
+    reports. Ray's own schedulers, plateau stoppers and searchers get only the reports that have it, so ASHA checks its
+    ``max_t`` only at validations.
+
+    The metric that ranks a sweep is the checkpoints' score attribute, else the sweep's ``metric``, else that of
+    raytrack's scheduler. Where two of them name one metric with different modes, ``"min"`` holds, with a warning.
+
+    With ``tune.report`` or a class, raytrack cannot know which files a checkpoint should have. A checkpoint that lacks
+    a file of the one before it is in doubt: it is kept, and displaces no whole one. It is resumed from only if it has
+    some new file, or if the trial has saved that set of files before. A partial first checkpoint may go unnoticed.
+
+    After a SIGTERM the driver exits with status 143, and after a SIGUSR1 the sweep's call returns. A second signal does
+    not wait. Signals are handled only when Tune runs on the main thread. Your own handler still runs if you install it
+    after any ``ray.init`` of your own, and before you make the callback.
+
+    For ``notices``, ``AWS_EC2_METADATA_SERVICE_ENDPOINT`` and ``GCE_METADATA_HOST`` name another metadata address.
 
     Args:
         keep_overall: Keep the best this many checkpoints of the whole sweep, and each unfinished trial's
@@ -109,6 +128,10 @@ class TrackingCallback(Callback):
 def restore(path: str, trainable: Any, *, callback: TrackingCallback | None = None, **options: Any) -> Tuner:
     """``Tuner.restore`` for an experiment that was begun without ``TrackingCallback``, which is added.
 
+    Checkpoints whose metrics Ray recorded come under the usual limit, and any other checkpoint folder is kept for good.
+    After a crash, the trial resumes from a newer folder that Ray had not yet recorded, if that has as many files as the
+    one before, of about their size. It does not work through Ray Client (``ray://``).
+
     Args:
         path: The experiment's folder or URI.
         trainable: The one that the experiment was begun with.
@@ -131,6 +154,17 @@ def fit_or_resume(tuner: Tuner) -> ResultGrid:
     """``tuner.fit()`` for a job that may be restarted: it starts the sweep, or resumes the one of the same name.
 
     ``TrackingCallback`` is added if the tuner has none. A resume also runs the trials that had failed.
+
+    With ``tune.run``, add the callback and pass ``resume="AUTO+ERRORED"`` for the same.
+
+    A resume applies a changed checkpoint config, ``keep_overall``, metric, mode, ``max_failures``, ``fail_fast``,
+    ``reuse_actors``, resources and ``stop`` dict. ``max_concurrent_trials`` applies to the trials that are yet to be
+    made. A changed stopper or time budget starts afresh, and trials that it halted go on. A larger ``num_samples`` adds
+    trials, and a larger ``max_t`` or ``budget`` of raytrack's schedulers extends the sweep. A constant in the config
+    keeps its old value, with a warning. A change that cannot be applied is an error.
+
+    Reports without a checkpoint are stored every 5 seconds or 256 reports. A crash loses at most those, and the resume
+    runs their steps again. It also rewrites ``result.json`` with each step once.
 
     Args:
         tuner: Its ``RunConfig`` needs a ``name``.

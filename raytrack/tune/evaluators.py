@@ -21,6 +21,11 @@ from raytrack.tune import tasks
 class Evaluator:
     """A function from a ``TrackedCheckpoint`` to a dict of metrics, which join that checkpoint's own.
 
+    A skipped or failed evaluation leaves its checkpoint unscored. Pending evaluations run again after a restore, and
+    finish before the sweep returns. ``eval/queue_seconds`` is how long the checkpoint waited, and
+    ``eval/staleness_steps`` is how far the trial had moved on when the score came. A searcher gets only the scores that
+    arrive before the trial ends. Resources that no live node has are an error, also on a cluster that could scale up.
+
     Args:
         function: It runs as a Ray task, while training goes on.
         name: Tells evaluators apart in the journal. Defaults to the function's.

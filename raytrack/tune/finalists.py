@@ -81,6 +81,9 @@ def revalidate(
 ) -> Winner:
     """Draw fresh rollouts for the best checkpoints by ``metric``, as Ray tasks, and return the winner.
 
+    A finalist within 1.96 standard errors of the winner, on these prompts, is tied with it. Neither ``prune`` nor a
+    resume deletes the winner, but a sweep that is still running does not learn of it. No completions are kept.
+
     Args:
         experiment: Anything that ``raytrack.load`` takes.
         rollout: ``rollout(checkpoint, n)`` samples ``n`` new rollouts of every validation prompt, and returns

@@ -49,6 +49,17 @@ class _Logged:
 class WandbCallback(Callback):
     """Replaces Ray's ``WandbLoggerCallback``, and takes its arguments. A slow or failing W&B never stalls the sweep.
 
+    A run has its trial's id, with a suffix if the project already has that id from another sweep. The run's summary has
+    ``best/metric``, ``best/score``, ``best/step``, ``best/checkpoint``, ``best/checkpoint_step`` and ``stop_reason``. A
+    name of over 128 characters is cut. Console capture, system metrics and code saving are off, as they would describe
+    the driver; ``settings=`` turns them on.
+
+    Rows that are sent later from the journal have no W&B media objects. Without ``TrackingCallback`` there is no
+    journal, so rows that W&B has not taken are lost in a crash, or once 50,000 are waiting.
+
+    Each offline run is copied to ``<trial>/wandb/``. Send those with ``wandb sync``, which keeps media, or with
+    ``raytrack sync``. Using both gives each trial two runs, as does syncing a sweep that Ray's own logger has logged.
+
     Args:
         project: Or the ``WANDB_PROJECT`` variable.
         group: Or ``WANDB_GROUP_NAME``; the experiment's name by default.

@@ -1,4 +1,9 @@
-"""Keep Ray's experiment snapshot fit to resume from."""
+"""Keep Ray's experiment snapshot fit to resume from.
+
+A new trial is stored in the snapshot as it starts. If storage fails then, it starts anyway and the write is retried.
+Past 32 trials its entry is stored alone, with the searcher, and a whole snapshot follows within a minute. Until then
+only a resume with ``TrackingCallback`` puts it back, and plain Ray starts it again.
+"""
 
 import tempfile
 import time

@@ -17,6 +17,13 @@ class PassKHalvingScheduler(Halving, PassKScheduler):
     trials go on, at least two. A trial's score at a rung is its first validation at or after it. A trial is
     paused only at a checkpoint, only if another needs its place, and only if a restart is cheaper than training on.
 
+    NaN ranks last, equal scores go by trial id, and failed trials take no place. A trial that waits in its process is
+    paused after ten minutes. Paused trials do not count towards ``max_concurrent_trials``. Ray's model-based searchers
+    learn only from trials that have ended, so give those a smaller ``max_paused``.
+
+    A resume with a larger ``max_t`` lets the trials that reached the old one go on, if their loop runs that long. Once
+    a rung has been judged, a resume cannot move the rungs or change the metric, mode or ``time_attr``.
+
     Args:
         metric: The score that ranks the trials.
         max_t: Every trial stops at the first report where ``time_attr`` has reached it.

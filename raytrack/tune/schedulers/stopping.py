@@ -19,6 +19,10 @@ class PassKScheduler(Judge, FIFOScheduler):
     A report without ``metric`` is not a validation, and is let through. With ``TrackingCallback``, every
     decision is journalled and holds after a restore.
 
+    With ``confidence=0.95``, a model that never passes the target on these prompts is stopped with a chance of at most
+    5% (in the normal approximation), however often it is validated. The test adds up the evidence of successive
+    validations, so a stop means that the trial has been above the target lately, and that its newest score is too.
+
     Args:
         metric: Any reported number.
         target: Stop once a validation is at least this good.
