@@ -169,7 +169,8 @@ class Experiment:
     def completions(self, metric: str = "val") -> pa.Table:
         """The texts that were kept of ``score_rollouts(..., completions=)``; a ``ValueError`` if there are none.
 
-        The columns are ``trial_id``, ``training_iteration``, ``prompt_id``, ``completion`` and ``passed``.
+        The columns are ``trial_id``, ``training_iteration``, ``prompt_id``, ``completion`` and ``passed``. A text of
+        over 2,000 characters has lost its middle.
 
         Args:
             metric: The name that the scores were reported under.
