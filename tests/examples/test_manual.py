@@ -1,9 +1,12 @@
 """Run the Python blocks of each page in order, as one script, and its ``raytrack`` commands on what that left."""
 
 import ast
+import os
 import re
 import runpy
 import shlex
+import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -12,20 +15,57 @@ import raytrack
 from raytrack.cli import main
 from tests.conftest import ROOT
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+TUTORIAL = ROOT / "docs/tutorial.md"
+# The tutorial and the page on RLlib each have a test of their own, and the page on results reads the loop's sweep.
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text() and page.stem not in ("tutorial", "rllib", "results")
+]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def run_code(page):
+    exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), names := {"__name__": "__main__"})
+    return names
+
+
+def run_commands(page, but="demo|sweep|sync"):
+    for command in re.findall(rf"^raytrack (?!{but})(.*)", "\n".join(blocks(page, "sh")), re.MULTILINE):
+        result = CliRunner().invoke(main, shlex.split(command, comments=True))
+        assert result.exit_code == 0, (command, result.output)
+
+
+def write_the_tiny_project(folder):
+    pytest.importorskip("trl")
+    runpy.run_path(str(ROOT / "examples/tiny_project.py"))["write"](folder)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, cluster, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": "__main__"})
-    for command in re.findall(r"^raytrack (?!demo|sweep|sync)(.*)", "\n".join(blocks(page, "sh")), re.MULTILINE):
-        result = CliRunner().invoke(main, shlex.split(command, comments=True))
-        assert result.exit_code == 0, (command, result.output)
+    if page.stem == "trainers":
+        write_the_tiny_project(tmp_path)
+    run_code(page)
+    run_commands(page)
+    if page.stem == "loop":
+        assert run_code(ROOT / "docs/results.md")["best"].config == {"lr": 0.01}
+        run_commands(ROOT / "docs/results.md")
+
+
+@pytest.mark.slow
+def test_the_tutorial_sweeps_trls_command_and_the_model_learns(tmp_path, own_cluster, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    write_the_tiny_project(tmp_path)
+    Path("sweep.yaml").write_text(*blocks(TUTORIAL, "yaml"))
+    run_commands(TUTORIAL, but=".*s3://")
+    best = run_code(TUTORIAL)["best"]
+    assert best.config["learning_rate"] > 1e-5 and best.score("val/pass_k") > 0.6
 
 
 @pytest.mark.ray

@@ -1,4 +1,4 @@
-"""The cells of the table in docs/trainers.md. Each function makes a trainer, and gives its model and how to fit it."""
+"""The setups that must resume exactly. Each function makes a trainer, and gives its model and how to fit it."""
 
 import random
 from functools import partial

@@ -1,8 +1,7 @@
-"""A resume from every step, over the table in docs/trainers.md."""
+"""A resume from every step, of each setup in grid.py."""
 
 import pytest
 
-from tests.conftest import ROOT
 from tests.integrations.tiny import OneTrial, weights
 
 grid = pytest.importorskip("tests.integrations.grid")
@@ -35,9 +34,3 @@ def test_a_resume_from_every_step_ends_with_the_weights_of_a_run_outside_the_swe
     for start in steps:
         assert attempt(start) == steps[start:]
     assert not said("will differ")
-
-
-def test_the_manual_shows_the_grid():
-    lines = (ROOT / "docs/trainers.md").read_text().splitlines()
-    for trainer, cells in grid.CELLS.items():
-        assert any(line.startswith(f"| {trainer} | {'; '.join(cells)} |") for line in lines), trainer
