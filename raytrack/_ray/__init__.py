@@ -55,6 +55,16 @@ FEATURES = {
         "ray.tune.impl.tuner_internal:TunerInternal.__init__>": "_tune_config _tuner_kwargs",
     },
     "a resume without Ray's snapshot": {"ray.tune.experiment.config_parser:": "_create_trial_from_spec _make_parser"},
+    "a grid that has grown": {
+        "ray.tune.search.basic_variant:": "_VariantIterator _TrialIterator.__init__>variants "
+        "_TrialIterator.__init__>counter",
+        _GRID: "_trial_iter",
+        "ray.tune.experiment:Trial.__init__>": "_Trial__unresolved_config",
+    },
+    "raytrack add": {
+        "ray.tune.experiment.config_parser:": "_create_trial_from_spec _make_parser",
+        "ray.tune.experiment:Trial.__init__>": "_Trial__unresolved_config",
+    },
     "reuse_actors": {_CONTROLLER: "_cleanup_cached_actors __init__>_actor_cache"},
     "PBT": {
         "ray.tune.schedulers.pbt:": "PopulationBasedTraining.__init__>_trial_state "

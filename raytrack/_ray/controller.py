@@ -168,7 +168,7 @@ class Controller:
     @property
     def unmade(self) -> int:
         search = self.tune.search_alg
-        return 0 if search.inner.is_finished() else max(0, search.total_samples - len(self.tune.get_trials()))
+        return 0 if search.inner.is_finished() else max(0, search.total_samples - len(search.made))
 
     @property
     def unplaced(self) -> bool:

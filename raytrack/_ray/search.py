@@ -1,10 +1,12 @@
 """The private state of Tune's two trial generators, and of its stoppers and schedulers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import ray
 from ray.tune.experiment import Trial
 from ray.tune.search import BasicVariantGenerator, SearchGenerator
+from ray.tune.search.variant_generator import generate_variants
 from ray.tune.stopper import CombinedStopper, ExperimentPlateauStopper, TrialPlateauStopper
 
 
@@ -29,6 +31,27 @@ def set_samples(search: Any, spec: dict[str, Any], samples: int) -> bool:
         return False
     spec["num_samples"] = samples
     return True
+
+
+def has_points(search: BasicVariantGenerator) -> bool:
+    return bool(search._iterators[-1].num_points_to_evaluate)
+
+
+def variants_of(search: BasicVariantGenerator, spec: dict[str, Any]) -> Iterator[Any]:
+    """The chosen values and the spec of each trial, drawn as the generator would."""
+    own = search._iterators[-1]
+    for _ in range(spec["num_samples"]):
+        yield from generate_variants(spec, own.constant_grid_search, own.random_state)
+
+
+def set_variants(search: BasicVariantGenerator, made: list[Trial], rest: list[Any]) -> None:
+    """It makes these and no others, and numbers them after those ``made``."""
+    from ray.tune.search.basic_variant import _VariantIterator
+
+    own, numbers = search._iterators[-1], (trial.experiment_tag.partition("_")[0] for trial in made)
+    own.variants, own.num_samples_left = _VariantIterator(rest), 0
+    own.counter = max((int(number) + 1 for number in numbers if number.isdigit()), default=len(made))
+    search._trial_generator, search._trial_iter, search._total_samples = own, None, len(made) + len(rest)
 
 
 def start_over(search: BasicVariantGenerator, experiments: Any) -> None:

@@ -139,7 +139,7 @@ def timeline(trials: list[list[Attempt]]) -> str | None:
 
 
 @matplotlib.rc_context(STYLE)
-def against(name: str, scored: list[Entry], standing: np.ndarray) -> str:
+def against(name: str, scored: list[Entry], standing: np.ndarray, board: Leaderboard) -> str:
     """Each trial's standing against one hyperparameter."""
     figure = Figure(figsize=(4.9, 2.4), layout="constrained")
     axes = figure.subplots()
@@ -164,7 +164,9 @@ def against(name: str, scored: list[Entry], standing: np.ndarray) -> str:
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if len("".join(labels)) > 36 else {}
         axes.set_xticks(range(0, len(kinds), every), labels, **slant)
         axes.set_xlim(-0.5, max(1, len(kinds)) - 0.5)
-    axes.scatter(positions, standing[places], c=list(map(colour, places)), s=22 if len(places) < 100 else 8)
+    ranks = {entry.trial_id: rank for rank, entry in enumerate(board.trials)}
+    colours = [colour(ranks[scored[place].trial_id]) for place in places]
+    axes.scatter(positions, standing[places], c=colours, s=22 if len(places) < 100 else 8)
     axes.set(xlabel=_label(name), ylabel="standing", ylim=(-0.05, 1.05))
     return _svg(figure)
 

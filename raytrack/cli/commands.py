@@ -18,7 +18,7 @@ from raytrack.cli import terminal
 from raytrack.cli.cost import ShownBill
 from raytrack.cli.terminal import show, show_json
 from raytrack.policy.retention import Retention
-from raytrack.results import comparison, completions, pairs, stopping
+from raytrack.results import adding, comparison, completions, pairs, stopping
 from raytrack.results import prune as budget
 from raytrack.results.costs import bill
 from raytrack.results.experiment import load, open_sweep
@@ -127,6 +127,18 @@ def stop(path: str, trial: str) -> None:
 
 @main.command()
 @experiment_argument
+@click.argument("changes", metavar="NAME=VALUE...", nargs=-1)
+@click.option("--like", metavar="TRIAL", help="Take this trial's config.  [default: the leader's, or the checkpoint's]")
+@click.option("--from", "fork", metavar="CHECKPOINT", help="Start at this checkpoint, or at this trial's newest.")
+def add(path: str, changes: tuple[str, ...], like: str | None, fork: str | None) -> None:
+    """Add a trial with a changed config. A name given twice adds a trial for each value."""
+    sweep = open_sweep(path)
+    for news in adding.add(sweep, adding.additions(sweep, changes, like, fork)):
+        show(news)
+
+
+@main.command()
+@experiment_argument
 @ranking_options
 @json_option
 def best(path: str, metric: str | None, mode: str | None, as_json: bool) -> None:
@@ -176,12 +188,15 @@ def why(path: str, trial: str, as_json: bool) -> None:
     state, decisions, failures = found.state, Verdicts(sweep).of(found.state), failures_of(found)
     if as_json:
         events = {"decisions": list(map(format.as_dict, decisions)), "failures": list(map(format.as_dict, failures))}
-        show_json({"trial_id": state.trial_id, "state": state.state, **events})
+        added = state.added and format.as_dict(state.added)
+        show_json({"trial_id": state.trial_id, "state": state.state, "added": added, **events})
         return
     show(
         f"Trial {state.trial_id} is {state.state}."
-        + ("" if decisions or failures else " No decision on it is recorded.")
+        + ("" if decisions or failures or state.added else " No decision on it is recorded.")
     )
+    if state.added:
+        show(f"Added by `raytrack add`: {adding.origin(sweep, state.added)}.")
     for decision in decisions:
         at = "" if decision.t is None else f" at {decision.t:g}"
         if decision.global_step is not None:

@@ -14,6 +14,7 @@ from raytrack.cli.cost import ShownBill
 from raytrack.engine.rows import GLOBAL_STEP, Row
 from raytrack.metrics.shape import flatten
 from raytrack.policy import importance
+from raytrack.results.adding import origin
 from raytrack.results.advice import advise
 from raytrack.results.answer import answer, best_checkpoints, finalist_ties, reported_k
 from raytrack.results.costs import bill
@@ -50,6 +51,7 @@ def render(
         return printable(terminal.settings(config, names[:_MOST_NAMED], ", ") + ", …" * (len(names) > _MOST_NAMED))
 
     titles = [printable(f"{one.trial_id}: {named(one.config)}".removesuffix(": ")) for one in board.trials]
+    scored = [entry for entry in board.trials if entry.curve]
     drawn = advice.parameters[: charts.MOST_PARAMETERS] if advice.scored else []
     environment = Environment(loader=PackageLoader("raytrack.cli", ""), autoescape=True, trim_blocks=True)
     environment.filters |= {"cell": lambda value: printable(terminal.cell(value)), "named": named, "flat": flatten}
@@ -63,19 +65,20 @@ def render(
         has_rungs=any(one.cause == "rung" for trial in sweep.trials for one in trial.state.decisions),
         terminal=terminal,
         colour=charts.colour,
-        leaders=advice.scored[: len(charts.COLOURS)],
+        leaders=scored[: len(charts.COLOURS)],
         parameters=parameters,
         titles=titles,
+        origins={one.state.trial_id: origin(sweep, one.state.added) for one in sweep.trials if one.state.added},
         checkpoints=best_checkpoints(sweep, board),
         finalists=sweep.finalists[-1] if sweep.finalists else [],
         finalist_ties=finalist_ties(sweep),
         entries={entry.trial_id: entry for entry in board.trials},
         shown_steps={(one.trial_id, point.step): point.shown_step for one in board.trials for point in one.curve},
-        curves=advice.scored and charts.titled(charts.curves(board), titles),
+        curves=scored and charts.titled(charts.curves(board), titles),
         training=training and charts.titled(charts.training(*training), titles),
         by_k=found and found.progress and charts.by_k(found.progress),
         fewest=importance.FEWEST_TRIALS,
-        scatters=[charts.against(name, advice.scored, advice.standing) for name in drawn],
+        scatters=[charts.against(name, advice.scored, advice.standing, board) for name in drawn],
         bill=shown_bill,
         timeline=charts.timeline([attempts[entry.trial_id] for entry in board.trials]),
         time_spent=charts.time_spent(timed) if timed else [],

@@ -16,7 +16,7 @@ from raytrack._log import printable
 from raytrack.engine.rows import Row
 from raytrack.results.completions import SideBySide
 from raytrack.results.failures import SharedError
-from raytrack.results.leaderboard import Leaderboard, Point
+from raytrack.results.leaderboard import Entry, Leaderboard, Point
 from raytrack.results.seeds import Config, Seeds
 
 _MOST_ERRORS = 10
@@ -130,6 +130,10 @@ def settings(config: Row, names: Iterable[str], between: str = " ") -> str:
     return between.join(f"{name}={cell(config[name]):.40}" for name in names if name in config)
 
 
+def fork(one: Entry | Config) -> str:
+    return f" (fork of {one.fork_of})" if one.fork_of else ""
+
+
 def interval(config: Config) -> str:
     return "" if config.low is None else f"{config.low:.3g} to {config.high:.3g}"
 
@@ -141,14 +145,14 @@ def luck(board: Leaderboard, seeds: Seeds) -> str | None:
     overlap = best.low is None or own.high is None or (best.low <= own.high and (own.low or 0) <= (best.high or 0))
     return (
         f"The best checkpoint is not of the best config. Its trial, {seeds.lucky}, has the config that ranks "
-        f"{place + 1}, with a mean of {cell(own.mean)}. {settings(best.config, board.varied, ', ')} has "
-        f"{cell(best.mean)}.{' It takes more seeds to tell the two apart.' * overlap}"
+        f"{place + 1}, with a mean of {cell(own.mean)}. {settings(best.config, board.varied, ', ')}{fork(best)} "
+        f"has {cell(best.mean)}.{' It takes more seeds to tell the two apart.' * overlap}"
     )
 
 
 def configs(board: Leaderboard, seeds: Seeds, top: int | None) -> list[RenderableType]:
     rows = [
-        [place, settings(one.config, board.varied), one.seeds, one.mean, interval(one)]
+        [place, settings(one.config, board.varied) + fork(one), one.seeds, one.mean, interval(one)]
         for place, one in enumerate(seeds.configs[:top], 1)
     ]
     title = f"Configs, by the mean of the best scores over {' and '.join(seeds.keys)}:"
@@ -162,7 +166,7 @@ def status(board: Leaderboard, seeds: Seeds, top: int | None = None) -> Group:
         [
             "=" if entry.tied else place,
             entry.trial_id,
-            settings(entry.config, entry.config),
+            settings(entry.config, entry.config) + fork(entry),
             point(entry.best),
             entry.best and entry.best.shown_step,
             point(entry.last),

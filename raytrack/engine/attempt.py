@@ -8,6 +8,7 @@ After each report the attempt stands still until it gets an order. A pause or a 
 in flight have arrived. Each phase that waits for something has a deadline, and the table says what follows it.
 """
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -119,6 +120,7 @@ class Attempt:
     inbox: Inbox | None = None
     phase: Phase = Phase.TRAINING
     deadline: float | None = None
+    fetched_at: float = -math.inf  # The last look at its post.
     notice: str | None = None  # Why its machine is about to go.
     saves: list[str] = field(default_factory=list)  # Those in flight, oldest first.
     steps: dict[str, Any] = field(default_factory=dict)  # Ray's step of each save that a late score may join.

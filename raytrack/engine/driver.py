@@ -23,7 +23,9 @@ from raytrack.policy.stopping import Decision
 _FETCH_SECONDS_FOR_A_SAVE, _FETCH_SECONDS_FOR_A_SCORE, _FETCH_SECONDS = 0.05, 0.25, 2.0
 # Ray keeps only one spare actor, so each must have gone to the trial that needs it before the next is freed.
 _HANDOVER_SECONDS = 1.0
-_COMMON = 5  # Trials.
+# One trial that fails before its first report may have a bad config. This many, with no report from any trial, point to
+# the program, and the rest of the sweep would only fail too.
+_COMMON = 5
 
 
 class Rungs(Protocol):
@@ -51,7 +53,6 @@ class Driver:
         self.winding_down = False
         self._listeners: list[Callable[[Trial, Event, Row], None]] = []
         self._unstopped: dict[str, None] = {}
-        self._fetched_at: dict[str, float] = {}
         self._released_at = -_HANDOVER_SECONDS
         self._refusal: str | None = None
         self._failed_early: set[str] = set()
@@ -200,8 +201,7 @@ class Driver:
 
     def end(self, trial: Trial, stays_running: bool = False) -> None:
         """The attempt has lost its actor. If the sweep was interrupted, the journal ``stays_running`` for a resume."""
-        self._fetched_at.pop(trial.id, None)
-        self._fetch(trial)
+        self._fetch(trial, if_due=False)
         attempt = self.attempts[trial.id]
         if attempt.saves:
             logger.warning(f"Trial {trial.id} ended before {' and '.join(attempt.saves)} could be stored.")
@@ -313,12 +313,12 @@ class Driver:
     def _is_handing_over(self) -> bool:
         return self.clock.monotonic() - self._released_at < _HANDOVER_SECONDS
 
-    def _fetch(self, trial: Trial) -> None:
+    def _fetch(self, trial: Trial, if_due: bool = True) -> None:
         attempt, now = self.attempts[trial.id], self.clock.monotonic()
         period = _FETCH_SECONDS_FOR_A_SCORE if attempt.steps else _FETCH_SECONDS
         period = _FETCH_SECONDS_FOR_A_SAVE if attempt.saves else period
-        if attempt.inbox and now - self._fetched_at.get(trial.id, now - period) >= period * 0.99:
-            self._fetched_at[trial.id] = now
+        if attempt.inbox and (not if_due or now - attempt.fetched_at >= period * 0.99):
+            attempt.fetched_at = now
             attempt.inbox.fetch()
             self._open_letters(trial)
 
@@ -341,6 +341,8 @@ class Driver:
                     reports = (step_of(one.last) for one in self.trials.values())
                     if len(self._failed_early) >= _COMMON and not any(reports):
                         self.refuse(f"{_COMMON} trials have failed before any has reported. {letter.reason}")
+                case Refusal() if trial.request:  # The fault may lie in what the user changed.
+                    self.request_stop(trial, letter.reason.rstrip("."))
                 case Refusal():
                     self.refuse(f"Trial {trial.id}: {letter.reason}")
         self.take_commits()

@@ -18,8 +18,24 @@ class Named:
 
 
 @dataclass(frozen=True)
+class Added:
+    """``raytrack add`` asked for this trial. Its ``config`` is that of the trial ``like``, with ``changes``.
+
+    A fork has a ``source``, as in ``Started``. The driver adds ``t``, that checkpoint's place by the scheduler's count.
+    """
+
+    trial_id: str
+    like: str
+    config: Row
+    changes: Row
+    time: float
+    source: Row | None = None
+    t: float | None = None
+
+
+@dataclass(frozen=True)
 class Started:
-    """An attempt begins after ``step``, from the ``source`` in another trial if PBT cloned one."""
+    """An attempt begins after ``step``, from the ``source`` in another trial if it is a clone or a fork."""
 
     step: float
     config: Row
@@ -184,4 +200,5 @@ class Revalidated:
 
 CheckpointEvent = SaveBegan | Committed | Abandoned | Evicted | Deleted | FoundDamaged
 SweepEvent = SessionBegan | Revalidated
-Event = Named | Started | Reported | CheckpointEvent | Scored | Counted | Decided | Failed | StateChanged | SweepEvent
+TrialEvent = Named | Added | Started | Reported | Scored | Counted | Decided | Failed | StateChanged
+Event = TrialEvent | CheckpointEvent | SweepEvent

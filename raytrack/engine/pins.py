@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
 
+from raytrack.engine.rows import Row
 from raytrack.engine.trial import Checkpoint, TrialState
 
 Place = tuple[str, str]  # The names of a trial's folder and of a checkpoint's.
 
 CLONED = "a clone resumes from it"
+FORKED = "a fork starts from it"
 OFFERED = "PBT offers it for cloning"
 
 
@@ -47,4 +49,13 @@ def protect_if_damaged(trial: TrialState) -> None:
 
 def clone_sources(trials: Collection[TrialState]) -> dict[Place, str]:
     sources = [trial.source for trial in trials if trial.source and trial.state not in ("finished", "replaced")]
-    return {(source["trial"], source["name"]): CLONED for source in sources}
+    origins = [trial.added.source for trial in trials if trial.added and trial.added.source and needs_origin(trial)]
+    return dict.fromkeys(map(place_of, sources), CLONED) | dict.fromkeys(map(place_of, origins), FORKED)
+
+
+def needs_origin(fork: TrialState) -> bool:
+    return fork.latest_undoubted is None and fork.state not in ("finished", "replaced")
+
+
+def place_of(source: Row) -> Place:
+    return source["trial"], source["name"]

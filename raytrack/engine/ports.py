@@ -22,6 +22,7 @@ class Trial(Protocol):
     """One of Tune's trials."""
 
     id: str
+    request: str | None  # The id that ``raytrack add`` gave it. The searcher made those that have none.
 
     @property
     def key(self) -> str:

@@ -55,6 +55,7 @@ class _Trial:
     uploads: dict[str, _Upload] = field(default_factory=dict)
     needs_survey: bool = False
     needs_check: bool = False
+    to_check: str | None = None  # A checkpoint that another trial is about to start from.
     needs_review: bool = True
 
 
@@ -175,6 +176,9 @@ class Engine:
         """Compare the newest checkpoint with its manifest, and the one before it if that fails, and so on."""
         self._trials[key].needs_check, self._busy[key] = True, None
 
+    def check(self, key: str, name: str) -> None:
+        self._trials[key].to_check, self._busy[key] = name, None
+
     def next_command(self, key: str, now: float = math.inf) -> Command | None:
         """Without ``now``, no report waits for others to fill its batch."""
         trial = self._trials[key]
@@ -186,6 +190,8 @@ class Engine:
         if trial.needs_check and state.latest is not None:
             return ListFiles(key, state.latest.name)
         trial.needs_check = False
+        if trial.to_check and trial.to_check in state.checkpoints:
+            return ListFiles(key, trial.to_check)
         if trial.needs_review:
             self._review(key)
         if trial.unstored:
@@ -209,6 +215,9 @@ class Engine:
         match command:
             case ListFiles() if command.name in trial.uploads:
                 self._judge(key, command.name, trial.uploads.pop(command.name), answer)
+            case ListFiles() if command.name == trial.to_check:
+                trial.to_check = None
+                self.compare(key, command.name, answer)
             case ListFiles():
                 trial.needs_check = not self.compare(key, command.name, answer)
             case ListCheckpoints():

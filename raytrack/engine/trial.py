@@ -8,6 +8,7 @@ from raytrack.engine import life, manifests
 from raytrack.engine.events import (
     OWN_LOOP,
     Abandoned,
+    Added,
     CheckpointEvent,
     Committed,
     Counted,
@@ -71,6 +72,7 @@ class TrialState:
         self.trial_id = self.name = self.tag = ""
         self.state = "queued"
         self.config: Row = {}
+        self.added: Added | None = None
         self.started_at = 0.0
         self.seconds_held = 0.0  # Up to each attempt's last report.
         self.interruptions = 0  # Attempts that ended in a crash or a failure.
@@ -195,6 +197,8 @@ class TrialState:
             case StateChanged():
                 self.interruptions += self.state == "running" and event.state in ("queued", "failed")
                 self.state = event.state
+            case Added():
+                self.added, self.config = event, self.config or event.config
             case Named():
                 self.trial_id, self.name, self.tag = event.trial_id, event.name, event.tag
 

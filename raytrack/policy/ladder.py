@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Collection, Sequence
+from itertools import product
 from numbers import Real
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ class Ladder:
     A trial is promoted once no outcome of the trials still to come could push it out of the quota, and
     stopped once none could bring it in. So verdicts do not depend on the order in which scores arrive.
     A ladder with a budget has ``places``, the least quotas of its first rungs. It also counts against a quota those
-    that it promoted before the sweep was extended.
+    that it promoted before the sweep was extended. Its ``guests`` are ranked against everyone, and take no one's place.
     """
 
     def __init__(
@@ -67,10 +68,17 @@ class Ladder:
         self._waiting: dict[str, list[float]] = {}
         self._reached: dict[str, float] = {}
         self._cut: dict[str, float] = {}  # With the rung.
+        self.guests: set[str] = set()
 
     @property
     def waiting(self) -> Collection[str]:
         return self._waiting.keys()
+
+    def admit(self, trial: str, t: float) -> None:
+        """A trial from outside the search, which begins at ``t``. It enters only the rungs after that."""
+        self.guests.update([trial] * self._strict)
+        if passed := bisect_right(self.rungs, t):
+            self._reached[trial] = self.rungs[passed - 1]
 
     def record(self, trial: str, t: float, score: float | None) -> bool:
         """Enter a validation at the highest rung that it has passed. False if that rung has one already."""
@@ -111,15 +119,16 @@ class Ladder:
         ``alive`` can still report, ``unmade`` are yet to be made, and ``failed`` take no place from the others.
         """
         verdicts: dict[str, list[Decision]] = {}
-        for at, rung in enumerate(self.rungs):
-            entries = self._entries[rung]
-            waiting = sorted(entries[t] for t, held in self._waiting.items() if held[0] == rung and t not in failed)
-            if not waiting:
+        for (at, rung), for_guests in product(enumerate(self.rungs), (False, True)):
+            entries, unseen = self._entries[rung], () if for_guests else self.guests
+            here = [t for t, held in self._waiting.items() if held[0] == rung and t not in failed and t not in unseen]
+            if not (waiting := sorted(entries[t] for t in here if (t in self.guests) == for_guests)):
                 continue
-            to_come = unmade + sum(self._may_enter(trial, rung) for trial in alive)
-            ranked = sorted(self._judged[rung] + waiting)
+            to_come = unmade + sum(self._may_enter(trial, rung) for trial in alive if trial not in unseen)
+            judged = [one for one in self._judged[rung] if one.trial not in unseen]
+            ranked = sorted(judged + [entries[t] for t in here])
             places = quota(len(ranked) + to_come, self._factor, *self._places[at : at + 1])
-            promoted = [one for one in self._judged[rung] if self._strict and self._cut.get(one.trial) != rung]
+            promoted = [one for one in judged if self._strict and not for_guests and self._cut.get(one.trial) != rung]
             for entry in waiting:
                 place = bisect_left(ranked, entry)
                 ahead = place + len(promoted) - bisect_left(promoted, entry)

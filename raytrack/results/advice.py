@@ -17,7 +17,7 @@ from raytrack.results.leaderboard import Entry, Leaderboard
 
 @dataclass
 class Advice:
-    scored: list[Entry]
+    scored: list[Entry]  # Without forks, whose scores are partly their parents'.
     standing: np.ndarray
     effects: list[importance.Effect]
     parameters: list[str]  # Those that mattered come first.
@@ -25,7 +25,7 @@ class Advice:
 
 
 def advise(board: Leaderboard, seeds: Sequence[str]) -> Advice:
-    scored, sign = [entry for entry in board.trials if entry.curve], sign_of(board.mode)
+    scored, sign = [entry for entry in board.trials if entry.curve and not entry.fork_of], sign_of(board.mode)
     names = [name for name in board.varied if name not in seeds]
     values = {name: [one.config.get(name) for one in scored] for name in names}
     standing = importance.standings([sorted((p.shown_step, sign * p.score) for p in one.curve) for one in scored])

@@ -106,7 +106,8 @@ class Experiment:
         counts those that have a score. With one there is no interval.
 
         The interval is Student's. A trial that was stopped early counts with the best score that it had by then. Runs
-        of the same seed are averaged, and count once.
+        of the same seed are averaged, and count once. A fork is a config of its own, and where there is one, the column
+        ``fork_of`` names its checkpoint.
 
         Args:
             metric: The score's name.

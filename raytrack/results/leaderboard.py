@@ -57,6 +57,7 @@ class Entry(_AtStep):
     tied: bool = False  # With the leader.
     paired: bool = False  # Whether their outcomes decided that, and not the leader's interval.
     curve: list[Point] = field(default_factory=list)
+    fork_of: str | None = None  # The checkpoint that it began at, as ``raytrack add --from`` names it.
 
 
 @dataclass
@@ -118,6 +119,7 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
                 last=curve[-1] if curve else None,
                 curve=curve,
                 global_step=global_step_of(state.last_row or {}),
+                fork_of=sweep.name_of(state.added.source) if state.added and state.added.source else None,
             )
         )
     entries.sort(key=lambda entry: rank(entry.best.score if entry.best else None, mode), reverse=True)
@@ -125,8 +127,8 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
         _check_name(sweep, metric, bool(errors))
     _mark_ties(sweep, entries, metric)
     states = Counter(entry.state for entry in entries)
-    if (unstarted := sweep.session.trials - len(entries)) > 0 and not sweep.finished:
-        states["queued"] += unstarted
+    if sweep.unstarted and not sweep.finished:
+        states["queued"] += sweep.unstarted
     left = 0.0 if sweep.finished else None if dead else time_left(sweep)
     return Leaderboard(sweep.folder.path, metric, mode, sweep.finished, dict(states), left, entries, dead, errors)
 

@@ -31,6 +31,7 @@ class Config:
     mean: float | None
     low: float | None
     high: float | None
+    fork_of: str | None = None  # A fork has trained under its parent's config too.
 
 
 @dataclass
@@ -53,6 +54,8 @@ class Seeds:
         columns = dict(zip(found.column_names, found.columns, strict=True))
         for name, kind in (("seeds", "int64"), ("mean", "float64"), ("low", "float64"), ("high", "float64")):
             columns[name] = pa.array([getattr(one, name) for one in self.configs], kind)
+        if any(one.fork_of for one in self.configs):
+            columns["fork_of"] = pa.array([one.fork_of for one in self.configs], "string")
         return pa.table(columns)
 
 
@@ -60,12 +63,12 @@ def by_config(sweep: StoredSweep, board: Leaderboard, seed: str | None = None) -
     states = (trial.state for trial in sweep.trials)
     flat = {one.trial_id: flatten(one.config) for one in states if one.started_at or one.config or one.last_row}
     keys = _seed_keys(list(dict.fromkeys(name for config in flat.values() for name in config)), seed)
-    groups: dict[str, list[str]] = defaultdict(list)
+    groups: dict[tuple[str, str | None], list[str]] = defaultdict(list)
     for entry in board.trials:
         if entry.trial_id in flat and entry.state != "replaced":
-            groups[repr(sorted(_without(flat[entry.trial_id], keys).items()))].append(entry.trial_id)
+            groups[repr(sorted(_without(flat[entry.trial_id], keys).items())), entry.fork_of].append(entry.trial_id)
     scores, configs = {one.trial_id: one.best.score for one in board.trials if one.best}, []
-    for trials in groups.values():
+    for (_, fork_of), trials in groups.items():
         # Two runs of one seed are one draw. Without a seed, each run is its own.
         draws: dict[str, list[float]] = defaultdict(list)
         for key in filter(scores.__contains__, trials):
@@ -73,7 +76,7 @@ def by_config(sweep: StoredSweep, board: Leaderboard, seed: str | None = None) -
             draws[repr(seeds) if any(one is not None for one in seeds) else key].append(scores[key])
         means = [sum(one) / len(one) for one in draws.values()]
         figures = _mean_and_interval(means, is_chance=bool(_PASS_AT_K.search(board.metric)))
-        configs.append(Config(_without(flat[trials[0]], keys), trials, len(means), *figures))
+        configs.append(Config(_without(flat[trials[0]], keys), trials, len(means), *figures, fork_of))
     configs.sort(key=lambda one: rank(one.mean, board.mode), reverse=True)
     found = Seeds(keys, configs)
     if found.repeated:

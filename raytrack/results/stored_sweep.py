@@ -8,8 +8,9 @@ from functools import cached_property
 import pyarrow as pa
 
 from raytrack._log import logger
-from raytrack.engine.events import Event, Revalidated, SessionBegan, StateChanged
-from raytrack.engine.pins import Pins, Place, clone_sources
+from raytrack.engine.events import Added, Event, Revalidated, SessionBegan, StateChanged
+from raytrack.engine.pins import FORKED, Pins, Place, clone_sources, place_of
+from raytrack.engine.rows import Row
 from raytrack.engine.trial import Checkpoint
 from raytrack.metrics.lookup import MISSING, find, names, suggest
 from raytrack.policy.objective import Objective
@@ -22,6 +23,7 @@ from raytrack.store.folder import Folder
 from raytrack.store.journal import Contents, Journal
 from raytrack.store.lease import is_held
 from raytrack.store.location import JOURNAL, SWEEP
+from raytrack.store.requests import Requests
 
 Held = tuple[StoredTrial, Checkpoint]
 
@@ -95,9 +97,27 @@ class StoredSweep:
         return settings.winners(self.finalists, {trial.folder.name: trial.state for trial in self.trials})
 
     @cached_property
+    def untaken(self) -> list[Added]:
+        """The requests to add a trial that no driver has carried out yet."""
+        taken = {trial.state.added.trial_id for trial in self.trials if trial.state.added}
+        return [one for one in Requests(self.folder).look().additions if one.trial_id not in taken]
+
+    @property
+    def unstarted(self) -> int:
+        """How many of the searcher's trials have no journal yet."""
+        searched = [one.state for one in self.trials if not one.state.added and one.state.state != "replaced"]
+        return max(0, self.session.trials - len(searched))
+
+    @cached_property
     def pins(self) -> Pins:
         cloned = clone_sources([trial.state for trial in self.trials])
+        cloned |= {place_of(one.source): FORKED for one in self.untaken if one.source}
         return Pins(self.session.evaluators, set(self.winners.values()), lambda: cloned)
+
+    def name_of(self, source: Row) -> str:
+        """A fork's checkpoint, as its trial's id and its own name."""
+        key, name = place_of(source)
+        return f"{next((one.state.trial_id for one in self.trials if one.folder.name == key), key)}/{name}"
 
     def committed(self) -> list[Held]:
         """Every checkpoint that the journals hold, by trial and oldest first, whatever has become of its files."""

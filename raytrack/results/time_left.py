@@ -19,7 +19,7 @@ _ENDLESS = 10**6  # num_samples=-1
 def time_left(sweep: StoredSweep) -> float | None:
     """Seconds, with as many trials at once as are running now; ``None`` while there is nothing to go on."""
     trials = [trial.state for trial in sweep.trials if trial.state.state != "replaced"]
-    unstarted = max(0, sweep.session.trials - len(trials))
+    unstarted = sweep.unstarted
     if not sweep.tracked or unstarted > _ENDLESS:
         return None
     alive = [trial.last_row or {} for trial in trials if trial.state not in ("finished", "failed")] + [{}] * unstarted

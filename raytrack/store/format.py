@@ -30,6 +30,11 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "trial": _Kind(events.Named, {"trial_id": str, "name": str}, {"tag": str}),
+    "added": _Kind(
+        events.Added,
+        {"trial_id": str, "like": str, "config": dict, "changes": dict, "time": _NUMBER},
+        {"source": dict, "t": _NUMBER},
+    ),
     "start": _Kind(
         events.Started,
         {"step": _NUMBER, "config": dict, "source": (dict, _NONE), "time": _NUMBER},

@@ -1,36 +1,92 @@
-"""A user's requests to stop a trial: an empty file for each, which is never removed.
+"""A user's requests: a file for each, which is never removed. So a request needs no lease, and no crash can lose one.
 
-So a request needs no lease, and no crash can lose one. A driver that finds one carried out has nothing to do.
+A request names its trial. A driver that finds it carried out has nothing to do.
 """
 
+import io
+import re
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote, unquote
 
+from raytrack._log import Once
+from raytrack.engine.events import Added
+from raytrack.store import format
 from raytrack.store.folder import Folder
 from raytrack.store.location import SWEEP
 
-_REQUESTS, _STOP = "requests", ".stop"
-_POLL_SECONDS = 3.0
+# Letters, so that the digits by which a user names one of Ray's trials never name an added one too.
+ADDED_ID = re.compile(r"added_[a-z]{6}")
+_REQUESTS, _STOP, _ADD, _REFUSED = "requests", ".stop", ".add", ".refused"
+_POLL_SECONDS, _LOCAL_POLL_SECONDS = 3.0, 1.0
 
 
-def ask_to_stop(experiment: Folder, trial_id: str) -> None:
-    folder = experiment / SWEEP / _REQUESTS
-    folder.create()
-    folder.write(quote(trial_id, safe="") + _STOP, b"")
+def new_trial_id() -> str:
+    return "added_" + "".join(secrets.choice("bcdfghjkmnpqrstvwxz") for _ in range(6))
 
 
-class StopRequests:
+class Requests:
+    """What it says is as of the last ``look``."""
+
     def __init__(self, experiment: Folder, clock: Callable[[], float] = time.monotonic) -> None:
         self._folder, self._clock, self._due = experiment / SWEEP / _REQUESTS, clock, clock()
-        self._found: list[str] = []
+        self._read: dict[str, Added] = {}
+        self._once = Once()
+        self.stops: list[str] = []
+        self.additions: list[Added] = []  # Oldest first, without those that were refused.
 
-    def trial_ids(self) -> list[str]:
-        """As of the last look. A failure of storage leaves the rest to the next."""
+    def stop(self, trial_id: str) -> None:
+        self._write(quote(trial_id, safe="") + _STOP, b"")
+
+    def add(self, request: Added) -> None:
+        line, error = format.encode(request)
+        if error is not None:
+            raise ValueError(f"this config is too large for a request: {error}")
+        self._write(request.trial_id + _ADD, format.record([line]))
+
+    def refuse(self, trial_id: str, reason: str) -> None:
+        """If storage fails, the next driver refuses it again."""
+        with suppress(OSError):
+            self._write(trial_id + _REFUSED, reason.encode(errors="backslashreplace"))
+
+    def refusal(self, trial_id: str) -> str | None:
+        name = trial_id + _REFUSED
+        return self._folder.read(name).decode(errors="replace") if self._folder.has(name) else None
+
+    def look(self) -> "Requests":
+        names = self._folder.files()
+        wanted = [name.removesuffix(_ADD) for name in names if name.endswith(_ADD)]
+        unread = [key for key in wanted if key not in self._read and ADDED_ID.fullmatch(key)]
+        self._read |= {one.trial_id: one for one in self._folder.each(self._addition, unread) if one}
+        refused = {name.removesuffix(_REFUSED) for name in names if name.endswith(_REFUSED)}
+        self.stops = [unquote(name.removesuffix(_STOP)) for name in names if name.endswith(_STOP)]
+        self.additions = [one for key, one in self._read.items() if key not in refused]
+        self.additions.sort(key=lambda one: one.time)
+        return self
+
+    def poll(self) -> None:
+        """Look if that is due. A failure of storage leaves it to the next time."""
         if self._clock() >= self._due:
             with suppress(OSError):
-                names = self._folder.files()
-                self._found = [unquote(name.removesuffix(_STOP)) for name in names if name.endswith(_STOP)]
-            self._due = self._clock() + _POLL_SECONDS
-        return self._found
+                self.look()
+            self._due = self._clock() + (_LOCAL_POLL_SECONDS if self._folder.is_local else _POLL_SECONDS)
+
+    def _addition(self, trial_id: str) -> Added | None:
+        where = f"{self._folder.path}/{trial_id}{_ADD}"
+        if not (data := self._folder.read(trial_id + _ADD)):
+            return None  # An upload to Azure begins with an empty file.
+        try:
+            match format.decode(next(format.bodies(io.BytesIO(data), where)), where):
+                case [Added() as request] if request.trial_id == trial_id:
+                    return request
+            problem = f"{where} is no request for {trial_id}"
+        except (format.DamagedRecord, format.NewerFormat) as error:
+            problem = str(error).rstrip(".")
+        self._once.warn(trial_id, f"{problem}. It is skipped.")
+        return None
+
+    def _write(self, name: str, data: bytes) -> None:
+        self._folder.create()
+        self._folder.write(name, data)

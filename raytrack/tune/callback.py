@@ -159,9 +159,9 @@ def fit_or_resume(tuner: Tuner) -> ResultGrid:
 
     A resume applies a changed checkpoint config, ``keep_overall``, metric, mode, ``max_failures``, ``fail_fast``,
     ``reuse_actors``, resources and ``stop`` dict. ``max_concurrent_trials`` applies to the trials that are yet to be
-    made. A changed stopper or time budget starts afresh, and trials that it halted go on. A larger ``num_samples`` adds
-    trials, and a larger ``max_t`` or ``budget`` of raytrack's schedulers extends the sweep. A constant in the config
-    keeps its old value, with a warning. A change that cannot be applied is an error.
+    made. A changed stopper or time budget starts afresh, and trials that it halted go on. A larger ``num_samples`` or
+    grid adds trials, and a larger ``max_t`` or ``budget`` of raytrack's schedulers extends the sweep. A constant in the
+    config keeps its old value, with a warning. A change that cannot be applied is an error.
 
     Reports without a checkpoint are stored every 5 seconds or 256 reports. A crash loses at most those, and the resume
     runs their steps again. It also rewrites ``result.json`` with each step once.

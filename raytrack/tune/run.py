@@ -3,6 +3,8 @@
 import sys
 import threading
 import time
+from collections.abc import Collection
+from functools import cached_property
 from types import FrameType
 from typing import Any
 
@@ -26,6 +28,7 @@ from raytrack.passk.outcomes import Outcomes, take_outcomes
 from raytrack.policy.objective import Objectives, OneK
 from raytrack.policy.stopping import Decision
 from raytrack.results.listed import RAY_STATES
+from raytrack.store.requests import ADDED_ID
 from raytrack.tune import wrappers
 
 _STATUS = {state: status for status, state in RAY_STATES.items()}
@@ -51,6 +54,7 @@ class RayTrial:
     def __init__(self, trial: Trial, controller: Controller) -> None:
         self.ray, self.id, self._controller = trial, trial.trial_id, controller
         self.is_class = not trials.is_function(trial)
+        self.request = trial.experiment_tag if ADDED_ID.fullmatch(trial.experiment_tag or "") else None
 
     @property
     def key(self) -> str:
@@ -145,6 +149,9 @@ class TuneRun:
     def trial_added(self, trial: Trial) -> None:
         if self.trials.get(trial.trial_id) is not trial:
             self.trials[trial.trial_id], self.driver.trials[trial.trial_id] = trial, RayTrial(trial, self.controller)
+            (self.search.added if self.driver.trials[trial.trial_id].request else self.search.made)[trial.trial_id] = (
+                trial
+            )
             if self.tracker is not None:
                 self.tracker.add(trial)
 
@@ -173,7 +180,12 @@ class TuneRun:
 
     def observe(self, trial_id: str, metrics: Row, stored: bool = False) -> None:
         self.names.observe(metrics)
-        self._one_k.see(trial_id, metrics, self.objectives.metrics or ["val/pass_k"], stored)
+        self._one_k.see(trial_id, metrics, self._ranked_by, stored)
+
+    @cached_property
+    def _ranked_by(self) -> Collection[str]:
+        """A resume has applied its settings by the time that anything is observed."""
+        return self.objectives.metrics or ["val/pass_k"]
 
     def is_running(self) -> bool:
         """Ray calls no hook when ``tune.run`` is left by a second Ctrl-C, or by an error in a callback's setup."""

@@ -17,21 +17,23 @@ from raytrack._ray.post import KeyValuePost
 from raytrack._ray.trials import key_of
 from raytrack.engine import ports
 from raytrack.engine.evaluations import Evaluations
-from raytrack.engine.events import Abandoned, Committed, Decided, Event, Named, Scored, Started
+from raytrack.engine.events import Abandoned, Added, Committed, Decided, Event, Named, Scored, Started
 from raytrack.engine.failures import last_failure
 from raytrack.engine.ledger import Ledger
 from raytrack.engine.mailbox import Brief
 from raytrack.engine.pins import Pins, Place
 from raytrack.engine.restoring import restore
 from raytrack.engine.rows import Row, index_of, step_of, without_config
+from raytrack.engine.steering import Steering
 from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import TrialState
 from raytrack.session.links import not_shared
 from raytrack.store import settings
 from raytrack.store.lease import Lease, LeaseLost
 from raytrack.store.reconcile import reconcile
-from raytrack.store.requests import StopRequests
+from raytrack.store.requests import Requests
 from raytrack.store.writer import Writer
+from raytrack.tune.additions import Additions
 from raytrack.tune.clones import Clones, source_of
 from raytrack.tune.evaluators import Evaluator, EvaluatorTasks
 from raytrack.tune.notices import Notices, Source
@@ -57,7 +59,8 @@ class Tracker:
         self._held_since: dict[Trial, float] = {}  # Those whose actors are starting.
         self._clones = Clones(run)
         self._winners: set[Place] = set()
-        self._finished, self._requests = False, StopRequests(run.folder)
+        self._finished, self._requests = False, Requests(lease.folder)
+        self._restoring = True
 
         backlogs = {evaluator.name: evaluator.max_backlog for evaluator in evaluators}
         self._unanswered = set(backlogs)
@@ -73,14 +76,21 @@ class Tracker:
         self._ledger = Ledger(engine, self, Evaluations(backlogs, engine, self._tasks), KeyValuePost(), terms, time)
         run.tracker, run.driver.ledger, run.names.more_may_come = self, self._ledger, bool(evaluators)
         run.driver.subscribe(self._heard)
+        self._additions = Additions(run, self._opening.settings.in_force)
+        self._steering = Steering(run.driver, self._ledger, run.judge, self._requests, self._make)
         self._restore()
-        self._take_requests()
         self._signals = Signals(run, grace_seconds)
         self._notices = Notices(run, notices, self._signals)
         self._complete = bool(run.trials) and run.controller.tune.is_finished()
 
     def add(self, trial: Trial) -> None:
         trials.set_storage(trial, self._run.controller.storage)
+        if self._driver.trials[trial.trial_id].request:
+            self._opening.settings.apply_to_new(trial)
+            if not self._restoring:  # Else it may have begun in a session whose snapshot is lost.
+                self._engine.add(key_of(trial), TrialState(), self._opening.retention, _identity(trial))
+                self._track(trial)
+            return
         if (folder := trials.folder_of(trial)).folders():
             trials.rename_folder(trial, f"{folder.name}_{trial.trial_id}")
             logger.warning(f"{folder.path} holds an earlier run's trial, so this one goes to {trial.path}.")
@@ -98,8 +108,12 @@ class Tracker:
             raise not_shared(run.folder, f"The node of trial {trial.trial_id}")
         run.controller.forget_hold(trial)
         self._files.name_trial(trial.trial_id)
+        if own.request and not self._clones.are_made:
+            manager.resume_from_own()
         if manager.foreign is None:
             self._ledger.check_resume_point(own)
+            if origin := self._steering.starting_point(own):
+                manager.resume_from((run.folder / origin["trial"] / origin["name"]).path, origin["metrics"])
         source = source_of(manager, self._engine)
         step = step_of(latest.metrics) if (latest := manager.latest_checkpoint_result) else 0
         if state.last_row is not None:
@@ -112,6 +126,8 @@ class Tracker:
         self._driver.started(
             own, start, run.judge.time_of(own, latest.metrics) if run.judge and latest else 0, folder.path
         )
+        if source is None:
+            self._steering.stop_if_stranded(own)
 
     def reported(self, trial: Trial, result: Row) -> None:
         run, own = self._run, self._driver.trials[trial.trial_id]
@@ -151,7 +167,8 @@ class Tracker:
         for own in (self._driver.trials[key] for key in self._driver.attempts):
             if own.is_class and own.saving and (state := self._ledger[own]).unsaved:
                 self._engine.save_began(own.key, state.next_name, time.time())
-        self._take_requests()
+        self._requests.poll()
+        self._steering.step()
         self._writer.step()
         self._notices.step()
 
@@ -183,12 +200,15 @@ class Tracker:
             self._signals.close()
             self._notices.close()
 
-    def _take_requests(self) -> None:
-        for trial in filter(None, map(self._driver.trials.get, self._requests.trial_ids())):
-            self._driver.request_stop(trial, "`raytrack stop` asked for it")
+    def _make(self, request: Added) -> ports.Trial | str:
+        made = self._additions.make(request)
+        if not isinstance(made, str):
+            trial = self._run.trials[made.id]
+            self._resume(trial) if self._restoring else self._additions.prepare(trial, request)
+        return made
 
     def _in_use(self) -> dict[Place, str]:
-        return self._clones.in_use() | self._run.in_use.copy()
+        return self._clones.in_use() | self._steering.origins() | self._run.in_use.copy()
 
     def _close(self) -> None:
         for holder in resuming.holders_among(self._run.controller.callbacks):
@@ -205,11 +225,14 @@ class Tracker:
 
     def _restore(self) -> None:
         run, engine, opening = self._run, self._engine, self._opening
+        self._requests.look()
         for trial in list(run.trials.values()):
             self._resume(trial)
         for key in opening.replaced:
             reconcile(self._writer, key, Named(key, key), opening.retention)
             engine.set_state(key, "replaced", time.time())
+        self._steering.step()
+        self._restoring = False
         states = {key: engine[key] for key in (*map(key_of, run.trials.values()), *opening.replaced)}
         if run.trials:
             run.search.catch_up()
@@ -233,6 +256,9 @@ class Tracker:
         resuming.catch_up(run, trial, state, rows)
         own = self._driver.trials[trial.trial_id]
         restore(self._driver, run.judge, own, rows, how, self._lease.crashed_after(state.last_seen))
+        self._steering.restored(own)
+        if request := next((one for one in self._requests.additions if one.trial_id == own.request), None):
+            self._additions.prepare(trial, request, begun=bool(state.started_at))
         resuming.go_on(run, trial, state, stock, how.ran_without_us)
         # Until the journal has what was adopted from result.json, that file is the only record of it.
         if rows and resuming.writes_result_json(run) and self._engine.is_stored(key):

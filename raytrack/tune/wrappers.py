@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+from ray.tune.experiment import Trial
 from ray.tune.result import DEFAULT_METRIC
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, SearchGenerator
@@ -90,7 +91,11 @@ class SchedulerWrapper(_Wrapper):
         if run.judge:
             run.judge.review()
         run.driver.stop_idle()
-        return None if run.driver.winding_down else self.inner.choose_trial_to_run(controller)
+        if run.driver.winding_down:
+            return None
+        run.search.make_room()
+        chosen = self.inner.choose_trial_to_run(controller)
+        return None if chosen in run.search.waiting else chosen
 
     def on_trial_result(self, controller: Any, trial: Any, result: Result) -> str:
         result.pop(NOTE, None)
@@ -108,12 +113,17 @@ class SchedulerWrapper(_Wrapper):
 
 
 class SearchWrapper(_Wrapper):
+    """The searcher hears only of the trials that it ``made``, and not of those that a user ``added``."""
+
     def __init__(self, inner: Any, run: Any) -> None:
         super().__init__(inner)
         self._run = run
         self._names = metrics_of(inner)
         self._last_scored: dict[str, Result] = {}
         self.restored: set[str] = set()
+        self.made: dict[str, Trial] = {}
+        self.added: dict[str, Trial] = {}
+        self.waiting: list[Trial] = []  # Added, and paused until ``max_concurrent_trials`` has room for them.
 
     @property
     def limiter(self) -> Any:
@@ -122,6 +132,15 @@ class SearchWrapper(_Wrapper):
         while owner is not None and not isinstance(owner, BasicVariantGenerator | ConcurrencyLimiter):
             owner = getattr(owner, "searcher", None)
         return owner if owner is not None and owner.max_concurrent else None
+
+    def make_room(self) -> None:
+        """Queue the next added trial, if there is room. The searcher makes none while one waits."""
+        self.waiting = [trial for trial in self.waiting if trial.status == Trial.PAUSED]
+        if self.waiting:
+            controller = self._run.controller
+            busy = sum(trial.status in (Trial.PENDING, Trial.RUNNING) for trial in controller.tune.get_live_trials())
+            if busy < self.limiter.max_concurrent:
+                controller.set_status(self.waiting.pop(0), Trial.PENDING)
 
     def is_finished(self) -> bool:
         """Once a search is over Ray drops every actor that falls idle, though a paused trial could reuse it."""
@@ -134,7 +153,7 @@ class SearchWrapper(_Wrapper):
 
     def catch_up(self) -> None:
         """Ray stores its trials and its searcher in separate files, and a crash can leave one behind the other."""
-        trials = self._run.trials
+        trials = self.made
         self.restored = set(trials)
         search.set_made(self.inner, len(trials))
         if limiter := self.limiter:
@@ -160,8 +179,11 @@ class SearchWrapper(_Wrapper):
         # Ray counts paused trials against the limit, so a rung larger than the limit could never fill.
         limiter = self.limiter
         parked = rungs.parked() if limiter and (rungs := self._run.driver.rungs) else 0
-        if parked:
-            limiter.max_concurrent += parked
+        extra = parked - sum(not trial.is_finished() for trial in self.added.values()) if limiter else 0
+        if extra:
+            if limiter.max_concurrent + extra <= 0:  # For Ray, a limit of 0 is none.
+                return None
+            limiter.max_concurrent += extra
         try:
             trial = self.inner.next_trial()
             # A generator that was stored before its last trials makes them again.
@@ -171,8 +193,8 @@ class SearchWrapper(_Wrapper):
                 trial = self.inner.next_trial()
             return trial
         finally:
-            if parked:
-                limiter.max_concurrent -= parked
+            if extra:
+                limiter.max_concurrent -= extra
 
     def remember(self, trial_id: str, flat: Result, nested: Result) -> Result | None:
         resolved = _resolved(self._names, flat, nested)
@@ -181,7 +203,7 @@ class SearchWrapper(_Wrapper):
         return resolved
 
     def on_trial_result(self, trial_id: str, result: Result) -> None:
-        if (resolved := self.remember(trial_id, result, self._run.result)) is not None:
+        if trial_id not in self.added and (resolved := self.remember(trial_id, result, self._run.result)) is not None:
             with self._if_known(trial_id):
                 self.inner.on_trial_result(trial_id, resolved)
 
@@ -192,6 +214,6 @@ class SearchWrapper(_Wrapper):
         scores = self._last_scored.pop(trial_id, None)
         if scores and not error:
             result = (result or {}) | scores
-        if not self._batched(trial_id):
+        if not (self._batched(trial_id) or trial_id in self.added):
             with self._if_known(trial_id):
                 self.inner.on_trial_complete(trial_id, result=result, error=error)

@@ -6,7 +6,7 @@ from raytrack.engine.events import Decided
 from raytrack.results.experiment import open_sweep
 from raytrack.results.stopping import stop
 from raytrack.store.lease import Lease
-from raytrack.store.requests import StopRequests
+from raytrack.store.requests import Requests
 from tests.cli.test_commands import run
 from tests.store.sweeps import Loop, by, describe, local
 
@@ -36,7 +36,7 @@ def test_with_no_driver_the_request_waits_for_a_resume(tmp_path, loop):
     assert "already finished" in run("stop", tmp_path, "done")
     assert "names no trials" in run("stop", tmp_path, "t_2", code=1)
     assert "The next resume stops trial t_1" in run("stop", tmp_path, "1")
-    assert StopRequests(local(tmp_path)).trial_ids() == ["t_1"]
+    assert Requests(local(tmp_path)).look().stops == ["t_1"]
 
 
 def test_the_command_says_when_the_driver_has_taken_it_and_gives_up_on_one_that_does_not(tmp_path, loop):
@@ -45,10 +45,12 @@ def test_the_command_says_when_the_driver_has_taken_it_and_gives_up_on_one_that_
         loop.flush()
 
     clock = Clock()
-    requests = StopRequests(local(tmp_path), clock.monotonic)
-    assert requests.trial_ids() == []
+    requests = Requests(local(tmp_path), clock.monotonic)
+    requests.poll()
+    assert requests.stops == []
     with Lease(local(tmp_path), "the driver of a sweep"):
         with pytest.raises(TimeoutError, match="stays in storage"):
             stop(open_sweep(tmp_path), "t_1", clock)
-        assert requests.trial_ids() == ["t_1"]
+        requests.poll()
+        assert requests.stops == ["t_1"]
         assert "has taken the request" in stop(open_sweep(tmp_path), "t_1", Clock(take))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import orjson
 
 FILES = ("weights", "optimizer", "rng")
-_RECORD = re.compile(r"sweep/(t\d+)/journal/(?:\d+/)?(\d+)\.jsonl")
+_RECORD = re.compile(r"sweep/(t\d+|added_\w+)/journal/(?:\d+/)?(\d+)\.jsonl")
 
 
 class Violation(BaseException):
@@ -36,12 +36,19 @@ class Audit:
         self.files, self.keep, self.overall = files, keep, overall
         self.saves = {}
         self.excused = set()  # Evicted, rightly, for a checkpoint that has rotted since.
-        self._records = {trial: {} for trial in trials}
-        self.steps = {trial: [] for trial in trials}
-        self.committed = {trial: [] for trial in trials}
-        self.evicted = {trial: set() for trial in trials}
-        self.newest = dict.fromkeys(trials)
-        self.finished = set()
+        self._records, self.steps, self.committed, self.evicted, self.newest = {}, {}, {}, {}, {}
+        self.begins, self.additions = {}, {}
+        self.origins = {}  # By fork: the checkpoint that a driver has undertaken to keep for it.
+        self.finished, self.stopped = set(), set()
+        for trial in trials:
+            self.expect(trial, 0)
+
+    def expect(self, trial, after):
+        self._records[trial], self.evicted[trial], self.begins[trial] = {}, set(), after
+        self.fold(trial)
+
+    def is_in_order(self, trial, steps):
+        return steps == list(range(self.begins[trial] + 1, self.begins[trial] + len(steps) + 1))
 
     def stored(self, path):
         if match := _RECORD.fullmatch(path):
@@ -51,11 +58,11 @@ class Audit:
             self.fold(match[1])
 
     def fold(self, trial):
-        steps, committed, standing = [], [], set()
+        steps, committed, standing, additions = [], [], set(), 0
         for event in (event for _, record in sorted(self._records[trial].items()) for event in record):
             kind, save = event["event"], self.saves.get((trial, event.get("name")))
             if kind == "start":
-                del steps[event["step"] :]
+                steps = [step for step in steps if step <= event["step"]]
                 standing = {one for one in standing if one.step <= event["step"]}
             elif kind == "row":
                 steps.append(event["metrics"]["training_iteration"])
@@ -66,11 +73,15 @@ class Audit:
                 committed.append(save)
             elif kind == "evaluation" and save:
                 save.score = event["metrics"].get("score", save.score)
+            elif kind == "added":
+                additions += 1
+            elif kind == "decision" and event["cause"] == "user":
+                self.stopped.add(trial)
             elif kind == "evict":
                 self.evicted[trial].add(save)
             elif kind == "state" and event["state"] == "finished":
                 self.finished.add(trial)
-        self.steps[trial], self.committed[trial] = steps, committed
+        self.steps[trial], self.committed[trial], self.additions[trial] = steps, committed, additions
         self.newest[trial] = max(self._sound(standing.intersection(committed)), key=lambda one: one.order, default=None)
 
     def must_exist(self):
@@ -78,17 +89,18 @@ class Audit:
         groups = [everything] if self.overall else self.committed.values()
         best = [one for group in groups for one in sorted(self._sound(group), key=_rank)[-self.keep :]]
         newest = [one for trial, one in self.newest.items() if one and not (self.overall and trial in self.finished)]
-        return {*best, *newest}
+        forks = [fork for fork in self.origins if not (self.committed[fork] or fork in self.finished)]
+        return {*best, *newest, *self._sound(self.origins[fork] for fork in forks)}
 
     def check(self):
         for trial, steps in self.steps.items():
-            if steps != list(range(1, len(steps) + 1)):
+            if not self.is_in_order(trial, steps):
                 raise Violation(f"the history of {trial} is {steps}")
             if partial := [one for one in self.committed[trial] if not (one.whole or one in self.excused)]:
                 raise Violation(f"{partial[0]} is committed, and was never whole")
         for one in self.must_exist():
             if not all(path in self.files for path in one.paths):
-                raise Violation(f"{one} is among the best or the newest, and is gone")
+                raise Violation(f"{one} is among the best, the newest or the forks' origins, and is gone")
 
     def _sound(self, saves):
         return [one for one in saves if one.whole and one not in self.excused]

@@ -2,6 +2,7 @@
 
 Drivers crash, stall and come in twos. Storage fails, fills up, takes requests that it reports as failed, drops files
 and lets a checkpoint rot. Workers die, get notices, and upload slowly or never. Mail is lost, and comes late.
+A user stops, adds and forks trials.
 """
 
 import random
@@ -16,6 +17,7 @@ from raytrack.engine.judges.halving import Halving
 from raytrack.engine.judges.planned import Planned
 from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.mailbox import Outbox
+from raytrack.engine.steering import Steering
 from raytrack.engine.sweep import Engine
 from raytrack.policy.budget import spend
 from raytrack.results.stored_trial import StoredTrial
@@ -26,6 +28,7 @@ from tests.engine import tune, workers
 from tests.engine.audit import FILES, Audit, Violation
 from tests.engine.fibers import Fibers
 from tests.engine.storage import Connection, Crash
+from tests.engine.user import User
 from tests.store.sweeps import by
 
 TROUBLED_MOVES, MOST_MOVES = 40, 1500
@@ -62,6 +65,7 @@ class World:
         self.audit = Audit(self.files, self.trials, self.keep, self.overall)
         self.drivers, self.holder, self.stalled = [], None, None
         self.dropped, self.seen = set(), Counter([self.scheduler, self.style, self.scoring, f"{self.ranks} ranks"])
+        self.user = User(self)
 
     @property
     def now(self):
@@ -77,11 +81,11 @@ class World:
 
     def score(self, trial, step):
         """The same for every rank and attempt. Some validations give none."""
-        draw = hash((self.seed, int(trial[1:]), step, 7.3)) % 1009 / 1009
+        draw = hash((self.seed, self.trials.index(trial), step, 7.3)) % 1009 / 1009
         return draw + 0.01 if draw > 0.1 or self.scheduler == "plan" else None
 
     def saves_at(self, trial, step):
-        return self.stride > 1 or hash((self.seed, step, int(trial[1:]), 1.7)) % 10 < 6
+        return self.stride > 1 or hash((self.seed, step, self.trials.index(trial), 1.7)) % 10 < 6
 
     def upload_seconds(self):
         return 1e9 if self.chance("stuck upload") else 400 if self.chance("slow upload") else self.rng.uniform(0.1, 4)
@@ -114,7 +118,7 @@ class World:
             self.audit.check()
 
     def _only_the_holder(self, connection, path):
-        if "/lease/" not in path and connection is not (self.holder and self.holder.connection):
+        if "/lease/" not in path and connection not in (self.user.connection, self.holder and self.holder.connection):
             raise Violation(f"a driver that does not hold the lease changed {path}")
 
     def launch(self):
@@ -163,6 +167,8 @@ class World:
             lasts = self.moves < TROUBLED_MOVES and self.rng.random() < 0.7
             self.outage = self.chance("outage") or (self.outage and lasts)
             self.disk_is_full = self.chance("full disk") or (self.disk_is_full and lasts)
+            if self.moves < TROUBLED_MOVES:
+                self.user.act()
             if self.holder is None or self.holder.connection.dead:
                 self.bury(self.holder)
                 if self.chance("rot"):
@@ -177,6 +183,9 @@ class World:
                     self.disturb(self.holder)
                     done = self.holder.step()
                     self.check_holds(self.holder)
+                    if done and self.user.added.keys() - self.holder.trials.keys():
+                        self.seen["requests left for a resume"] += 1
+                        done, self.holder.connection.dead = False, True
                 except (Crash, LeaseLost):
                     self.holder.connection.dead = True
         self.audit.check()
@@ -192,7 +201,7 @@ class World:
             elif self.chance("notice") and not sweep.driver.attempts[trial.id].notice:
                 sweep.driver.notice(trial, "its node was drained")
         if sweep.trials and self.chance("request"):
-            sweep.driver.request_stop(self.rng.choice(list(sweep.trials.values())), "a user asked")
+            self.user.stop(self.rng.choice(list(sweep.trials)))
 
     def check_holds(self, sweep):
         for trial in sweep.trials.values():
@@ -209,10 +218,12 @@ class World:
         for key in self.holder.trials:
             trial = StoredTrial(Folder(Connection(self, faulty=False), f"sweep/{key}"))
             steps = [row["training_iteration"] for row in trial.rows]
-            if steps != list(range(1, len(steps) + 1)) or (
-                len(steps) < self.steps and not (trial.state.stop or trial.state.state == "halted")
+            short = self.audit.begins[key] + len(steps) < self.steps
+            if not self.audit.is_in_order(key, steps) or (
+                short and not (trial.state.stop or trial.state.state == "halted")
             ):
                 raise Violation(f"the history of {key} is {steps}")
+            self.user.check(key, trial.state)
             reached[key], kept = len(steps), trial.state.checkpoints
             whole = {name for name, one in kept.items() if trial.is_whole(one)}
             owed = {name for name in whole if kept[name].awaits_its_loop}
@@ -222,7 +233,7 @@ class World:
             if left := {name for name in trial.folder.folders() if name != "journal"} - kept.keys() - stray:
                 raise Violation(f"{key} ends with the folders {sorted(left)}, which nothing accounts for")
         if self.scheduler == "plan":
-            self.check_plan(list(reached.values()))
+            self.check_plan([steps for key, steps in reached.items() if key not in self.user.added])
         for driver in self.drivers:
             with suppress(Crash):
                 driver.lease.release()
@@ -270,7 +281,15 @@ def _stops_all_at_the_budget(self, reporting, result, keep_to_budget=Planned._ke
         keep_to_budget(self, reporting, result)
 
 
+def _pins_until_the_commit(self, origins=Steering.origins):
+    with patch.object(Engine, "unstored", lambda self, key: ()):
+        return origins(self)
+
+
 PLANTED = {
+    "lets a fork's checkpoint go before its own is stored": (Steering, "origins", _pins_until_the_commit),
+    "starts a fork from nothing": (Steering, "stop_if_stranded", lambda self, trial: None),
+    "judges a fork at a rung behind it": (Halving, "admit", lambda self, trial, added: None),
     "deletes before the journal is stored": (Engine, "next_command", _deletes_first),
     "commits without listing the files": (Engine, "done", _trusts_uploads),
     "ranks a checkpoint that is not stored": (Engine, "record", _ranks_unstored),

@@ -95,6 +95,20 @@ class Connection:
             self.delete_file(path)
 
 
+class Beside(Connection):
+    """It dies with ``main`` and fails in an outage, and throws no dice."""
+
+    def __init__(self, main):
+        super().__init__(main.world, faulty=False)
+        self.main = main
+
+    def _operate(self):
+        if self.main.dead:
+            raise Crash
+        if self.world.outage:
+            raise OSError("503 Slow Down")
+
+
 class _Upload(io.BytesIO):
     def __init__(self, connection, path):
         super().__init__()

@@ -9,6 +9,7 @@ def test_every_sweep_ends_in_time_and_within_its_budget_and_keeps_its_best_check
     seen = sum((World(seed).run() for seed in range(300)), Counter())
     kinds = {"halving", "plan", "later", "evaluator", "background", "2 ranks"}
     troubles = {*RATES, "dropped files", "saves cut short", "takeovers from a live driver"}
+    troubles |= {"additions", "forks"}
     assert [name for name in kinds | troubles if seen[name] < 10] == []
 
 
@@ -18,4 +19,6 @@ def test_a_planted_fault_is_caught(fault):
 
 
 def test_a_trial_that_starts_over_is_not_taken_for_one_that_passed_its_rungs_unscored():
-    assert World(44387).run()["plan"]
+    world = World(44387)
+    world.user.rate = 0
+    assert world.run()["plan"]

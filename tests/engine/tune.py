@@ -10,14 +10,16 @@ from raytrack.engine.ledger import Ledger
 from raytrack.engine.mailbox import Brief, Note
 from raytrack.engine.pins import Pins
 from raytrack.engine.restoring import Resume, restore
+from raytrack.engine.steering import Steering
 from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import TrialState
 from raytrack.store import lease
 from raytrack.store.folder import Folder
 from raytrack.store.reconcile import reconcile
+from raytrack.store.requests import Requests
 from raytrack.store.writer import Writer
 from tests.engine.audit import Violation
-from tests.engine.storage import Connection
+from tests.engine.storage import Beside, Connection
 from tests.engine.workers import Actor, Post
 from tests.store.sweeps import AtOnce
 
@@ -45,6 +47,7 @@ class Trial:
     def __init__(self, tune, name, state="queued"):
         self.tune, self.id, self.key, self.state = tune, name, name, state
         self.last, self.last_index, self.actor = {}, -1, None
+        self.request = name if name in tune.world.user.added else None
         self.held_since, self.unattended, self.called = None, 0, False
 
     @property
@@ -90,12 +93,15 @@ class Tune:
         folder, clock = Folder(self.connection, "sweep"), world.fibers
         self.lease = lease.Lease(folder, "a driver", host=Host(world, host))
         backlogs = {"judge": 16} if world.scoring == "evaluator" else {}
-        self.engine, self.driver, self.judge = Engine(Pins(backlogs)), Driver(self, clock), world.make_judge()
+        self.engine = Engine(Pins(backlogs, in_use=lambda: self.steering.origins()))
+        self.driver, self.judge = Driver(self, clock), world.make_judge()
         self.writer = Writer(folder, self.engine, self.lease, clock.monotonic, AtOnce())
         terms = Brief(f"d{len(world.drivers)}", foreground=world.style == "checked")
         evaluations = Evaluations(backlogs, self.engine, self)
         self.ledger = self.driver.ledger = Ledger(self.engine, self.writer, evaluations, self.post, terms, clock)
         self.trials, self.tasks, self.searching = self.driver.trials, {}, True
+        self.requests, self.restoring = Requests(Folder(Beside(self.connection), "sweep"), clock.monotonic), True
+        self.steering = Steering(self.driver, self.ledger, self.judge, self.requests, self._make)
         if self.judge:
             self.judge.join(self.driver)
         self.plan = self.judge and asdict(self.judge.plan())
@@ -103,7 +109,11 @@ class Tune:
 
     @property
     def unmade(self):
-        return self.searching * (len(self.world.trials) - len(self.trials))
+        return self.searching * (self.world.count - self.made)
+
+    @property
+    def made(self):
+        return sum(not trial.request for trial in self.trials.values())
 
     @property
     def unplaced(self):
@@ -131,17 +141,36 @@ class Tune:
         """Tune's snapshot is old, and makes every unfinished trial pending."""
         for name, state in self.world.snapshot.items():
             self._add(Trial(self, name, "finished" if state == "finished" else "queued"))
+        for request in self.requests.look().additions:
+            self.world.user.promise(request.trial_id)
         for trial in self.trials.values():
-            rows = reconcile(self.writer, trial.key, Named(trial.id, trial.id), self.world.retention)
-            trial.last = rows[-1] if rows else {}
-            restore(self.driver, self.judge, trial, rows, Resume(), self.world.fibers.now)
+            self._resume(trial)
+        self.steering.step()
+        self.restoring = False
         self.engine.begin_evicting()
+
+    def _resume(self, trial):
+        rows = reconcile(self.writer, trial.key, Named(trial.id, trial.id), self.world.retention)
+        trial.last = rows[-1] if rows else {}
+        restore(self.driver, self.judge, trial, rows, Resume(), self.world.fibers.now)
+        self.steering.restored(trial)
+
+    def _make(self, request):
+        """Tune's snapshot may never hear of it."""
+        name, source = request.trial_id, request.source
+        trial = self._add(Trial(self, name))
+        if self.restoring:
+            self._resume(trial)
+        else:
+            self.engine.add(name, TrialState(), self.world.retention, Named(name, name))
+            self.world.user.promise(name, source and source["name"] not in self.engine[source["trial"]].checkpoints)
+        return trial
 
     def step(self):
         """Returns whether the sweep is done."""
         world = self.world
         if self.unmade and not self.unplaced:
-            name = world.trials[len(self.trials)]
+            name = world.trials[self.made]
             self.engine.add(name, TrialState(), world.retention, Named(name, name))
             world.snapshot[name] = self._add(Trial(self, name)).state
         if self.judge:
@@ -150,6 +179,8 @@ class Tune:
         self._place()
         for trial in [trial for trial in self.trials.values() if trial.actor]:
             self._attend(trial)
+        self.requests.poll()
+        self.steering.step()
         self.driver.step()
         if world.rng.random() < 0.2:
             world.snapshot = {name: trial.state for name, trial in self.trials.items()}
@@ -179,11 +210,16 @@ class Tune:
             last_index = trial.last_index
             self.ledger.check_resume_point(trial)
             latest, newest = self.ledger[trial].latest, self.world.audit.newest[trial.key]
-            step = latest.step if latest else 0
+            source = self.steering.starting_point(trial)
+            metrics = dict(latest.metrics if latest else source["metrics"] if source else {})
+            step = metrics.get("training_iteration", 0)
+            if trial.key in self.world.audit.stopped:
+                raise Violation(f"{trial.key} starts again after a user stopped it")
             if newest and step < newest.step:
                 raise Violation(f"{trial.key} resumes from step {step}, although {newest} is committed")
-            self.driver.started(trial, Started(step, {}, now), step, f"sweep/{trial.key}")
-            trial.last_index, trial.last = last_index, dict(latest.metrics) if latest else {}
+            self.driver.started(trial, Started(step, {}, now, source), step, f"sweep/{trial.key}")
+            self.steering.stop_if_stranded(trial)
+            trial.last_index, trial.last = last_index, metrics
             trial.state, trial.actor, trial.unattended = "running", Actor(trial, step), 0
 
     def _attend(self, trial):

@@ -53,7 +53,7 @@ def test_what_cannot_change_is_named_and_more_samples_are_run(tmp_path, said):
 
     run(num_samples=3)
     with pytest.raises(ValueError, match="search space of 'i'"):
-        run(grid=(0, 1))
+        run(grid=(1,))
     with pytest.raises(ValueError, match="num_samples from 3 to 2"):
         run(num_samples=2)
     assert last_steps(run(num_samples=4, note="new")) == [1] * 4 and said("note='old'")

@@ -9,7 +9,7 @@ from ray.tune.schedulers import ASHAScheduler
 
 import raytrack
 from raytrack.results.experiment import open_sweep
-from raytrack.store.requests import ask_to_stop
+from raytrack.store.requests import Requests
 from tests.cli.test_commands import run
 from tests.loops import (
     KillDriver,
@@ -69,7 +69,7 @@ def test_a_stop_that_was_asked_of_a_dead_sweep_is_carried_out_once_by_its_resume
         return sweep(train, tmp_path, 2, callbacks, resume="AUTO", max_concurrent_trials=1)
 
     run_until_killed(fit)
-    ask_to_stop(local(tmp_path / "sweep"), open_sweep(tmp_path / "sweep").trials[0].state.trial_id)
+    Requests(local(tmp_path / "sweep")).stop(open_sweep(tmp_path / "sweep").trials[0].state.trial_id)
     assert last_steps(fit()) == last_steps(fit()) == [2, 4]
     stopped = open_sweep(tmp_path / "sweep").trials[0]
     assert [one.cause for one in stopped.state.decisions] == ["user"] and len(stopped.attempts) == 1

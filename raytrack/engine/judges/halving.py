@@ -5,6 +5,7 @@ from typing import Any
 
 from raytrack.engine.attempt import Input
 from raytrack.engine.driver import Driver
+from raytrack.engine.events import Added
 from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.ports import Trial, is_over
 from raytrack.engine.rows import Row
@@ -60,6 +61,10 @@ class Halving(Judge):
     def added(self, trial: Trial) -> None:
         self._unfinished.pop(trial.id, None)  # A retry goes to the back.
         self._unfinished[trial.id] = trial
+
+    def admit(self, trial: Trial, added: Added) -> None:
+        super().admit(trial, added)
+        self._ladder.admit(trial.id, added.t or 0)
 
     def judge(self, trial: Trial, result: Row) -> Input | None:
         super().judge(trial, result)

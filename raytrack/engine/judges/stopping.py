@@ -7,7 +7,7 @@ from typing import Any
 from raytrack._log import Once, logger
 from raytrack.engine.attempt import Input
 from raytrack.engine.driver import Driver
-from raytrack.engine.events import Event, Scored
+from raytrack.engine.events import Added, Event, Scored
 from raytrack.engine.ports import Trial, is_over
 from raytrack.engine.rows import BEFORE_TRAINING, Row, step_of
 from raytrack.engine.trial import TrialState
@@ -90,6 +90,11 @@ class Judge:
     def added(self, trial: Trial) -> None:
         """Also called for each retry."""
 
+    def admit(self, trial: Trial, added: Added) -> None:
+        """A user added it. A fork counts its time as its parent does."""
+        if added.source and added.t is not None and added.t != score(self._time_attr, added.source["metrics"]):
+            self._validated_first.add(trial.id)
+
     def judge(self, trial: Trial, result: Row) -> Input | None:
         """``WAIT`` or ``PAUSE`` for a trial that is not to go on yet. The driver hears of a stop directly."""
         if result.get("iterations_since_restore") == 1:
@@ -122,6 +127,8 @@ class Judge:
 
     def replay(self, trial: Trial, state: TrialState, rows: list[Row], reruns: bool) -> None:
         """Rebuild from the journal what was known of ``trial``, and decide nothing new."""
+        if state.added:
+            self.admit(trial, state.added)
         for row in rows:
             self._saw(trial, row)
             if (decision := self._observe(trial, row)) and trial.state == "finished":

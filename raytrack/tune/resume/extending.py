@@ -65,7 +65,9 @@ def _check_scheduler(run: TuneRun, before: Row) -> None:
             raise refusal("the rungs, which grace_period and reduction_factor set,", old, new)
     if now["max_t"] > before["max_t"]:
         leaders = list(filter(scheduler.outgrows, states))
-        unfinished = run.search.total_samples > len(states) or any(state.state != "finished" for state in states)
+        unfinished = run.search.total_samples > len(run.search.made) or any(
+            state.state != "finished" for state in states
+        )
         if not (unfinished or any(state.latest for state in leaders)):
             why = "the trials that reached it have no checkpoint" if leaders else "no trial was stopped by it"
             raise ValueError(

@@ -16,6 +16,7 @@ from raytrack.engine.rows import Row
 from raytrack.engine.trial import TrialState
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.store.location import SWEEP
+from raytrack.tune.resume import grids
 from raytrack.tune.resume.settings import Settings
 from raytrack.tune.resume.snapshot import Snapshot
 from raytrack.tune.run import TuneRun
@@ -29,8 +30,8 @@ def rebuild(run: TuneRun, snapshot: Snapshot, settings: Settings, sessions: list
     known = {SWEEP, *snapshot.listed, *sessions[-1].replaced, *(trial.relative_logdir for trial in run.trials.values())}
     stored = run.folder.each(StoredTrial, [run.folder / name for name in run.folder.folders() if name not in known])
     lost = {one.folder.name: one.state for one in stored if one.tracked and one.state.started_at > since}
-    lost = {key: state for key, state in lost.items() if state.trial_id not in run.trials}
-    if not lost:
+    lost = {key: state for key, state in lost.items() if state.trial_id not in run.trials and key != state.tag}
+    if not lost:  # A trial that a user added has its tag for a folder, and is made again from its request.
         return
     _ray.require("a resume without Ray's snapshot")
     if not run.resumed:
@@ -39,17 +40,25 @@ def rebuild(run: TuneRun, snapshot: Snapshot, settings: Settings, sessions: list
     made = _generate(search, max(map(_number, lost.values()))) if isinstance(search, BasicVariantGenerator) else {}
     rebuilt = [_trial(key, state, made.pop(_number(state), None), spec) for key, state in lost.items()]
     snapshot.requeue(rebuilt)
+    if _has_grown(run, spec, [one for one in sessions if one.time >= since]):
+        made.clear()
+        grids.run_the_rest(run, spec)
     for trial in made.values():
         if trial.trial_id not in run.trials:
             run.controller.tune.add_trial(trial)
     if isinstance(search, BasicVariantGenerator):
         generators.counted_by(search).clear()
-        generators.counted_by(search).update(key for key, trial in run.trials.items() if not trial.is_finished())
+        generators.counted_by(search).update(key for key, trial in run.search.made.items() if not trial.is_finished())
     logger.warning(
         f"Ray's snapshot of {len(lost)} trials is lost, so they are made again from their journals, with their "
         "configs, history and checkpoints. Lost with it: their failure counts, the stopper's and other callbacks' state"
         + (", and what the searcher had learnt." if isinstance(search, SearchGenerator) else ", and the random draws.")
     )
+
+
+def _has_grown(run: TuneRun, spec: Row, sessions: list[SessionBegan]) -> bool:
+    sizes = {one.trials // one.samples for one in sessions if one.samples}
+    return len(sizes | {run.search.total_samples // spec["num_samples"]}) > 1 and grids.obstacle(run, spec) is None
 
 
 def _restore_space(run: TuneRun, settings: Settings, last: SessionBegan, lost: Collection[TrialState]) -> None:

@@ -15,7 +15,8 @@ from raytrack._log import logger
 from raytrack._ray import search, trials
 from raytrack.engine.events import SessionBegan
 from raytrack.engine.rows import Row
-from raytrack.metrics.shape import flatten
+from raytrack.metrics.shape import flatten, is_plain
+from raytrack.tune.resume import grids
 from raytrack.tune.run import Restart, TuneRun
 
 _FIXED = ("restore", "export_formats", "log_to_file")
@@ -45,16 +46,19 @@ class Settings:
     @property
     def space(self) -> Row | None:
         """The search space, if it can be stored without pickle."""
-        return self.in_force.get("config") if _is_plain(self.in_force.get("config")) else None
+        return self.in_force.get("config") if is_plain(self.in_force.get("config")) else None
 
     def apply(self, samples: bool = True) -> None:
         """Call it once Ray's snapshot is restored. What cannot be applied is refused before anything changes."""
         run, controller, old, new = self._run, self._run.controller, self.in_force, self.given
         if not new:
             return
-        self._check_space(old, new)
+        space = grids.grown(old["config"], new["config"])
+        self._check_space(space, new["config"])
         if samples:
             self._set_samples(old, new["num_samples"])
+        if _shown_space(space) != _shown_space(old["config"]):
+            self._grow(old, space)
         for name in _FIXED:
             if new[name] and new[name] != (None, None) and new[name] != old[name]:
                 raise refusal(name, old[name], new[name])
@@ -83,7 +87,7 @@ class Settings:
             spec = self.in_force
             trials.set_checkpoint_config(trial, spec["checkpoint_config"])
             trial.max_failures = spec["max_failures"]
-            if _is_plain(spec["stop"]) and not any("grid_search" in name for name in flatten(spec["stop"])):
+            if is_plain(spec["stop"]) and not any("grid_search" in name for name in flatten(spec["stop"])):
                 trial.stopping_criterion = spec["stop"]
             trial.invalidate_json_state()
 
@@ -92,10 +96,20 @@ class Settings:
         if self._applied and (resources := self._run.arguments.get("resources_per_trial")):
             trial.update_resources(resources)
 
+    def _grow(self, spec: Row, space: Row) -> None:
+        if obstacle := grids.obstacle(self._run, {**spec, "config": space}):
+            raise ValueError(
+                f"a resume cannot change this sweep's grid, as {obstacle}. Resume with the old values, and use "
+                "`raytrack add`. Nothing was changed."
+            )
+        before, spec["config"] = self._run.search.total_samples, space
+        grids.run_the_rest(self._run, spec)
+        logger.info(f"This resume grows the grid from {before} to {self._run.search.total_samples} trials.")
+
     def _check_space(self, old: Row, new: Row) -> None:
-        if not new["config"] or old is new:
+        if not new:
             return
-        before, now = ({name: _shown(value) for name, value in flatten(spec["config"]).items()} for spec in (old, new))
+        before, now = _shown_space(old), _shown_space(new)
         changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
         for name in changed:
             if any(str(side.get(name)).startswith("tune.") for side in (before, now)) or name.endswith("grid_search"):
@@ -153,16 +167,14 @@ def refusal(name: str, old: object, new: object) -> ValueError:
     )
 
 
+def _shown_space(space: Row) -> dict[str, str]:
+    return {name: _shown(value) for name, value in flatten(space).items()}
+
+
 def _shown(value: Any) -> str:
     if isinstance(value, Domain):
         return f"tune.{type(value).__name__}{value.domain_str}"
     return f"[{', '.join(map(_shown, value))}]" if isinstance(value, list | tuple) else repr(value)
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float | str | None)
 
 
 def _limits(stopper: Any) -> list[tuple[str, object]]:

@@ -1,0 +1,191 @@
+"""Ask a sweep's driver to add trials, and see whether it has."""
+
+import ast
+import itertools
+import json
+import math
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from raytrack.engine.events import Added
+from raytrack.engine.ports import Clock
+from raytrack.engine.rows import Row, global_step_of
+from raytrack.engine.steering import ORIGIN_GONE
+from raytrack.engine.trial import Checkpoint
+from raytrack.metrics.lookup import score, suggest
+from raytrack.metrics.shape import flatten, is_plain, merged
+from raytrack.results.leaderboard import leaderboard
+from raytrack.results.pairs import find_trial
+from raytrack.results.stopping import ANSWER_SECONDS, not_taken, require_tracked
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.store.lease import is_held
+from raytrack.store.requests import Requests, new_trial_id
+
+MOST_TRIALS = 100  # Of one command.
+_CHECKPOINT = re.compile(r"(?:.*/)?([^/]+)/(checkpoint_[0-9]+)/?(?:\?.*)?", re.DOTALL)
+Path = tuple[Any, ...]
+
+
+def additions(sweep: StoredSweep, words: Sequence[str], like: str | None, fork: str | None) -> list[Added]:
+    """The requests that the command's arguments make. Nothing is stored yet."""
+    require_tracked(sweep)
+    if not (words or like or fork):
+        raise ValueError("give NAME=VALUE, --like or --from")
+    source = None
+    if fork is not None:
+        base, checkpoint = _checkpoint(sweep, fork)
+        config = checkpoint.config
+        source = {"trial": base.folder.name, "name": checkpoint.name, "metrics": checkpoint.metrics}
+        _require_steps_left(sweep, checkpoint)
+    if like is not None or fork is None:
+        base = _leader(sweep) if like is None else find_trial(sweep, like)
+        config = base.state.config
+    if base.state.state == "replaced":
+        raise ValueError(f"trial {base.state.trial_id} was started afresh under another id. Name that one.")
+    values = _values(config, words, base.state.trial_id)
+    if (count := math.prod(map(len, values.values()))) > MOST_TRIALS:
+        raise ValueError(f"these values make {count:,} trials, and one command adds up to {MOST_TRIALS}")
+    now, requests = time.time(), []
+    for at, chosen in enumerate(itertools.product(*values.values())):
+        changes: Row = {}
+        for path, value in zip(values, chosen, strict=True):
+            changes = merged(changes, _nested(path, value))
+        own = merged(config, changes)
+        requests.append(Added(new_trial_id(), base.state.trial_id, own, changes, now + at * 1e-6, source))
+    return requests
+
+
+def add(sweep: StoredSweep, wanted: list[Added], clock: Clock = time) -> Iterator[str]:
+    """Says what becomes of the requests. An error if a driver refuses one, or runs and does not take it."""
+    requests = Requests(sweep.folder)
+    for one in wanted:
+        requests.add(one)
+        yield f"Trial {one.trial_id}: {origin(sweep, one)}."
+    them = "them" if wanted[1:] else "it"
+    if "budget" in sweep.session.scheduler:
+        yield "An added trial is outside the plan's budget, and can cost up to one whole training more."
+    deadline, problems = clock.monotonic() + ANSWER_SECONDS, []
+    for one in wanted:
+        while not (state := StoredTrial(sweep.folder / one.trial_id).state).added:
+            if reason := requests.refusal(one.trial_id):
+                problems.append(f"trial {one.trial_id} cannot be added: {reason}")
+                break
+            if not is_held(sweep.folder):
+                yield f"No driver is running. The next resume adds {them}."
+                return
+            if clock.monotonic() >= deadline:
+                raise not_taken()
+            clock.sleep(0.5)
+        if state.stop and state.stop.reason == ORIGIN_GONE:
+            problems.append(f"trial {one.trial_id} will not run: {ORIGIN_GONE}")
+    if problems:
+        raise ValueError("; ".join(problems))
+    yield f"The driver has taken the request, and starts {them} when there is room."
+
+
+def origin(sweep: StoredSweep, added: Added) -> str:
+    """Where an added trial came from, as the end of a sentence."""
+    changes = ", ".join(f"{name}={value!r:.60}" for name, value in flatten(added.changes).items())
+    text = f"the config of trial {added.like}"
+    if source := added.source:
+        parent, step = sweep.name_of(source).rpartition("/")[0], global_step_of(source["metrics"])
+        step = source["metrics"].get("training_iteration") if step is None else step
+        fork = f"forked from step {step} of trial {parent} ({source['name']})"
+        text = fork if parent == added.like else f"{fork}, on {text}"
+    return text + f", with {changes}" * bool(changes)
+
+
+def _leader(sweep: StoredSweep) -> StoredTrial:
+    if sweep.objectives.choose().metric is None:
+        raise ValueError("this sweep names no metric, so it has no leader. Give --like TRIAL.")
+    board = leaderboard(sweep)
+    if (leader := next((one for one in board.trials if one.best and one.state != "replaced"), None)) is None:
+        raise ValueError(f"no trial has a {board.metric!r} yet, so there is no leader. Give --like TRIAL.")
+    return find_trial(sweep, leader.trial_id)
+
+
+def _checkpoint(sweep: StoredSweep, wanted: str) -> tuple[StoredTrial, Checkpoint]:
+    """``wanted`` is a path, a trial and a checkpoint's name, or a trial for its newest."""
+    match = _CHECKPOINT.fullmatch(wanted)
+    try:
+        trial = find_trial(sweep, match[1] if match else wanted.rstrip("/").rpartition("/")[2])
+    except ValueError as error:
+        raise ValueError(f"--from takes a checkpoint of this sweep, or a trial for its newest: {error}") from None
+    state = trial.state
+    if (found := state.checkpoints.get(match[2]) if match else state.latest) is None:
+        kept = ", ".join(one.name for one in state.usable[-5:]) or "none"
+        raise ValueError(f"trial {state.trial_id} has no {match[2] if match else 'checkpoint'}. It keeps: {kept}.")
+    if not trial.is_whole(found):
+        why = "has just been deleted" if found.name in trial.evicted else f"is not whole: {found.damage or found.doubt}"
+        raise ValueError(f"{found.name} of trial {state.trial_id} {why}")
+    return trial, found
+
+
+def _require_steps_left(sweep: StoredSweep, checkpoint: Checkpoint) -> None:
+    """Once the sweep has ended, its resume may raise ``max_t``."""
+    scheduler = sweep.session.scheduler
+    if "max_t" in scheduler and not sweep.finished:
+        attr = scheduler.get("time_attr", "training_iteration")
+        t = global_step_of(checkpoint.metrics) if attr == "training_iteration" else None
+        if min(t or math.inf, score(attr, checkpoint.metrics) or 0) >= scheduler["max_t"]:
+            raise ValueError(
+                f"{checkpoint.name} is at max_t={scheduler['max_t']:g}, so a fork would have nothing left to train"
+            )
+
+
+def _values(config: Row, words: Sequence[str], trial_id: str) -> dict[Path, list[Any]]:
+    leaves = dict(_leaves(config, ()))
+    paths = {between.join(map(str, path)): path for between in "./" for path in leaves}
+    values: dict[Path, dict[str, Any]] = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not equals:
+            raise ValueError(f"{word!r} is not NAME=VALUE")
+        if name not in paths:
+            known = ["/".join(map(str, path)) for path in leaves]
+            raise ValueError(f"{name!r} is not in the config of trial {trial_id}. {suggest(name, known)}")
+        value = _value(name, text, leaves[paths[name]])
+        values.setdefault(paths[name], {})[repr(value)] = value
+    return {path: list(own.values()) for path, own in values.items()}
+
+
+def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, (*path, key))
+    else:
+        yield path, value
+
+
+def _nested(path: Path, value: Any) -> Any:
+    return {path[0]: _nested(path[1:], value)} if path else value
+
+
+def _value(name: str, text: str, present: Any) -> Any:
+    """What was typed, as a value of the kind that the config has there."""
+    present = present.tolist() if getattr(present, "shape", None) == () else present
+    if not is_plain(present):
+        raise ValueError(f"{name!r} holds an object, and a request can give only numbers, text and lists")
+    if isinstance(present, str):
+        return text
+    value: Any = text
+    for read in (float, ast.literal_eval, json.loads):  # The last that can read it counts.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = read(text)
+    if is_plain(value) and not isinstance(value, dict):
+        if value is None or present is None or (isinstance(present, bool) and isinstance(value, bool)):
+            return value
+        if isinstance(present, list | tuple) and isinstance(value, list | tuple):
+            return type(present)(value)
+        if type(present) in (int, float) and type(value) in (int, float):
+            whole = type(present) is int and isinstance(value, float) and value.is_integer() and "." not in text
+            with suppress(OverflowError):
+                return float(value) if type(present) is float else int(value) if whole else value
+    kind = (
+        "true or false" if isinstance(present, bool) else "a list" if isinstance(present, list | tuple) else "a number"
+    )
+    raise ValueError(f"{name!r} is {present!r:.60}, so it takes {kind}, and not {text!r:.60}")
