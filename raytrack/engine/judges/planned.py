@@ -48,8 +48,8 @@ class Planned(Halving):
         return self._spending.trials
 
     def describe(self) -> dict[str, Any]:
-        spending = self._spending
-        samples = min(spending.trials, len(self._driver.trials) + self._driver.tune.unmade) or spending.trials
+        spending, made = self._spending, sum(not trial.request for trial in self._driver.trials.values())
+        samples = min(spending.trials, made + self._driver.tune.unmade) or spending.trials
         return super().describe() | {"budget": spending.budget, "trials": samples, "places": list(spending.places)}
 
     def continue_from(self, before: Row, samples: int | None) -> None:
@@ -80,7 +80,8 @@ class Planned(Halving):
 
     def first_scores(self) -> dict[str, float | None]:
         """By trial. One that failed before the first rung has the worst."""
-        return {key: None for key, trial in self._driver.trials.items() if trial.state == "failed"} | self._first
+        failed = {key: None for key, trial in self._driver.trials.items() if trial.state == "failed"}
+        return self._in_plan(failed | self._first)
 
     def judge(self, trial: Trial, result: Row) -> Input | None:
         verdict = super().judge(trial, result)
@@ -99,7 +100,7 @@ class Planned(Halving):
         if state.latest is not None:
             self._note_checkpoint(trial, self.time_of(trial, state.latest.metrics) or 0)
         super().replay(trial, state, rows, reruns)
-        self._overran |= self._reached.get(trial.id, 0) > self._ladder.may_reach(trial.id, self._max_t)
+        self._note_overrun(trial, self._reached.get(trial.id, 0))
         for one in state.decisions:
             if one.cause in ("finalist", "budget") and one.peers and (one.cutoff or 0) >= self._most_t:
                 self._finalists = one.peers
@@ -116,6 +117,13 @@ class Planned(Halving):
 
     def _schedule(self) -> ValidationPlan:
         return late_schedule(self._rungs, self._max_t)
+
+    def _in_plan(self, by_trial: dict[str, Any]) -> dict[str, Any]:
+        """The trials that a user added are outside the budget, and the searcher did not choose them."""
+        return {key: value for key, value in by_trial.items() if not self._driver.trials[key].request}
+
+    def _note_overrun(self, trial: Trial, t: float) -> None:
+        self._overran |= not trial.request and t > self._ladder.may_reach(trial.id, self._max_t)
 
     def _note_checkpoint(self, trial: Trial, t: float) -> None:
         """The first checkpoint at or after a rung is the one whose evaluation it waits for."""
@@ -143,7 +151,7 @@ class Planned(Halving):
             return Situation(self._driver.wanted(), 0.0, None, None)
         unplanned = sum(
             max(t, self._going_on.get(key, 0)) - rung
-            for key, t in self._reached.items()
+            for key, t in self._in_plan(self._reached).items()
             if (rung := self._ladder.waits_at(key) or self._ladder.cut_at(key))
         )
         return replace(super()._situation(trial, stretch), affordable=unplanned + stretch <= self._spending.spare_t)
@@ -158,7 +166,7 @@ class Planned(Halving):
         t, before = self.time_of(trial, row) or 0, self._reached.get(trial.id, 0)
         self._reached[trial.id], self._stride = max(t, before), max(self._stride, t - before)
         attempt = self._driver.attempts.get(trial.id)
-        self._overran |= bool(attempt) and t > self._ladder.may_reach(trial.id, self._max_t)
+        self._note_overrun(trial, t if attempt else 0)
         if attempt and attempt.pausable:
             self._note_checkpoint(trial, t)
 
@@ -179,7 +187,7 @@ class Planned(Halving):
         # An evaluator needs a checkpoint. A crash may have taken one whose score was to come.
         evaluated = ledger and ledger.engine.pins.evaluators and (ledger[trial].last_index >= 0 or attempt.has_saved)
         owed = attempt.owed or (ledger and any(one.scored_later for one in ledger[trial].usable))
-        may_come = evaluated or owed or (ledger and ledger[trial].interruptions)
+        may_come = trial.request or evaluated or owed or (ledger and ledger[trial].interruptions)
         if not (self._first or self._progress or may_come) and t > last and (attempt.pausable or t >= 2 * last):
             driver.refuse(
                 f"Trial {trial.id} has passed the plan's last rung, at {last:g}, without "
@@ -187,12 +195,13 @@ class Planned(Halving):
             )
 
     def _keep_to_budget(self, reporting: Trial, result: Row) -> None:
-        driver, reached = self._driver, self._reached
+        driver = self._driver
         self._width = max(self._width, len(driver.attempts))
         if self._finalists or not self._overran:
             return
+        reached = self._in_plan(self._reached)
         ended = [key for key, t in reached.items() if t >= self._max_t]
-        live = [trial for trial in self.live() if trial.id not in driver.stops and trial.id not in ended]
+        live = [one for one in self.live() if not (one.request or one.id in driver.stops or one.id in ended)]
         live.sort(key=lambda trial: (self._ladder.standing(trial.id), reached.get(trial.id, 0)), reverse=True)
         places = max(0, self._spending.stages[-1].trials - len(ended))
         # Each place may be in a step of another trial when that is stopped.
@@ -230,6 +239,6 @@ class Planned(Halving):
         if self._finalists:
             self._driver.tune.end_search()
             for trial in self.live():
-                if not (trial.id in self._finalists or trial.id in self._driver.stops):
+                if not (trial.request or trial.id in self._finalists or trial.id in self._driver.stops):
                     last = reporting[1] if reporting and reporting[0] is trial else trial.last
                     self._decide(trial, self._closing("stop", "budget", self._spent), last)

@@ -44,7 +44,7 @@ class RungSearcher(Searcher):
         if self._space is None or self._space[0] is not run:
             _ray.require("plan_sweep")
             self._space = run, Space(dict((spec_of(run.search.inner) or {})["config"]))
-        space, configs = self._space[1], {key: trials.unresolved_config(one) for key, one in run.trials.items()}
+        space, configs = self._space[1], {key: trials.unresolved_config(one) for key, one in run.search.made.items()}
         scores, model = scheduler.first_scores(), None
         if len(scores) >= search.RANDOM_START:
             sign = sign_of(scheduler.objective.mode)
