@@ -77,7 +77,8 @@ class FileSearcher(Searcher):
         return True
 
     def suggest(self, trial_id: str) -> Any:
-        return self.next_after({key: trial.config for key, trial in current_run().trials.items()}) or Searcher.FINISHED
+        tried = {key: trial.config for key, trial in current_run().search.made.items()}
+        return self.next_after(tried) or Searcher.FINISHED
 
     def next_after(self, tried: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
         candidates = configs(self._parameters, self._method, self._seed)

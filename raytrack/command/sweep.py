@@ -64,7 +64,8 @@ class Sweep:
     def claim(self) -> None:
         """Refuse to resume what another file began. Until a trial has reported, the command may still be mended."""
         file, folder = self.file, self.folder
-        now = {"parameters": [asdict(one) for one in file.parameters], "method": file.method}
+        now: dict[str, Any] = {"parameters": [asdict(one) for one in file.parameters], "method": file.method}
+        now["run_cap"] = "less than the grid" if file.method == "grid" and not self._whole_grid else None
         now = json.loads(json.dumps(now | {"metric": asdict(file.objective)}, default=repr))
         mendable = {"command": file.typed_command, "trainer": file.takeover and file.takeover["trainer"]}
         mendable |= {name: getattr(file.flags, name) for name in ("k", "reward", "threshold")}
@@ -73,6 +74,8 @@ class Sweep:
                 raise ValueError(f"{folder.path} holds an experiment that no sweep file began. Give another --name.")
             before = json.loads((folder / SWEEP).read(_RECORD))
             has_reports = any(trial.state.last_row for trial in StoredSweep(folder).trials)
+            if self._whole_grid and _has_grown(before["parameters"], now["parameters"]):
+                now["parameters"] = before["parameters"]  # The resume compares it with the grid as it last ran.
             for name, value in (now | (mendable if has_reports else {})).items():
                 if json.dumps(before.get(name)) != json.dumps(value):
                     raise ValueError(
@@ -137,3 +140,11 @@ class Sweep:
                 raise ValueError(f"{problem} Lower --cpus or --gpus, or set RAY_ADDRESS.")
             logger.warning(f"{problem} The sweep waits for one to join.")
         return wanted
+
+
+def _has_grown(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> bool:
+    """Whether these are the same parameters, each with at least the values that it had."""
+    values = {tuple(one["path"]): one["values"] for one in now}
+    return len(before) == len(now) and all(
+        value in values.get(tuple(one["path"]), ()) for one in before for value in one["values"]
+    )

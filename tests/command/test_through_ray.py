@@ -61,8 +61,18 @@ def test_a_sweep_file_ends_with_its_winner_and_resumes_only_as_it_was():
     assert result.exit_code == 0 and "with loss 0.3333 at step 3. x=1" in result.output, result.output
     assert Path("runs/sweep/report.html").exists() and len([*Path("runs").glob("*/*/checkpoint_*")]) == 2
     assert run(text, "--max-steps", "3", "--keep", "1").exit_code == 0 and len(notes("steps")) == 6
-    for changed, name in ((text.replace("train.py", "other.py"), "command"), (FILE, "parameters")):
+    for changed, name in ((text.replace("train.py", "other.py"), "command"), (FILE.replace("3, 1", "3"), "parameters")):
         assert f"cannot change the {name}" in run(changed).output
+
+
+@pytest.mark.slow
+def test_a_sweep_file_takes_a_grid_that_has_grown_and_a_fork():
+    assert run(FILE.replace("3, 1, 2", "3"), "--max-steps", "3").exit_code == 0
+    added = CliRunner().invoke(main, ["add", "runs/sweep", "x=7", "--from", "00000/checkpoint_000001"])
+    assert "The next resume adds it" in added.output
+    assert run(FILE, "--max-steps", "3").exit_code == 0
+    assert sorted(notes("steps")) == [*([x, step] for x in (1, 2, 3) for step in (1, 2, 3)), [7, 3]]
+    assert "cannot change the search space" in run(FILE.replace("3, 1, 2", "3, 1"), "--max-steps", "3").output
 
 
 @pytest.mark.slow
