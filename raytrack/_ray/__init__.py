@@ -75,6 +75,7 @@ FEATURES = {
         "ray._private.state:": "state.get_draining_nodes",
         "ray:": "_raylet.GcsClient",
     },
+    "verl": {"ray._private.state:": "next_job_id", "ray._private.worker:": "connect>next_job_id"},
     "as_trainable": {
         "ray.tune.trainable:": "FunctionTrainable._trainable_func",
         "ray.train:": "ScalingConfig._resources_per_worker_not_none",

@@ -47,11 +47,12 @@ class Numbered(torch.utils.data.Dataset):
             raise IndexError(index)
         index %= len(self._dataset)
         row = self._dataset[index]
-        label = _label(row["prompt"]) if row.get("prompt") else f"row {index}"  # An environment may supply the prompt.
+        # An environment may supply the prompt.
+        label = prompt_label(row["prompt"]) if row.get("prompt") else f"row {index}"
         return {**row, _PROMPT: Prompt(self._name, index, label)}
 
 
-def _label(prompt: Any) -> str:
+def prompt_label(prompt: Any) -> str:
     """The start of what the user asks, and a digest of all the text. It is the same in any sweep and in any order."""
     turns = [prompt] if isinstance(prompt, str) else [_text(turn.get("content")) for turn in prompt]
     asked = [
