@@ -12,10 +12,23 @@ from typing import Any
 import yaml
 
 _TAG = "tag:yaml.org,2002:"
+_NO_TOKEN = {"'\\t'": "Indent with spaces, not tabs.", "'`'": "Remove the lines with Markdown's ```."}
+# Pasted from a page. YAML would take them for part of a word.
+_PASTED = {
+    r"^\xa0|\xa0$|[:-]\xa0": "it has a non-breaking space. Type a plain one.",
+    r"^[\u201c\u2018].*[\u201d\u2019]$": "it has curly quotes. Type straight ones.",
+}
 
 
 class _Loader(yaml.SafeLoader):
     """By YAML 1.1, ``1e-5`` is text, ``010`` is 8, ``1:30`` is 90 and ``2025-01-31`` a date. Nobody means that."""
+
+    def scan_plain(self) -> Any:
+        token = super().scan_plain()
+        for pattern, problem in _PASTED.items():
+            if re.search(pattern, token.value):
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
+        return token
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
@@ -61,7 +74,10 @@ class Entry:
         return text
 
     def number(self, above: float = float("-inf")) -> Any:
-        if type(value := self.value) not in (int, float) or not (isfinite(value) and value > above):
+        """In quotes too, as nothing else can stand here."""
+        if isinstance(value := self.value, str) and re.fullmatch(r"[-+]?\.?\d[-+\d.eE]*", value):
+            value = yaml.load(value, _Loader)
+        if type(value) not in (int, float) or not (isfinite(value) and value > above):
             raise self.error(f"must be a number{f' above {above:g}' * isfinite(above)}, not {value!r}")
         return value
 
@@ -104,6 +120,7 @@ def read(path: str) -> Entry:
         return Entry(path, "", 1, yaml.compose(Path(path).read_bytes(), _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"{path}, line {line}: this is not valid YAML: {error.problem}") from None
+        advice = "".join(f". {fix}" for found, fix in _NO_TOKEN.items() if f"character {found}" in str(error.problem))
+        raise ValueError(f"{path}, line {line}: this is not valid YAML: {error.problem}{advice}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not text in UTF-8: {str(error).splitlines()[0]}") from None

@@ -102,7 +102,7 @@ def _implied(entry: Entry) -> str:
         return "constant" if "value" in keys else "categorical"
     if not keys.keys() & _BOUNDS:
         raise entry.error("needs a value, values, a min and a max, or a distribution")
-    return "int_uniform" if all(type(keys[key].value) is int for key in _BOUNDS if key in keys) else "uniform"
+    return "int_uniform" if all(type(keys[key].number()) is int for key in _BOUNDS if key in keys) else "uniform"
 
 
 def _chances(entry: Entry, values: list[Any], method: str) -> list[float]:
