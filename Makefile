@@ -5,10 +5,11 @@ RAY_VERSIONS ?= 2.44.1 2.51.2 2.61.0
 # A command to run the tests and the demo under, such as one that gives them no network.
 WRAP ?=
 
-.PHONY: setup servers demo test test-fast test-slow test-versions test-lowest test-gpu lint docs bench
+.PHONY: setup servers verl demo test test-fast test-slow test-versions test-lowest test-gpu lint docs bench
 
 setup: $(VENV)/.installed
 servers: $(VENV)/s3/bin/weed $(VENV)/azure/node_modules/.bin/azurite-blob
+verl: $(VENV)/verl/.installed
 
 $(VENV)/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -26,16 +27,22 @@ $(VENV)/azure/node_modules/.bin/azurite-blob: | $(VENV)/.installed
 		npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(VENV)/azure azurite@3.35.0; \
 	else echo "There is no npm to install Azurite with, so the tests on Azure will skip."; fi
 
+# verl's own requirements would bring vLLM and older versions of ours. Its tests put this folder on their path.
+$(VENV)/verl/.installed: tests/verl/requirements.txt | $(VENV)/.installed
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	touch $@
+
 demo: setup
 	$(WRAP) $(BIN)/raytrack demo $(ARGS)
 
-test: setup servers
+test: setup servers verl
 	$(WRAP) $(BIN)/pytest -m 'not slow' $(ARGS)
 
 test-fast: setup servers
 	$(WRAP) $(BIN)/pytest -m 'not ray' $(ARGS)
 
-test-slow: setup servers
+test-slow: setup servers verl
 	$(WRAP) $(BIN)/pytest -m slow $(ARGS)
 
 # Each Ray goes in a folder of its own, ahead of the environment's on the path.

@@ -53,7 +53,8 @@ class Program:
             raise Unfit(f"{socket.gethostname()} does not have {self.folder}, the folder that the program runs in.")
         watched: Any = _Watched(link)
         server, resumes = Server(watched, "127.0.0.1"), link.checkpoint() is not None
-        with tempfile.TemporaryDirectory(prefix="raytrack-") as scratch:
+        # A Ray that the program starts has its sockets in there, and their paths must be short.
+        with tempfile.TemporaryDirectory(prefix="raytrack-", dir=os.environ.get("RAY_TMPDIR")) as scratch:
             log = _Log(link.folder, scratch)
             try:
                 words, variables = self._prepare(config, Path(scratch))
@@ -84,7 +85,7 @@ class Program:
         if not (watched.has_reported or resumes):
             raise Unfit(
                 f"{ending}The program ended without a report. Give --trainer (trainer= in as_command) if it trains "
-                "with TRL, transformers or Lightning, or else call raytrack.session.report in its loop."
+                "with TRL, verl, transformers or Lightning, or else call raytrack.session.report in its loop."
             )
 
     def _prepare(self, config: dict[str, Any], scratch: Path) -> tuple[list[str], dict[str, str]]:
@@ -108,7 +109,7 @@ class Program:
             "PET_MASTER_PORT": port,  # torchrun's.
             "WANDB_SWEEP_PARAM_PATH": str(scratch / "config.yaml"),  # It fills ``wandb.config``.
         }
-        return words, variables | (takeover.variables(self.takeover) if self.takeover else {})
+        return words, variables | (takeover.variables(self.takeover, str(scratch)) if self.takeover else {})
 
 
 class _Watched:

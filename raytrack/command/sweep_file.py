@@ -9,7 +9,7 @@ from typing import Any
 from raytrack.command import entries, takeover
 from raytrack.command.entries import Entry
 from raytrack.command.parameters import Parameter, read_parameters
-from raytrack.command.words import Command, checked
+from raytrack.command.words import VERL, Command, checked
 from raytrack.policy.objective import Objective
 
 _KEYS = ["parameters", "method", "program", "command", "metric", "run_cap", "early_terminate"]
@@ -76,9 +76,9 @@ def read(path: str, flags_with: Callable[[dict[str, Entry]], Flags]) -> SweepFil
     parameters = list(read_parameters(keys["parameters"], method))
     if not parameters or (method in ("bayes", "plan") and all(len(one.values) == 1 for one in parameters)):
         raise keys["parameters"].error("has nothing to search")
-    typed = _command(top, keys)
+    typed = _command(top, keys, flags.trainer)
     with keys.get("command", top).blamed():
-        command = Command(typed, {".".join(one.path) for one in parameters})
+        command = Command(typed, {".".join(one.path) for one in parameters}, for_hydra=flags.trainer == "verl")
     if not command.passes_config:
         remarks.append("The command has no ${args}, so the program can get its parameters only from wandb.config.")
     objective, target = _metric(keys["metric"], flags) if "metric" in keys else (Objective("val/pass_k", "max"), None)
@@ -103,9 +103,10 @@ def read(path: str, flags_with: Callable[[dict[str, Entry]], Flags]) -> SweepFil
     )
 
 
-def _command(top: Entry, keys: dict[str, Entry]) -> list[str]:
+def _command(top: Entry, keys: dict[str, Entry], trainer: str | None) -> list[str]:
     words = keys["command"].items() if "command" in keys else []
-    typed = [word.text() for word in words] or _USUAL_COMMAND
+    for_verl = ["${interpreter}", *(["${program}"] if "program" in keys else ["-m", VERL]), "${args_no_hyphens}"]
+    typed = [word.text() for word in words] or (for_verl if trainer == "verl" else _USUAL_COMMAND)
     if any("${program}" in word for word in typed):
         program = top.keys(needed=["program"])["program"].text()
         typed = [word.replace("${program}", program) for word in typed]

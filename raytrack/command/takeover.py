@@ -13,11 +13,15 @@ from raytrack.metrics.checks import whole_number
 from raytrack.session import loop
 
 _VARIABLE = "RAYTRACK_TRAINER"  # startup/sitecustomize.py reads it too.
-_HUGGING_FACE = {"transformers.trainer": "train"}
-_METHODS = {  # By the module that has the ``Trainer``.
+_HUGGING_FACE, _FIT = {"transformers.trainer": ("Trainer.train", "train")}, ("Trainer.fit", "train")
+_METHODS = {  # By module: the name in it that is taken over, and the function below that is called in its place.
     "trl": _HUGGING_FACE,
     "transformers": _HUGGING_FACE,
-    "lightning": {"lightning.pytorch.trainer.trainer": "fit", "pytorch_lightning.trainer.trainer": "fit"},
+    "lightning": {"lightning.pytorch.trainer.trainer": _FIT, "pytorch_lightning.trainer.trainer": _FIT},
+    "verl": {
+        "verl.trainer.constants_ppo": ("get_ppo_ray_runtime_env", "launch_verl"),
+        "verl.trainer.ppo.v1": ("get_trainer_cls", "verl_trainer"),
+    },
 }
 _has_trained = False
 
@@ -25,12 +29,10 @@ _has_trained = False
 def settings(trainer: str | None, **options: Any) -> dict[str, Any] | None:
     """``options`` are those of TRL's ``fit``."""
     given = {name: value for name, value in options.items() if value is not None}
-    if trainer == "verl":
-        raise ValueError("verl is not supported: the trainer must be trl, transformers or lightning")
     if trainer is not None and trainer not in _METHODS:
-        raise ValueError(f"the trainer must be trl, transformers or lightning, got {trainer!r}")
-    if given and trainer != "trl":
-        raise ValueError(f"{min(given)} is for scoring TRL's rollouts, so it needs the trainer trl")
+        raise ValueError(f"the trainer must be trl, verl, transformers or lightning, got {trainer!r}")
+    if given and trainer not in ("trl", "verl"):
+        raise ValueError(f"{min(given)} is for scoring rollouts, so it needs the trainer trl or verl")
     if isinstance(k := given.get("k"), list | tuple):
         given["k"] = [whole_number("k", one) for one in k]
     elif k is not None:
@@ -40,9 +42,25 @@ def settings(trainer: str | None, **options: Any) -> dict[str, Any] | None:
     return None if trainer is None else {"trainer": trainer, "methods": _METHODS[trainer], "options": given}
 
 
-def variables(own: dict[str, Any]) -> dict[str, str]:
+def variables(own: dict[str, Any], scratch: str) -> dict[str, str]:
     path = filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
-    return {_VARIABLE: json.dumps(own), "PYTHONPATH": os.pathsep.join(path)}
+    # verl starts a Ray. It must not join the sweep's, nor leave its files among that one's.
+    own_ray = {"RAY_ADDRESS": "local", "RAY_TMPDIR": scratch} if own["trainer"] == "verl" else {}
+    return {_VARIABLE: json.dumps(own), "PYTHONPATH": os.pathsep.join(path)} | own_ray
+
+
+def launch_verl(runtime_env: Callable[..., Any], config: Any = None) -> Any:
+    """verl asks for its runtime environment just before it starts Ray."""
+    from raytrack.integrations.verl import launch
+
+    launch.prepare(config)
+    return runtime_env(config)
+
+
+def verl_trainer(registered: Callable[[str], type], name: str) -> type:
+    from raytrack.integrations.verl import trainer
+
+    return trainer.reporting(registered(name), json.loads(os.environ[_VARIABLE])["options"])
 
 
 def train(method: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:

@@ -32,13 +32,13 @@ def as_command(
     Args:
         command: A list of words, with W&B's macros for the config, as in ``["python", "train.py", "${args}"]``.
         trainer: ``"trl"``, ``"transformers"`` or ``"lightning"``. The program's own ``trainer.train()`` or
-            ``trainer.fit()`` then becomes that integration's ``fit``.
-        k: For ``integrations.trl.fit``.
-        reward: For the same: the name of the reward function that decides a pass.
+            ``trainer.fit()`` then becomes that integration's ``fit``. Or ``"verl"``, for ``verl.trainer.main_ppo``.
+        k: With TRL or verl: the k of pass@k, or several.
+        reward: For the same: the name of the reward that decides a pass.
         threshold: For the same: the least reward that passes.
     """
     own = takeover.settings(trainer, k=k, reward=reward, threshold=threshold)
-    return trainable_of(Program(Command(command), os.getcwd(), own))
+    return trainable_of(Program(Command(command, for_hydra=trainer == "verl"), os.getcwd(), own))
 
 
 def trainable_of(given: Program) -> Any:

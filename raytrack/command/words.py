@@ -19,6 +19,8 @@ _FORMS = {
 }
 _FOR_THE_CONFIG = (*_FORMS, "${args_json}", "${args_json_file}")
 _MACROS = (*_FOR_THE_CONFIG, "${env}", "${interpreter}")
+_WITH_HYPHENS = ("${args}", "${args_no_equals}", "${args_no_boolean_flags}")
+VERL = "verl.trainer.main_ppo"
 _NODES = re.compile(r"--(nnodes|num[-_]machines|num_nodes)[= ](\d+:)?(?![01]\b)\d+")
 ONE_NODE = "a program's trial runs on one node. For several, use raytrack.as_trainable"
 
@@ -26,12 +28,15 @@ ONE_NODE = "a program's trial runs on one node. For several, use raytrack.as_tra
 class Command:
     """A dict in the config is a group of dotted names, unless its own name is among the ``whole``."""
 
-    def __init__(self, words: Sequence[Any], whole: Collection[str] = ()) -> None:
+    def __init__(self, words: Sequence[Any], whole: Collection[str] = (), for_hydra: bool = False) -> None:
         if not isinstance(words, list | tuple) or not words:
             raise TypeError(
                 f"command must be a list of words, as in ['python', 'train.py', '${{args}}']; got {words!r}"
             )
         self._words, self._whole = [checked(word) for word in words], whole
+        self._for_hydra = for_hydra
+        if VERL in self._words and (macro := next((one for one in self._words if one in _WITH_HYPHENS), None)):
+            raise ValueError(f"{macro} gives --name, and verl takes name=value. Use ${{args_no_hyphens}}.")
         if spans := _NODES.search(" ".join(self._words)):
             raise ValueError(f"the command has {spans[0]}, but {ONE_NODE}")
 
@@ -40,7 +45,7 @@ class Command:
         return any(word in _FOR_THE_CONFIG for word in self._words)
 
     def words(self, config: dict[str, Any], json_file: str) -> list[str]:
-        named = list(self._named(config, ""))
+        named = [(name, _for_hydra(value) if self._for_hydra else value) for name, value in self._named(config, "")]
         macros = {macro: [word for pair in named for word in form(*pair)] for macro, form in _FORMS.items()} | {
             "${args_json}": [as_json(config)],
             "${args_json_file}": [json_file],
@@ -55,6 +60,15 @@ class Command:
                 yield from self._named(value, f"{prefix}{key}.")
             else:
                 yield f"{prefix}{key}", value
+
+
+def _for_hydra(value: Any, inner: bool = False) -> Any:
+    """Hydra reads Python's ``None`` as text, and takes no quotes around a key. Text may be in its own grammar."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_for_hydra(one, True)}" for key, one in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(str(_for_hydra(one, True)) for one in value) + "]"
+    return "null" if value is None else repr(str(value)) if inner and isinstance(value, str) else value
 
 
 def as_json(config: dict[str, Any]) -> str:

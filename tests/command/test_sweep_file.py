@@ -68,6 +68,20 @@ def test_a_macro_gives_its_words(macro, words, monkeypatch):
     assert commands(f"method: grid\nparameters: {parameters}\ncommand:\n- run\n- ${{{macro}}}") == [["run", *words]]
 
 
+def test_verl_is_the_program_unless_another_is_given_and_gets_hydras_spelling():
+    text = "method: grid\nparameters: {a.b: {value: null}, +c: {value: {d: [x y, null, 1e-6]}}, e: {value: '[f]'}}\n"
+    words = ["a.b=null", "+c={d:['x y',null,1e-06]}", "e=[f]"]
+    assert commands(text, "--trainer", "verl") == [[sys.executable, "-m", "verl.trainer.main_ppo", *words]]
+    assert commands(text + "program: main.py", "--trainer", "verl") == [[sys.executable, "main.py", *words]]
+    refused = invoke(text + "command: [python, -m, verl.trainer.main_ppo, '${args}']").output
+    assert "line 3" in refused and "Use ${args_no_hyphens}" in refused
+
+
+@pytest.mark.parametrize("text", ['{min: "1", max: "9"}\nrun_cap: "3"', '{min: "1e-3", max: "0.5"}'])
+def test_a_number_in_quotes_is_a_number_where_nothing_else_can_stand(text):
+    assert commands(RANDOM + text) == commands(RANDOM + text.replace('"', ""))
+
+
 def test_what_was_typed_keeps_its_meaning():
     text = (
         "method: grid\ncommand: [run, no, 3.10, 'out=${dir}/x', '${args}']\nparameters:\n"
@@ -125,7 +139,12 @@ def test_a_distribution_is_wandbs(parameter, kind, low, median, high):
         (GRID + "command: [torchrun, --nnodes, 2]", "one node"),
         (GRID + "early_terminate: {type: hyperband}", "line 6: early_terminate needs min_iter"),
         (GRID + "raytrack:\n  keep: 0", "line 7: raytrack.keep cannot be used"),
-        (GRID + "raytrack: {trainer: verl}", "verl is not supported"),
+        (GRID + "raytrack: {trainer: skyrl}", "must be trl, verl"),
+        (GRID.replace("1e-5, ", "1e-5,\xa0"), "line 5: this is not valid YAML: it has a non-breaking space"),
+        (GRID.replace("method: ", "method:\xa0"), "line 2: this is not valid YAML: it has a non-breaking space"),
+        (GRID.replace("0.1", "\u201cadam\u201d"), "curly quotes"),
+        (GRID.replace("  lr", "\tlr"), "Indent with spaces"),
+        (f"```yaml\n{GRID}```", "Remove the lines with Markdown's"),
         (GRID + "raytrack: {k: 4}", "needs the trainer trl"),
         (GRID + "raytrack: {budget: 4}", "needs --max-steps"),
         (GRID.replace("program", "name"), "needs program"),

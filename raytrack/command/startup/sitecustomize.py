@@ -1,4 +1,4 @@
-"""Python runs this as it starts. It imports no library, but changes a ``Trainer`` when the program imports one."""
+"""Python runs this as it starts. It imports no library, but changes a trainer when the program imports one."""
 
 import functools
 import importlib.machinery
@@ -11,16 +11,19 @@ from typing import Any
 _METHODS = json.loads(os.environ.get("RAYTRACK_TRAINER", "{}")).get("methods", {})
 
 
-def _take_over(kind: type, name: str) -> None:
-    method = getattr(kind, name)
+def _take_over(module: Any, path: str, function: str) -> None:
+    """``function`` is in ``takeover.py``."""
+    kind, _, name = path.rpartition(".")
+    owner = getattr(module, kind) if kind else module
+    method = getattr(owner, name)
 
     @functools.wraps(method)
     def ours(*arguments: Any, **options: Any) -> Any:
         from raytrack.command import takeover
 
-        return takeover.train(method, *arguments, **options)
+        return getattr(takeover, function)(method, *arguments, **options)
 
-    setattr(kind, name, ours)
+    setattr(owner, name, ours)
 
 
 class _Finder:
@@ -31,7 +34,7 @@ class _Finder:
 
             def exec_module(module: Any) -> None:
                 execute(module)
-                _take_over(module.Trainer, _METHODS[name])
+                _take_over(module, *_METHODS[name])
 
             spec.loader.exec_module = exec_module
         return spec
