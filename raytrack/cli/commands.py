@@ -184,6 +184,13 @@ def checkpoints(path: str, metric: str | None, as_json: bool) -> None:
 def why(path: str, trial: str, as_json: bool) -> None:
     """Show why TRIAL (an id, or the end of one) was tried, paused and stopped, and its errors."""
     sweep = open_sweep(path)
+    if asked := adding.unmade(sweep, trial):
+        request, refusal = asked
+        if as_json:
+            fields = {"state": "refused" if refusal else "requested", "added": format.as_dict(request)}
+            return show_json({"trial_id": trial, **fields, "decisions": [], "failures": [], "refusal": refusal})
+        fate = f"cannot be added: {refusal}" if refusal else "waits for a driver to take its request"
+        return show(f"Trial {trial} {fate}.", f"Asked for by `raytrack add`: {adding.origin(sweep, request)}.")
     found = pairs.find_trial(sweep, trial)
     state, decisions, failures = found.state, Verdicts(sweep).of(found.state), failures_of(found)
     if as_json:

@@ -23,7 +23,7 @@ from raytrack.results.stopping import ANSWER_SECONDS, not_taken, require_tracked
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.store.lease import is_held
-from raytrack.store.requests import Requests, new_trial_id
+from raytrack.store.requests import ADDED_ID, Requests, new_trial_id
 
 MOST_TRIALS = 100  # Of one command.
 _CHECKPOINT = re.compile(r"(?:.*/)?([^/]+)/(checkpoint_[0-9]+)/?(?:\?.*)?", re.DOTALL)
@@ -40,7 +40,8 @@ def additions(sweep: StoredSweep, words: Sequence[str], like: str | None, fork: 
         base, checkpoint = _checkpoint(sweep, fork)
         config = checkpoint.config
         source = {"trial": base.folder.name, "name": checkpoint.name, "metrics": checkpoint.metrics}
-        _require_steps_left(sweep, checkpoint)
+        if (spent := _at_max_t(sweep, source)) and not sweep.finished:
+            raise ValueError(f"{spent}, so a fork would have nothing left to train")
     if like is not None or fork is None:
         base = _leader(sweep) if like is None else find_trial(sweep, like)
         config = base.state.config
@@ -66,6 +67,8 @@ def add(sweep: StoredSweep, wanted: list[Added], clock: Clock = time) -> Iterato
         requests.add(one)
         yield f"Trial {one.trial_id}: {origin(sweep, one)}."
     them = "them" if wanted[1:] else "it"
+    if (source := wanted[0].source) and (spent := _at_max_t(sweep, source)):
+        yield f"{spent}, so resume with a larger one."
     if "budget" in sweep.session.scheduler:
         yield "An added trial is outside the plan's budget, and can cost up to one whole training more."
     deadline, problems = clock.monotonic() + ANSWER_SECONDS, []
@@ -85,6 +88,14 @@ def add(sweep: StoredSweep, wanted: list[Added], clock: Clock = time) -> Iterato
     if problems:
         raise ValueError("; ".join(problems))
     yield f"The driver has taken the request, and starts {them} when there is room."
+
+
+def unmade(sweep: StoredSweep, wanted: str) -> tuple[Added, str | None] | None:
+    """The request of this id, if it has made no trial, with the driver's reason if it was refused."""
+    if not ADDED_ID.fullmatch(wanted) or any(trial.state.trial_id == wanted for trial in sweep.trials):
+        return None
+    requests = Requests(sweep.folder).look()
+    return (requests.asked[wanted], requests.refusal(wanted)) if wanted in requests.asked else None
 
 
 def origin(sweep: StoredSweep, added: Added) -> str:
@@ -125,16 +136,12 @@ def _checkpoint(sweep: StoredSweep, wanted: str) -> tuple[StoredTrial, Checkpoin
     return trial, found
 
 
-def _require_steps_left(sweep: StoredSweep, checkpoint: Checkpoint) -> None:
-    """Once the sweep has ended, its resume may raise ``max_t``."""
-    scheduler = sweep.session.scheduler
-    if "max_t" in scheduler and not sweep.finished:
-        attr = scheduler.get("time_attr", "training_iteration")
-        t = global_step_of(checkpoint.metrics) if attr == "training_iteration" else None
-        if min(t or math.inf, score(attr, checkpoint.metrics) or 0) >= scheduler["max_t"]:
-            raise ValueError(
-                f"{checkpoint.name} is at max_t={scheduler['max_t']:g}, so a fork would have nothing left to train"
-            )
+def _at_max_t(sweep: StoredSweep, source: Row) -> str | None:
+    """After a validation before training, Ray's count is one more than the scheduler's, which the loop's is then."""
+    max_t, attr = sweep.session.scheduler.get("max_t"), sweep.session.scheduler.get("time_attr", "training_iteration")
+    by_loop = global_step_of(source["metrics"]) if attr == "training_iteration" else None
+    t = min(math.inf if by_loop is None else by_loop, score(attr, source["metrics"]) or 0)
+    return f"{source['name']} is at max_t={max_t:g}" if max_t and t >= max_t else None
 
 
 def _values(config: Row, words: Sequence[str], trial_id: str) -> dict[Path, list[Any]]:

@@ -32,7 +32,7 @@ class Requests:
 
     def __init__(self, experiment: Folder, clock: Callable[[], float] = time.monotonic) -> None:
         self._folder, self._clock, self._due = experiment / SWEEP / _REQUESTS, clock, clock()
-        self._read: dict[str, Added] = {}
+        self.asked: dict[str, Added] = {}  # By trial, even if it was refused.
         self._once = Once()
         self.stops: list[str] = []
         self.additions: list[Added] = []  # Oldest first, without those that were refused.
@@ -58,11 +58,11 @@ class Requests:
     def look(self) -> "Requests":
         names = self._folder.files()
         wanted = [name.removesuffix(_ADD) for name in names if name.endswith(_ADD)]
-        unread = [key for key in wanted if key not in self._read and ADDED_ID.fullmatch(key)]
-        self._read |= {one.trial_id: one for one in self._folder.each(self._addition, unread) if one}
+        unread = [key for key in wanted if key not in self.asked and ADDED_ID.fullmatch(key)]
+        self.asked |= {one.trial_id: one for one in self._folder.each(self._addition, unread) if one}
         refused = {name.removesuffix(_REFUSED) for name in names if name.endswith(_REFUSED)}
         self.stops = [unquote(name.removesuffix(_STOP)) for name in names if name.endswith(_STOP)]
-        self.additions = [one for key, one in self._read.items() if key not in refused]
+        self.additions = [one for key, one in self.asked.items() if key not in refused]
         self.additions.sort(key=lambda one: one.time)
         return self
 

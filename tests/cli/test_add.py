@@ -94,7 +94,7 @@ def test_a_fork_has_its_checkpoints_config_and_prune_keeps_that_until_it_has_its
         run("prune", root, "--keep-overall", 1, "--delete")
         return (root / "t_1/checkpoint_000000").exists()
 
-    assert survives()
+    assert survives() and "waits for a driver" in run("why", root, request.trial_id)
     fork = Loop(local(root / request.trial_id), config=CONFIG)
     fork.record(request)
     fork.flush()
@@ -103,6 +103,14 @@ def test_a_fork_has_its_checkpoints_config_and_prune_keeps_that_until_it_has_its
     assert not survives()
     assert load(root).configs("score")["fork_of"].to_pylist() == [None, None, "t_1/checkpoint_000000"]
     assert "(fork of t_1/checkpoint_000000)" in run("status", root)
+
+
+@pytest.mark.parametrize(("finished", "said"), [(True, "resume with a larger one"), (False, "nothing left to train")])
+def test_a_fork_at_max_t_needs_a_larger_one(tmp_path, finished, said):
+    describe(tmp_path, by("score"), finished=finished, scheduler={"max_t": 2})
+    trial(tmp_path, "t_1", CONFIG).scores(1, 2).finish()
+    assert said in run("add", tmp_path, "--from", "t_1", code=int(not finished))
+    assert "max_t" not in run("add", tmp_path, "--from", "t_1/checkpoint_000000")
 
 
 def test_the_command_says_what_the_driver_made_of_it(root):
@@ -122,6 +130,9 @@ def test_the_command_says_what_the_driver_made_of_it(root):
             outcome(lambda request: take(request, Decided("stop", "user", ORIGIN_GONE)))
         with pytest.raises(ValueError, match="cannot be added: no"):
             outcome(lambda request: Requests(local(root)).refuse(request.trial_id, "no"))
+        refused = next(root.glob("raytrack/requests/*.refused")).stem
+        assert "cannot be added: no." in run("why", root, refused)
+        assert run("why", root, refused, "--json")["state"] == "refused"
         with pytest.raises(TimeoutError, match="stays in storage"):
             outcome(lambda request: None)
 

@@ -46,6 +46,30 @@ def test_a_winner_ends_the_sweep():
     assert reached(world) == [2, 0] and states(world)[1].stop.cause == "experiment"
 
 
+def test_a_trial_that_is_added_after_a_winner_has_ended_the_sweep_runs():
+    world = sweep(lambda: Judge("score", target=0.8, stop_experiment=True), [0.9], 3)
+    world.score = lambda *_: 0.1
+    world.advance(1)
+    world.user.add()
+    world.run()
+    assert reached(world) == [1, 3]
+
+
+def test_a_plan_gives_an_added_trial_a_place_by_its_rank_and_its_own_trials_what_they_had():
+    def run(added):
+        scores = [(7 * at % plan.trials + 1) / 20 for at in range(plan.trials)] + added
+        own = {"make_judge": lambda: Planned(plan, "score"), "steps": 20, "count": plan.trials, "places": 1}
+        world = World(0, **PLAIN | own, scheduler="own", saves_at=lambda *_: True)
+        world.score = lambda trial, step: scores[world.trials.index(trial)]
+        for _ in added:
+            world.user.add()
+        world.run()
+        return [world.audit.steps[key][-1] for key in world.trials]
+
+    plan = spend(4, 20)
+    assert run([0.99, 0.01]) == [*run([]), 20, plan.rungs[0]]
+
+
 @pytest.mark.parametrize("places", [1, 2, 6])
 @pytest.mark.parametrize("scoring", ["loop", "later"])
 def test_halving_brings_the_best_to_the_end_however_many_run_at_once(places, scoring):

@@ -117,7 +117,7 @@ class Judge:
     def review(self) -> None:
         """Called before Tune picks a trial to start."""
         for trial in list(self._driver.trials.values()) if self._winner else ():
-            if not (is_over(trial) or trial.id in self._driver.stops):
+            if not (is_over(trial) or trial.id in self._driver.stops or self._came_after_the_win(trial)):
                 won = Decision("stop", "experiment", f"trial {self._winner} reached the target")
                 self._decide(trial, won, trial.last)
 
@@ -139,6 +139,13 @@ class Judge:
         if state.stop is not None and not (save_failed or self.outgrows(state) or reruns):
             self._driver.will_stop(trial, state.stop.cause)
             self._note_win(trial, state.stop.cause)
+
+    def _came_after_the_win(self, trial: Trial) -> bool:
+        """Whoever added it knew of the winner, and may be trying its config again."""
+        ledger = self._driver.ledger
+        if not (ledger and self._winner and (added := ledger[trial].added)):
+            return False
+        return added.time > ledger[self._driver.trials[self._winner]].last_seen
 
     def _saw(self, trial: Trial, row: Row) -> None:
         if row.get(BEFORE_TRAINING) is True:
