@@ -177,7 +177,7 @@ def status(board: Leaderboard, seeds: Seeds, top: int | None = None) -> Group:
     ]
     parts: list[RenderableType] = [
         line(f"{board.metric} ({board.mode}): {headline(board)}"),
-        table(["#", "trial", "config", "best", "at", "last", "step", "state"], rows),
+        table(["#", "trial", "config", "best", "at step", "last", "step", "state"], rows),
     ]
     if any(entry.tied for entry in shown):
         parts.append(line(tie_rule(board)))

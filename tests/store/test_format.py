@@ -13,7 +13,7 @@ import pytest
 import raytrack
 from raytrack.engine.events import Failed
 from raytrack.results.experiment import open_sweep
-from raytrack.store.requests import StopRequests
+from raytrack.store.requests import Requests
 from tests.store.sweeps import Loop, by, local, steps_on_disk
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -75,7 +75,11 @@ def test_format_3_opens_whole(tmp_path, said):
         assert trial.state.failures == [Failed("MemoryError", 105, "Traceback\nMemoryError")]
     bill = experiment.costs().to_pylist()[1]
     assert [bill[name] for name in ("crashes", "saving_seconds", "other_seconds")] == [1, 2, 3]
-    assert StopRequests(local(experiment.path)).trial_ids() == ["crashed"]
+    requests = Requests(local(experiment.path)).look()
+    assert requests.stops == ["crashed"] and requests.refusal("added_cccccc") == "no such trial"
+    assert [(one.like, one.changes, one.source["name"]) for one in requests.additions] == [
+        ("finished", {"lr": 0.5}, "checkpoint_000000")
+    ]
     assert not experiment.verify() and not said()
 
 
