@@ -43,7 +43,7 @@ def additions(sweep: StoredSweep, words: Sequence[str], like: str | None, fork: 
         if (spent := _at_max_t(sweep, source)) and not sweep.finished:
             raise ValueError(f"{spent}, so a fork would have nothing left to train")
     if like is not None or fork is None:
-        base = _leader(sweep) if like is None else find_trial(sweep, like)
+        base = _leader(sweep, words) if like is None else find_trial(sweep, like)
         config = base.state.config
     if base.state.state == "replaced":
         raise ValueError(f"trial {base.state.trial_id} was started afresh under another id. Name that one.")
@@ -110,13 +110,20 @@ def origin(sweep: StoredSweep, added: Added) -> str:
     return text + f", with {changes}" * bool(changes)
 
 
-def _leader(sweep: StoredSweep) -> StoredTrial:
-    if sweep.objectives.choose().metric is None:
-        raise ValueError("this sweep names no metric, so it has no leader. Give --like TRIAL.")
-    board = leaderboard(sweep)
-    if (leader := next((one for one in board.trials if one.best and one.state != "replaced"), None)) is None:
-        raise ValueError(f"no trial has a {board.metric!r} yet, so there is no leader. Give --like TRIAL.")
-    return find_trial(sweep, leader.trial_id)
+def _leader(sweep: StoredSweep, words: Sequence[str]) -> StoredTrial:
+    """Without a score, any trial will do if they differ only in what is to be changed."""
+    metric = sweep.objectives.choose().metric
+    for entry in leaderboard(sweep).trials if metric else ():
+        if entry.best and entry.state != "replaced":
+            return find_trial(sweep, entry.trial_id)
+    started = [one for one in sweep.trials if one.state.started_at and one.state.state != "replaced"]
+    changed = _values(started[0].state.config, words, started[0].state.trial_id) if started else {}
+    if len({repr([leaf for leaf in _leaves(one.state.config, ()) if leaf[0] not in changed]) for one in started}) == 1:
+        return started[0]
+    why = f"no trial has a {metric!r} yet" if metric else "this sweep names no metric"
+    raise ValueError(
+        f"{why}, so there is no leader. " + ("Give --like TRIAL." if started else "Wait for one to start.")
+    )
 
 
 def _checkpoint(sweep: StoredSweep, wanted: str) -> tuple[StoredTrial, Checkpoint]:

@@ -42,6 +42,15 @@ def test_each_value_of_a_name_adds_a_trial_like_the_leader_or_the_one_named(root
     assert found == [*(("t_2", 0.2, seed, name) for seed in (1, 2) for name in "bc"), ("t_1", 0.1, 3, "a")]
 
 
+def test_without_a_score_there_is_a_config_to_change_only_if_the_trials_share_the_rest(tmp_path):
+    describe(tmp_path, by("score"), finished=False)
+    assert "Wait for one to start" in run("add", tmp_path, "lr=0.3", code=1)
+    for at in (1, 2):
+        trial(tmp_path, f"t_{at}", CONFIG | {"lr": at / 10})
+    assert "no trial has a 'score' yet" in run("add", tmp_path, "seed=1", code=1)
+    assert "the config of trial t_1, with lr=0.3" in run("add", tmp_path, "lr=0.3")
+
+
 @pytest.mark.parametrize(
     ("word", "changes"),
     [

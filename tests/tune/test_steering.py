@@ -10,13 +10,25 @@ import pytest
 import torch
 from ray import tune
 from ray.train import ScalingConfig
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from ray.tune.search import Searcher
 
 import raytrack
 from raytrack import session
 from raytrack.results.experiment import open_sweep
 from tests.cli.test_commands import run
-from tests.loops import eventually, first_time, keeping, note, notes, report, resumed_step, run_until_killed, sweep
+from tests.loops import (
+    Counter,
+    eventually,
+    first_time,
+    keeping,
+    note,
+    notes,
+    report,
+    resumed_step,
+    run_until_killed,
+    sweep,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -104,7 +116,7 @@ def test_requests_to_an_ended_sweep_are_carried_out_once_through_a_crash_and_a_m
 @pytest.mark.slow
 def test_a_fork_whose_checkpoint_is_gone_is_stopped_and_a_config_that_tune_rejects_is_refused(tmp_path):
     def fit():
-        train = tune.with_resources(climb, lambda config: {"cpu": min(1, 9 / (9 - config["i"]))})
+        train = tune.with_resources(lambda config: climb(config), lambda config: {"cpu": min(1, 9 / (9 - config["i"]))})
         return sweep(train, tmp_path, resume="AUTO", metric="val/pass_k", mode="max")
 
     fit()
@@ -234,3 +246,45 @@ def test_a_crash_in_a_grid_that_has_grown_neither_skips_nor_repeats_a_config(tmp
             path.unlink()
     assert len(grid_sweep(tmp_path, [1, 2, 3, 4], ["a"], num_samples=2).trials) == 8
     assert sorted(x for x, _ in notes(tmp_path / "log")) == [1, 1, 2, 2, 3, 3, 4, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheduler", ["pbt", "asha"])
+def test_a_class_is_forked_under_one_of_rays_schedulers(tmp_path, scheduler):
+    def fit():
+        schedulers = {
+            "pbt": PopulationBasedTraining(perturbation_interval=99, hyperparam_mutations={"rate": [1, 2]}),
+            "asha": ASHAScheduler(max_t=9),
+        }
+        options = {
+            "scheduler": schedulers[scheduler],
+            "metric": "val/pass_k",
+            "mode": "max",
+            "max_concurrent_trials": 1,
+        }
+        options |= {"stop": {"training_iteration": 4}, "checkpoint_config": keeping(None, checkpoint_frequency=1)}
+        sweep(Counter, tmp_path, config={"rate": 1}, resume="AUTO", **options)
+
+    fit()
+    (fork,) = add(tmp_path, "rate=10", "--from", "00000/checkpoint_000001")
+    fit()
+    assert stored(tmp_path)[fork].history()["val/pass_k"].to_pylist() == [12, 22]
+
+
+@pytest.mark.slow
+def test_a_fork_that_fails_keeps_its_checkpoint_and_is_restarted_from_it_once(tmp_path):
+    def train(config):
+        if config["i"] and first_time(tmp_path / "failed"):
+            raise MemoryError
+        climb(config)
+
+    def fit(resume, keep):
+        return sweep(train, tmp_path, resume=resume, checkpoint_config=keeping(keep), raise_on_failed_trial=False)
+
+    fit("AUTO", None)
+    add(tmp_path, "i=1", "--from", "00000/checkpoint_000000")
+    assert sorted(trial.status for trial in fit("AUTO", 1).trials) == ["ERROR", "TERMINATED"]
+    assert "a fork starts from it" in run("checkpoints", tmp_path / "sweep")
+    assert [len(fit("AUTO+RESTART_ERRORED", 1).trials) for _ in range(2)] == [2, 2]
+    assert sorted(map(steps_of, stored(tmp_path).values())) == [[], [1, 2, 3, 4], [2, 3, 4]]
+    assert len(list(tmp_path.glob("sweep/*/checkpoint_*"))) == 2
