@@ -289,7 +289,7 @@ def _pins_until_the_commit(self, origins=Steering.origins):
 PLANTED = {
     "lets a fork's checkpoint go before its own is stored": (Steering, "origins", _pins_until_the_commit),
     "starts a fork from nothing": (Steering, "stop_if_stranded", lambda self, trial: None),
-    "judges a fork at a rung behind it": (Halving, "admit", lambda self, trial, added: None),
+    "judges a fork at a rung behind it": (Steering, "_time_of", lambda self, source: None),
     "deletes before the journal is stored": (Engine, "next_command", _deletes_first),
     "commits without listing the files": (Engine, "done", _trusts_uploads),
     "ranks a checkpoint that is not stored": (Engine, "record", _ranks_unstored),

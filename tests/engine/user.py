@@ -17,7 +17,7 @@ class User:
 
     def __init__(self, world):
         self.world, self.rng = world, random.Random(-world.seed - 1)
-        self.rate = self.rng.choice([0, 0, 0.05, 0.2]) * bool(world.rates)
+        self.rate = self.rng.choice([0, 0, 0.05, 0.4]) * bool(world.rates)
         self.connection = Connection(world, faulty=False)
         self.requests = Requests(Folder(self.connection, "sweep"))
         self.added, self.stopped = {}, set()  # The former with each fork's origin.
@@ -29,9 +29,11 @@ class User:
     def act(self):
         world, audit = self.world, self.world.audit
         if len(self.added) < MOST_ADDED and self.rng.random() < self.rate:
-            kept = [one for key, own in audit.committed.items() for one in own if one not in audit.evicted[key]]
-            kept = [one for one in kept if one.step < world.steps and one not in audit.excused]
-            self.add(self.rng.choice(kept) if kept and self.rng.random() < 0.8 else None)
+            saves = [one for own in audit.committed.values() for one in own if one.step < world.steps]
+            stale = self.rng.random() < 0.2  # The command read the journal some time ago.
+            kept = [one for one in saves if stale or one not in audit.evicted[one.trial] | audit.excused]
+            if kept or self.rng.random() < 0.2:
+                self.add(self.rng.choice(kept) if kept and self.rng.random() < 0.8 else None)
 
     def add(self, origin=None):
         world, name = self.world, f"added_{'abc'[len(self.added)] * 6}"

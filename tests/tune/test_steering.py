@@ -272,6 +272,18 @@ def test_a_class_is_forked_under_one_of_rays_schedulers(tmp_path, scheduler):
 
 
 @pytest.mark.slow
+def test_a_checkpoint_in_a_bucket_is_forked_by_the_uri_that_best_prints(cluster, server):
+    def fit():
+        return sweep(climb, uri.format("forks"), resume="AUTO", checkpoint_config=keeping(None))
+
+    uri = server("gcs").uri
+    fit()
+    best = run("best", uri.format("forks/sweep")).strip()
+    run("add", uri.format("forks/sweep"), "i=3", "--from", best.replace("checkpoint_000003", "checkpoint_000001"))
+    assert sorted(map(steps_of, open_sweep(fit()).trials)) == [[1, 2, 3, 4], [3, 4]]
+
+
+@pytest.mark.slow
 def test_a_fork_that_fails_keeps_its_checkpoint_and_is_restarted_from_it_once(tmp_path):
     def train(config):
         if config["i"] and first_time(tmp_path / "failed"):
