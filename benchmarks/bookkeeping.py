@@ -125,21 +125,18 @@ def usual():
             f"{ours:.2f} s",
             f"{theirs:.1f} s",
             f"{theirs / ours:.0f}x faster",
-            "50x, aim 100x",
         ],
         [
             "register 1,000 checkpoints, keep 2",
             f"{ours_of_two:.2f} s",
             f"{theirs_of_two:.2f} s",
             f"{ours_of_two / theirs_of_two:.2f}x the time",
-            "",
         ],
         [
             "each of the first and last 1,000 of 10,000",
             f"{first:.2f} ms, {last:.2f} ms",
             "",
             f"{last / first:.2f}x",
-            "flat",
         ],
     ]
     for count, reports in ((10, 1000), (200, 200)):
@@ -155,7 +152,6 @@ def usual():
                     f"{ours:.2f} ms",
                     f"{theirs:.2f} ms",
                     f"{ours / theirs:.2f}x",
-                    "1.1x",
                 ]
             )
     return rows
@@ -185,9 +181,8 @@ def long_trial(reports):
             f"{ours:.2f} ms",
             f"{theirs:.2f} ms",
             f"{ours / theirs:.2f}x",
-            "",
         ],
-        [f"driver memory over the last {reports * 4 // 5:,} of them", our_growth, their_growth, "", "no growth"],
+        [f"driver memory over the last {reports * 4 // 5:,} of them", our_growth, their_growth, ""],
     ]
 
 
@@ -235,7 +230,7 @@ def many_trials(trials):
     for label, cpu in sweeps.items():
         ours, theirs = (1000 * cpu(side, trials) / trials for side in (True, False))
         name = f"driver CPU a trial, {trials:,} trials of 4 reports{label}"
-        rows.append([name, f"{ours:.0f} ms", f"{theirs:.0f} ms", f"{ours / theirs:.2f}x", ""])
+        rows.append([name, f"{ours:.0f} ms", f"{theirs:.0f} ms", f"{ours / theirs:.2f}x"])
     return rows
 
 

@@ -61,8 +61,8 @@ def main():
             subprocess.run([sys.executable, "-c", PROGRAM, f"{root}/alone", "alone"], check=True)
         (start, step), (start_alone, step_alone) = measured(root, "tracked"), measured(root, "alone")
     rows = [
-        ["start", f"{start:.2f} s", f"{start_alone:.2f} s", f"{start - start_alone:+.2f} s", "under 2 s"],
-        ["step", f"{1000 * step:.1f} ms", f"{1000 * step_alone:.1f} ms", f"{step / step_alone - 1:+.1%}", "under 2%"],
+        ["start", f"{start:.2f} s", f"{start_alone:.2f} s", f"{start - start_alone:+.2f} s"],
+        ["step", f"{1000 * step:.1f} ms", f"{1000 * step_alone:.1f} ms", f"{step / step_alone - 1:+.1%}"],
     ]
     table(rows)
 

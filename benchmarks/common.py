@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 
-def table(rows, headers=("measure", "raytrack", "peer", "result", "target")):
+def table(rows, headers=("measure", "raytrack", "peer", "result")):
     lines = [headers, ["---"] * len(headers), *rows]
     print("\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines), end="\n\n", flush=True)
 

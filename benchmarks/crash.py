@@ -4,7 +4,7 @@ A sweep has 4 trials, two at a time, which save every second step and keep 2 che
 save by tune.report, one by session.report and one in the background, by state=. It is killed up to ten times, by turns
 in the whole cluster, the driver and a worker. Most kills come a random number of reports and milliseconds after the
 last; one in six comes while the driver starts up or restores. On S3 it is killed twice as often, and half of the kills
-follow an outage of up to 4 s.
+follow an outage of up to 4 s. A sweep that makes no new step for two minutes is ended, and counts as failed.
 What counts as committed is noted by a callback that is the same for both, and does not read the journal.
 """
 
@@ -28,7 +28,8 @@ from benchmarks.common import kill_tree, start_ray, table
 
 TRIALS, STEPS, KEEP, KILLS_A_SWEEP = 4, 130, 2, 10
 FAULTS = ["a trial failed", "committed steps redone", "a best checkpoint lost", "folders left over", "history wrong"]
-FAULTS += ["folders kept in doubt, and said to be"]
+FAULTS += ["folders kept in doubt, and said to be", "no new step in time"]
+STUCK_SECONDS = 120
 
 
 def score(trial, step):
@@ -140,8 +141,12 @@ class Cluster:
 
 
 def run_sweep(root, s3, cluster, tracked, kills, rng, made):
-    """Kill one sweep up to ``kills`` times, and let it end."""
-    log, driver = root / "log", None
+    """Kill one sweep up to ``kills`` times, and let it end. Returns whether it got stuck instead."""
+    log, driver, progress = root / "log", None, {}
+
+    def is_stuck():
+        steps = len({(trial, step) for what, trial, step, _ in notes(log) if what == "step"})
+        return time.monotonic() - progress.setdefault(steps, time.monotonic()) > STUCK_SECONDS
 
     def launch():
         command = [sys.executable, "-m", "benchmarks.crash", "--drive", root, s3.uri(root.name) if s3 else root]
@@ -149,16 +154,18 @@ def run_sweep(root, s3, cluster, tracked, kills, rng, made):
         with open(root / "output", "a") as output:
             return subprocess.Popen(command, stdout=output, stderr=output)
 
-    def wait_for(reports, seconds=120):
+    def wait_for(reports, seconds=STUCK_SECONDS):
         goal, deadline = len(notes(log)) + reports, time.monotonic() + seconds
-        while driver.poll() is None and len(notes(log)) < goal and time.monotonic() < deadline:
+        while driver.poll() is None and len(notes(log)) < goal and time.monotonic() < deadline and not is_stuck():
             time.sleep(0.01)
 
     for _ in range(kills):
         kind = ["cluster", "driver", "worker"][killed(made) % 3]
         fresh, driver = driver is None, driver or launch()
         early = fresh and kind != "worker" and rng.random() < 0.5
-        wait_for(rng.randint(3, 55 if s3 else 110), rng.uniform(1.5, 4) if early else 120)
+        wait_for(rng.randint(3, 55 if s3 else 110), rng.uniform(1.5, 4) if early else STUCK_SECONDS)
+        if is_stuck():
+            break
         if s3 and not early and rng.random() < 0.6:
             (root / "outage").touch()
             s3.down = True
@@ -187,14 +194,16 @@ def run_sweep(root, s3, cluster, tracked, kills, rng, made):
             driver = None
         made[kind] += 1
     driver = driver or launch()
-    try:
-        driver.wait(1200)
-    except subprocess.TimeoutExpired:
-        print(f"{root} did not end in 20 minutes, and counts as failed", file=sys.stderr)
+    while driver.poll() is None and not is_stuck():
+        time.sleep(0.2)
+    if stuck := driver.poll() is None:
         driver.kill()
+        driver.wait()
+        cluster.kill()
     if s3:
         filesystem, path = FileSystem.from_uri(s3.uri(root.name))
         copy_files(path, str(root), filesystem)
+    return stuck
 
 
 def killed(made):
@@ -252,13 +261,14 @@ def measure(s3, tracked, kills, seed):
             root = Path(tempfile.mkdtemp(prefix="raytrack-crash-"))
             if sweeps % 2:  # Every second sweep stores its new trials as a large one does.
                 (root / "large").touch()
-            run_sweep(
-                root, s3, cluster, tracked, min(KILLS_A_SWEEP * (2 if s3 else 1), kills - killed(made)), rng, made
-            )
-            found = audit(root, tracked, s3 is not None)
+            most = min(KILLS_A_SWEEP * (2 if s3 else 1), kills - killed(made))
+            before, stuck = killed(made), run_sweep(root, s3, cluster, tracked, most, rng, made)
+            found = audit(root, tracked, s3 is not None) | ({"no new step in time"} if stuck else set())
             faults.update(found)
             sweeps += 1
             print(f"{root}: {killed(made)} kills so far, faults: {sorted(found)}", file=sys.stderr, flush=True)
+            if stuck and killed(made) == before:  # Every further sweep would be, too.
+                break
     finally:
         cluster.kill()
     counts = f"{killed(made)} ({made['cluster']}, {made['driver']}, {made['worker']})"

@@ -18,7 +18,7 @@ from raytrack.state.layout import Parts
 
 def row(what, pairs):
     added, bare = median(checked - bare for checked, bare in pairs), median(bare for _, bare in pairs)
-    return [what, f"{(bare + added) * 1e3:.0f} ms", f"{bare * 1e3:.0f} ms", f"{added / bare:+.1%}", "under 5%"]
+    return [what, f"{(bare + added) * 1e3:.0f} ms", f"{bare * 1e3:.0f} ms", f"{added / bare:+.1%}"]
 
 
 def main(repeats=101):

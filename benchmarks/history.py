@@ -50,9 +50,9 @@ def main():
             seconds = ours[count, results] = timed(lambda: raytrack.load(path).history())
             if results == 500:
                 theirs = timed(lambda: tune.ExperimentAnalysis(path))
-                rest = [f"{theirs:.1f} s", f"{theirs / seconds:.0f}x faster", "10x, aim 20x"]
+                rest = [f"{theirs:.1f} s", f"{theirs / seconds:.0f}x faster"]
             else:
-                rest = ["", f"{seconds / ours[10, 500]:.1f}x the time", "10x at most"]
+                rest = ["", f"{seconds / ours[10, 500]:.1f}x the time"]
             rows.append([f"load 200 trials x {results:,} results x {count} metrics", f"{seconds:.2f} s", *rest])
     table(rows)
 

@@ -45,7 +45,7 @@ def main():
         ours, theirs = (
             max(float(file.read_text()) for file in Path(root).glob(f"{side}-*.ms")) for side in (True, False)
         )
-    table([["a worker's report, median on the slower rank", f"{ours:.1f} ms", f"{theirs:,.0f} ms", "", "under 5 ms"]])
+    table([["a worker's report, median on the slower rank", f"{ours:.1f} ms", f"{theirs:,.0f} ms", ""]])
 
 
 if __name__ == "__main__":

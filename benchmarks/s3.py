@@ -66,7 +66,7 @@ def one_trial(s3):
     theirs = requests("stock", NoForcedSnapshots())
     for call, checked in (("tune.report", False), ("session.report", True)):
         ours = requests(call, raytrack.TrackingCallback(), checked=checked)
-        yield [f"requests for 40 checkpoints, keep 2, by {call}", ours, theirs, f"{ours / theirs:.2f}x", "1.5x"]
+        yield [f"requests for 40 checkpoints, keep 2, by {call}", ours, theirs, f"{ours / theirs:.2f}x"]
     del os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"]
 
 
@@ -79,7 +79,7 @@ def status(s3, trials):
     command = [sys.executable, "-m", "raytrack", "status", uri]
     ours = counted(s3, lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
     theirs = counted(s3, lambda: tune.ExperimentAnalysis(path, storage_filesystem=filesystem))
-    return [f"requests for the status of {trials} finished trials", ours, theirs, "", "25, and flat"]
+    return [f"requests for the status of {trials} finished trials", ours, theirs, ""]
 
 
 def ending(folder, records, rows, before=lambda: None):

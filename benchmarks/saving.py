@@ -1,6 +1,6 @@
 """How long a loop stands still for a save, through real Ray: 1 GiB on a CPU, or 4 GiB where there is a GPU.
 
-Each figure is the median of five saves after a first, which allocates. The loop idles until each save is stored.
+Each figure is the median of three saves after a first, which allocates. The loop idles until each save is stored.
 """
 
 import json
@@ -21,91 +21,84 @@ from benchmarks.common import start_ray, table, timed
 from raytrack import session
 
 GPU = torch.cuda.is_available()
-GIB, SAVES, IDLE_SECONDS = (4, 6, 15) if GPU else (1, 6, 4)
+GIB, SAVES = 4 if GPU else 1, 4
 
 
 def make_state():
-    return {f"layer{at}": torch.rand(2**22, device="cuda" if GPU else "cpu") for at in range(64 * GIB)}
+    return {f"layer{at}": torch.ones(2**22, device="cuda" if GPU else "cpu") for at in range(64 * GIB)}
 
 
-def measure(config, **works):
-    seconds = {name: [] for name in works}
+def measure(config, name, save, wait_until_stored=lambda: None):
+    times = []
     for _ in range(SAVES):
-        for name, work in works.items():
-            seconds[name].append(timed(work))
-        time.sleep(IDLE_SECONDS)
-    for name, times in seconds.items():
-        Path(config["out"], name).write_text(json.dumps([median(times[1:]), times[0]]))
+        times.append(timed(save))
+        wait_until_stored()
+    Path(config["out"], name).write_text(json.dumps([median(times[1:]), times[0]]))
 
 
-def ours(config):
+def saved_folder(state):
+    folder = tempfile.mkdtemp()
+    torch.save(state, f"{folder}/state.pt")
+    return folder
+
+
+def tracked(config):
     def copy():
         for name, tensor in state.items():
             buffers[name].copy_(tensor, non_blocking=GPU)
         if GPU:
             torch.cuda.synchronize()
 
-    state = make_state()
+    def wait_until_stored():
+        deadline = time.monotonic() + 300
+        while (newest := getattr(session.get_checkpoint(), "path", None)) in stored:
+            if time.monotonic() > deadline:
+                raise TimeoutError("a save was not stored in five minutes")
+            time.sleep(0.02)
+        stored.add(newest)
+
+    state, stored = make_state(), {None}
     buffers = {name: torch.empty(tensor.shape, pin_memory=GPU) for name, tensor in state.items()}
-    measure(config, copy=copy, state=lambda: session.report({}, state=state))
+    measure(config, "copy", copy)
+    measure(config, "state", lambda: session.report({}, state=state), wait_until_stored)
+    measure(config, "moved", lambda: session.report({}, saved_folder(state), move=True), wait_until_stored)
     asking = timed(lambda: [session.should_save(every=600) for _ in range(100_000)]) / 100_000
     Path(config["out"], "asking").write_text(json.dumps([asking, 0]))
 
 
-def async_save(config):
-    """torch's own background save, with a stager that keeps its buffers. It returns once the state is copied."""
-
-    def save():
-        for earlier in writing:
-            earlier.result()  # Its buffers are used again.
-        writing[:] = [dcp.async_save(state, checkpoint_id=folder, async_stager=stager, no_dist=True)]
-
-    state, writing = make_state(), []
-    on_a_gpu = {"use_pinned_memory": GPU, "use_non_blocking_copy": GPU}
-    stager = DefaultStager(StagingOptions(use_shared_memory=False, use_async_staging=False, **on_a_gpu))
-    with tempfile.TemporaryDirectory() as folder:
-        measure(config, async_save=save)
-        writing[0].result()
-    stager.close()
-
-
 def stock(config):
-    def save():
+    def async_save():
+        """torch's own background save, with a stager that keeps its buffers. It returns once the state is copied."""
+        writing.append(dcp.async_save(state, checkpoint_id=target, async_stager=stager, no_dist=True))
+
+    def report():
         with tempfile.TemporaryDirectory() as folder:
             torch.save(state, f"{folder}/state.pt")
             tune.report({}, checkpoint=tune.Checkpoint.from_directory(folder))
 
-    state = make_state()
-    measure(config, stock=save)
-
-
-def moved(config):
-    def save():
-        folder = tempfile.mkdtemp()
-        torch.save(state, f"{folder}/state.pt")
-        session.report({}, folder, move=True)
-
-    state = make_state()
-    measure(config, moved=save)
+    state, writing = make_state(), []
+    on_a_gpu = {"use_pinned_memory": GPU, "use_non_blocking_copy": GPU}
+    stager = DefaultStager(StagingOptions(use_shared_memory=False, use_async_staging=False, **on_a_gpu))
+    with tempfile.TemporaryDirectory() as target:
+        measure(config, "async_save", async_save, lambda: writing.pop().result())
+    stager.close()
+    measure(config, "stock", report)
 
 
 def train_v2(config):
     def save():
-        folder = tempfile.mkdtemp()
-        torch.save(state, f"{folder}/state.pt")
-        checkpoint = ray.train.Checkpoint.from_directory(folder)
+        checkpoint = ray.train.Checkpoint.from_directory(saved_folder(state))
         ray.train.report({}, checkpoint, checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC)
 
     state = make_state()
-    measure(config, train_v2=save)
+    measure(config, "train_v2", save, ray.train.get_all_reported_checkpoints)
 
 
 def main():
     start_ray()
     with tempfile.TemporaryDirectory() as out:
-        for loop in (ours, async_save, stock, moved):
+        for loop, callbacks in ((tracked, [raytrack.TrackingCallback()]), (stock, [])):
             with tempfile.TemporaryDirectory() as root:
-                callbacks = [raytrack.TrackingCallback()] * (loop in (ours, moved))
                 options = {"resources_per_trial": {"cpu": 1, "gpu": int(GPU)}, "callbacks": callbacks, "verbose": 0}
                 keep = tune.CheckpointConfig(num_to_keep=1)
                 tune.run(loop, config={"out": out}, storage_path=root, checkpoint_config=keep, **options)

@@ -23,7 +23,7 @@ def state_of(gibibytes, device):
     return {"model": model, "optimizer": optimizer, "step": 1}
 
 
-def stall(gibibytes, device, target, repeats=15):
+def stall(gibibytes, device, repeats=15):
     state, stager, on_gpu = state_of(gibibytes, device), Stager(), device == "cuda"
     moments = [tensor for each in state["optimizer"].state.values() for tensor in each.values()]
     tensors = [*state["model"].state_dict().values(), *moments]
@@ -42,15 +42,15 @@ def stall(gibibytes, device, target, repeats=15):
     ours, peer = map(median, zip(*[(timed(stage), timed(copy)) for _ in range(repeats)], strict=True))
     what = f"{gibibytes} GiB in {len(tensors):,} tensors on {torch.cuda.get_device_name() if on_gpu else 'a CPU'}"
     return [
-        [f"Stage {what}", f"{ours * 1e3:.0f} ms", f"{peer * 1e3:.0f} ms", f"{ours / peer:.2f}x", f"at most {target}x"],
-        ["The first time", f"{first * 1e3:.0f} ms", "" if on_gpu else f"{first_peer * 1e3:.0f} ms", "", ""],
+        [f"Stage {what}", f"{ours * 1e3:.0f} ms", f"{peer * 1e3:.0f} ms", f"{ours / peer:.2f}x"],
+        ["The first time", f"{first * 1e3:.0f} ms", "" if on_gpu else f"{first_peer * 1e3:.0f} ms", ""],
     ]
 
 
 def main():
-    table(stall(1, "cpu", 1.5))
+    table(stall(1, "cpu"))
     if torch.cuda.is_available():
-        table(stall(4, "cuda", 2))
+        table(stall(4, "cuda"))
     else:
         print("There is no GPU, so staging from one is not measured.\n")
 

@@ -31,8 +31,8 @@ def host_span():
     rounds = [[timeit.timeit(span, number=20_000) * 50 for span in (ours, fresh, reused)] for _ in range(25)]
     own, *peers = np.min(rounds, axis=0)
     return [
-        [f"a host span, beside codetiming's {how}", f"{own:.2f} us", f"{peer:.2f} us", f"{own / peer:.2f}x", target]
-        for how, peer, target in zip(("`with Timer(name)`", "with one object reused"), peers, ("0.7x", ""), strict=True)
+        [f"a host span, beside codetiming's {how}", f"{own:.2f} us", f"{peer:.2f} us", f"{own / peer:.2f}x"]
+        for how, peer in zip(("`with Timer(name)`", "with one object reused"), peers, strict=True)
     ]
 
 
@@ -46,7 +46,6 @@ def scoring():
             f"{timed(lambda o=options: raytrack.score_rollouts(rewards, k=[4, 8], **o)):.2f} s",
             "",
             "",
-            "under 1 s",
         ]
         for how, options in cases.items()
     ]
@@ -63,7 +62,7 @@ def host_report():
         session.report({"loss": reduce.mean(loss)}, timer=timer, wait=False)
 
     cost = min(timeit.repeat(step, number=500, repeat=15)) * 2000
-    return [["three host spans, a count and a report of a CPU tensor, with an estimate", f"{cost:.0f} us", "", "", ""]]
+    return [["three host spans, a count and a report of a CPU tensor, with an estimate", f"{cost:.0f} us", "", ""]]
 
 
 def device_span():
@@ -91,9 +90,8 @@ def device_span():
             f"{cost:.1f} us",
             f"{peer:.1f} us",
             f"{cost / peer:.1f}x",
-            goal,
         ]
-        for what, cost, goal in (("a device span", own, "10 us"), ("the same with its reading", own + read, ""))
+        for what, cost in (("a device span", own), ("the same with its reading", own + read))
     ]
 
 
@@ -154,7 +152,7 @@ def step_seconds(loop, steps):
     return timed(lambda: (loop(steps), synchronise())) / steps
 
 
-def step_costs(kind, seconds, target, *, width, length, device="cuda", steps=50, rounds=15):
+def step_costs(kind, seconds, *, width, length, device="cuda", steps=50, rounds=15):
     """The model is made as deep as gives a step of about ``seconds`` on this device."""
     trial = Training(device, 4, width, length)
     layers = max(1, round(4 * seconds / min(step_seconds(trial.bare, steps) for _ in range(2))))
@@ -164,17 +162,17 @@ def step_costs(kind, seconds, target, *, width, length, device="cuda", steps=50,
     # Each round is compared with its own bare loop, so that a drift in clock speed cancels.
     low, middle, high = np.percentile(times[:, 1:] / times[:, :1] - 1, [25, 50, 75], axis=0)
     added = [f"{m:+.1%} ({a:+.1%} to {b:+.1%})" for a, m, b in zip(low, middle, high, strict=True)]
-    return [kind, f"{1000 * np.median(times[:, 0]):.1f} ms", *added, target]
+    return [kind, f"{1000 * np.median(times[:, 0]):.1f} ms", *added]
 
 
 def main():
     if torch.cuda.is_available():
         print(f"On {torch.cuda.get_device_name()}, with torch {torch.__version__}. Medians, with their quartiles.\n")
         rows = [
-            step_costs("bound by the GPU", 0.020, "under 1%", width=1024, length=512),
-            step_costs("bound by launches", 0.009, "under 3%", width=64, length=8),
+            step_costs("bound by the GPU", 0.020, width=1024, length=512),
+            step_costs("bound by launches", 0.009, width=64, length=8),
         ]
-        table(rows, ("step", "no instrumentation", "`wait=False`", "`wait=True`", "synchronising", "target"))
+        table(rows, ("step", "no instrumentation", "`wait=False`", "`wait=True`", "synchronising"))
         table(device_span())
     else:
         print("There is no GPU. Skipped: the 20 ms step, the launch-bound 9 ms step, and a device span's cost.\n")

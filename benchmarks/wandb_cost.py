@@ -58,7 +58,7 @@ def main():
     for at, (name, unit) in enumerate([("CPU time", "s"), ("peak memory", "MB")]):
         none, ours, theirs = (sorted(run[logger][at] for run in runs)[1] for logger in range(3))
         added = [f"{value - none:+.1f} {unit}" for value in (ours, theirs)]
-        rows.append([f"W&B: {name} added", *added, f"{(ours - none) / (theirs - none):.2f}x", "0.1x"])
+        rows.append([f"W&B: {name} added", *added, f"{(ours - none) / (theirs - none):.2f}x"])
     table(rows)
 
 
