@@ -1,15 +1,17 @@
 """Nodes that are about to go. ``ray.nodes()`` does not show a drain, and only Ray's command line can begin one."""
 
+import math
 import time
 from typing import Any
 
 import ray
 
 
-def draining() -> set[str]:
+def draining() -> dict[str, float]:
+    """The seconds that each has left."""
     from ray._private.state import state
 
-    return set(state.get_draining_nodes())
+    return {node: ms / 1000 - time.time() if ms else math.inf for node, ms in state.get_draining_nodes().items()}
 
 
 def drain(node: str, seconds: float) -> None:

@@ -12,7 +12,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrack import _ray
-from raytrack._log import Once, logger
+from raytrack._log import logger
 from raytrack._ray import nodes
 from raytrack.tune.metadata import CLOUDS
 from raytrack.tune.run import TuneRun
@@ -53,6 +53,7 @@ class _Watch:
     used_at: float
     asked_at: float = 0.0
     answer: Any = None
+    silent_since: float | None = None  # When it was first asked after its last answer.
 
 
 class Notices:
@@ -68,21 +69,24 @@ class Notices:
         self._watches: dict[str, _Watch] = {}
         self._places: dict[Any, set[str]] = {}  # The nodes of each placement group.
         self._doomed: set[str] = set()
-        self._polled_at, self._once = 0.0, Once()
+        self._polled_at = 0.0
+        self.failure: str | None = None  # The first, of a watcher's.
 
     def step(self) -> None:
         driver, now = self._run.driver, time.monotonic()
         if not self._sees_drains or now - self._polled_at < _POLL_SECONDS:
             return
         self._polled_at = now
-        draining = nodes.draining() if driver.attempts else set()
+        draining = nodes.draining() if driver.attempts else {}
+        if self._own_node in draining:
+            return self._signals.end_as_on_sigterm("a drain of its node", max(0.0, draining[self._own_node]))
         groups = self._run.controller.holders() if draining or self._ask else {}
         self._places = {one.id: self._places.get(one.id) or nodes.of_group(one) for one in groups.values()}
         if self._ask:
             self._watch({self._own_node}.union(*self._places.values()) - self._doomed, now)
         for trial, group in groups.items():
             attempt = driver.attempts.get(trial.trial_id)
-            if attempt and not attempt.notice and self._places[group.id] & draining:
+            if attempt and not attempt.notice and self._places[group.id] & (draining.keys() | self._doomed):
                 logger.info(f"A node of trial {trial.trial_id} is about to go. The trial moves at its next save.")
                 driver.notice(driver.trials[trial.trial_id], "its node was drained")
 
@@ -99,13 +103,14 @@ class Notices:
             watch.used_at = now if node in used else watch.used_at
             if node in self._doomed or now - watch.used_at > _LINGER_SECONDS:
                 ray.kill(self._watches.pop(node).actor)
-            elif watch.answer is None:
-                if now - watch.asked_at >= _ASK_SECONDS:
-                    watch.answer, watch.asked_at = watch.actor.ask.remote(), now
-            elif ray.wait([watch.answer], timeout=0)[0]:
+                continue
+            if watch.answer is not None and ray.wait([watch.answer], timeout=0)[0]:
                 self._take_answer(node, watch)
-            elif now - watch.asked_at > _ANSWER_SECONDS:
+            if now - (watch.silent_since or now) > _ANSWER_SECONDS:
                 self._warn(node, f"it has not answered for {_ANSWER_SECONDS:g} s")
+            if watch.answer is None and now - watch.asked_at >= _ASK_SECONDS:
+                watch.answer, watch.asked_at = watch.actor.ask.remote(), now
+                watch.silent_since = watch.silent_since or now
 
     def _take_answer(self, node: str, watch: _Watch) -> None:
         answer, watch.answer = watch.answer, None
@@ -113,17 +118,23 @@ class Notices:
             left = ray.get(answer)
         except ray.exceptions.RayTaskError as error:
             return self._warn(node, f"{type(error.cause).__name__}: {error.cause}")
-        except ray.exceptions.RayError:  # The node has gone, or Ray is starting the watcher again.
+        except ray.exceptions.RayError as error:  # Most often the node has gone, or Ray is starting the watcher again.
+            if getattr(error, "actor_init_failed", False):
+                self._warn(node, f"its watcher could not start: {str(error).strip().splitlines()[-1]}")
             return None
+        watch.silent_since = None
         if left is None:
             return None
         self._doomed.add(node)
         if node == self._own_node:
             return self._signals.end_as_on_sigterm("a preemption notice", left)
         logger.info(f"Node {node[:8]} has a preemption notice, with {left:.0f} s left.")
-        return nodes.drain(node, left)
+        try:
+            return nodes.drain(node, left)
+        except Exception as error:  # Ray's errors have no base class in common.
+            return logger.warning(f"Node {node[:8]} could not be drained, so it may get new trials: {error}")
 
     def _warn(self, node: str, problem: str) -> None:
-        self._once.warn(
-            "watcher", f"Node {node[:8]} could not be asked for a preemption notice ({problem}). It is retried."
-        )
+        if self.failure is None:
+            self.failure = f"Node {node[:8]} could not be asked for a preemption notice ({problem})."
+            logger.warning(f"{self.failure} It is retried.")

@@ -80,7 +80,7 @@ class Tracker:
         self._steering = Steering(run.driver, self._ledger, run.judge, self._requests, self._make)
         self._restore()
         self._signals = Signals(run, grace_seconds)
-        self._notices = Notices(run, notices, self._signals)
+        self.notices = Notices(run, notices, self._signals)
         self._complete = bool(run.trials) and run.controller.tune.is_finished()
 
     def add(self, trial: Trial) -> None:
@@ -170,7 +170,7 @@ class Tracker:
         self._requests.poll()
         self._steering.step()
         self._writer.step()
-        self._notices.step()
+        self.notices.step()
 
     def step_ended(self) -> None:
         self._signals.step()
@@ -198,7 +198,7 @@ class Tracker:
             self._writer.close()
             self._lease.release()
             self._signals.close()
-            self._notices.close()
+            self.notices.close()
 
     def _make(self, request: Added) -> ports.Trial | str:
         made = self._additions.make(request)

@@ -96,3 +96,19 @@ def test_a_drained_trial_moves_with_no_step_redone_and_no_failure(tmp_path, own_
     assert each_step_once(tmp_path / "log") and analysis.trials[0].num_failures == 0
     assert [node == doomed.node_id for _, node in notes(tmp_path / "log")][-3:] == [True, False, False]
     assert len(logged_steps(analysis.trials[0])) == len(notes(tmp_path / "log"))
+
+
+@pytest.mark.slow
+def test_a_drain_of_the_drivers_node_saves_the_trials_of_other_nodes(tmp_path, own_cluster):
+    nodes = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    try:
+        ray.init(address=nodes.address)
+        nodes.add_node(num_cpus=1)
+        own = ray.get_runtime_context().get_node_id()
+        callbacks = [TrackingCallback(), At(3, tmp_path / "drained", lambda: drain(own))]
+        with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+            sweep(asking(tmp_path / "log", 3), tmp_path, 1, callbacks)
+    finally:
+        ray.shutdown()
+        nodes.shutdown()
+    assert [one.step for one in raytrack.load(tmp_path / "sweep").checkpoints()] == [notes(tmp_path / "log")[-1][0]]

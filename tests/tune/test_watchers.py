@@ -1,6 +1,7 @@
 """``notices=``. The clouds' metadata services are stand-ins on loopback, written from the providers' docs."""
 
 import json
+import os
 import signal
 import threading
 import time
@@ -8,10 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import ray
+from ray import tune
 from ray.cluster_utils import Cluster
 
 from raytrack import TrackingCallback
-from raytrack.tune import metadata
+from raytrack.tune import metadata, notices
 from tests.loops import eventually, in_another_driver, note, notes, report, sweep
 from tests.tune.test_notices import At, asking, each_step_once
 
@@ -89,6 +91,31 @@ def test_a_watcher_without_an_answer_warns_once(tmp_path, cluster, said):
 
     sweep(train, tmp_path, callbacks=[TrackingCallback(notices=broken)])
     assert len(said("could not be asked", "no route")) == 1
+
+
+class Unloadable:
+    """A function whose module the nodes lack."""
+
+    def __call__(self):
+        return None
+
+    def __reduce__(self):
+        return __import__, ("only_on_the_driver",)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ask", "problem"), [(Unloadable(), "only_on_the_driver"), (lambda: os._exit(1), "for 5 s")])
+def test_a_watcher_that_cannot_start_or_keeps_dying_warns_once(tmp_path, cluster, said, monkeypatch, ask, problem):
+    class UntilWarned(tune.Stopper):
+        def __call__(self, trial_id, result):
+            return False
+
+        def stop_all(self):
+            return bool(said("could not be asked"))
+
+    monkeypatch.setattr(notices, "_ANSWER_SECONDS", 60 if isinstance(ask, Unloadable) else 5)
+    sweep(asking(tmp_path / "log", 0), tmp_path, 1, [TrackingCallback(notices=ask)], stop=UntilWarned())
+    assert len(said("could not be asked", problem)) == 1
 
 
 @pytest.mark.slow
