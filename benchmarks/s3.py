@@ -1,4 +1,4 @@
-"""Requests to a real S3 server, beside stock Ray, and what the end of a trial costs the driver."""
+"""Requests to a real S3 server, beside stock Ray, and what a trial's end and a resume's load cost."""
 
 import os
 import random
@@ -9,6 +9,8 @@ import tempfile
 import tracemalloc
 from pathlib import Path
 
+import torch
+import torch.distributed.checkpoint as dcp
 from pyarrow.fs import FileSystem, LocalFileSystem, copy_files
 from ray import tune
 
@@ -20,6 +22,8 @@ from raytrack.engine.events import Named, Reported, Started
 from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import TrialState
 from raytrack.policy.retention import Retention
+from raytrack.state import Stager, load
+from raytrack.state.streams import Reader
 from raytrack.store.folder import Folder
 from raytrack.store.lease import Lease
 from raytrack.store.writer import Writer
@@ -117,6 +121,36 @@ def endings(s3):
         ]
 
 
+def loads(s3):
+    """DCP's own reader needs s3fs for a bucket, so it is given raytrack's files."""
+
+    class OneAtATime(Reader):
+        read_data = dcp.FileSystemReader.read_data
+
+    def stock():
+        with tune.Checkpoint(f"{path}/stock", filesystem).as_directory() as folder:
+            for name, tensor in torch.load(f"{folder}/state.pt").items():
+                state[name].copy_(tensor)
+
+    state = {f"layer{at}": torch.ones(2**22) for at in range(32)}
+    filesystem, path = FileSystem.from_uri(s3.uri("loads"))
+    Stager().stage(state).write(filesystem, f"{path}/ours", 0, 1, lambda item: [item])
+    with filesystem.open_output_stream(f"{path}/stock/state.pt") as stream:
+        torch.save(state, stream)
+    s3.latency = 0.05
+    ours = timed(lambda: load(state, filesystem, f"{path}/ours"))
+    reader = OneAtATime(Folder(filesystem, f"{path}/ours"))
+    peers = {"dcp.load": lambda: dcp.load(state, storage_reader=reader), "Ray's download and torch.load": stock}
+    for name, theirs in {name: timed(peer) for name, peer in peers.items()}.items():
+        yield [
+            f"load 512 MiB, 50 ms a request, beside {name}",
+            f"{ours:.1f} s",
+            f"{theirs:.1f} s",
+            f"{ours / theirs:.2f}x",
+        ]
+    s3.latency = 0
+
+
 def main():
     if not seaweed.available():
         return print(seaweed.MISSING)
@@ -124,6 +158,7 @@ def main():
         with start_ray():
             table([*one_trial(s3), status(s3, 20), status(s3, 200)])
         table(endings(s3), ["measure", "the driver waits", "in the background", "peak of Python's memory"])
+        table(loads(s3))
 
 
 if __name__ == "__main__":

@@ -125,6 +125,9 @@ class _Loader:
         for within in (Within.MODULE, Within.OBJECT, Within.STATE):
             for place in self._places[within]:
                 place()
+        # The reader's threads copy on other streams than the one that may still be filling these tensors.
+        for device in {one.device for one in self._targets.values() if is_tensor(one) and one.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
         self._read(self._targets)
 
     def _unpickled(self, names: list[str]) -> dict[str, Any]:

@@ -3,13 +3,22 @@
 import contextlib
 import io
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 import torch
-from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter, SavePlan, SavePlanner
+from torch.distributed.checkpoint import (
+    FileSystemReader,
+    FileSystemWriter,
+    LoadPlan,
+    LoadPlanner,
+    SavePlan,
+    SavePlanner,
+)
 from torch.distributed.checkpoint.filesystem import FileSystemBase
+from torch.distributed.checkpoint.planner import LoadItemType
 
 from raytrack.store.folder import Folder, is_full
 from raytrack.store.uploads import FLUSH_BYTES, require_room_for
@@ -18,6 +27,7 @@ METADATA = ".metadata"
 # torch makes a dozen tiny writes or reads for each tensor. Unbuffered, each would be a wait for the GIL, or a request.
 BUFFER_BYTES = 256 * 2**10
 FILE_BYTES = 64 * 2**30  # Well within what S3 takes in one file.
+READERS, BATCH_BYTES = 8, 8 * 2**20
 
 
 class Writer(FileSystemWriter):
@@ -54,6 +64,28 @@ class Reader(FileSystemReader):
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder.path)
         self.fs, self.path = _Files(folder, {}), ""
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future:
+        """DCP would read one tensor at a time, each in several requests. Values are unpickled on this thread."""
+        read, inferring = super().read_data, torch.is_inference_mode_enabled()
+
+        def read_batch(items: list[Any]) -> None:
+            with torch.inference_mode(inferring):
+                read(replace(plan, items=items), planner).wait()
+
+        batches: list[list[Any]] = [[]]
+        filled = 0
+        for item in [item for item in plan.items if item.type != LoadItemType.BYTE_IO]:
+            if filled >= BATCH_BYTES:
+                batches.append([])
+                filled = 0
+            batches[-1].append(item)
+            filled += self.storage_data[item.storage_index].length
+        if len(batches) == 1:
+            return read(plan, planner)
+        with ThreadPoolExecutor(READERS, "raytrack-load") as pool:
+            list(pool.map(read_batch, batches))
+        return read(replace(plan, items=[item for item in plan.items if item.type == LoadItemType.BYTE_IO]), planner)
 
 
 class _Files(FileSystemBase):

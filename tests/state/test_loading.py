@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from raytrack.state import StateMismatchError
+from raytrack.state import StateMismatchError, streams
 from tests.state.saving import assert_same, loaded, network, run_of, save, train
 
 Pair = namedtuple("Pair", "left right")
@@ -153,3 +153,16 @@ def test_torch_alone_reads_a_checkpoint(tmp_path):
     state = torch.load(tmp_path / "state.pt", weights_only=True)
     assert_same(state["model"], run["model"].state_dict())
     assert state["step"] == 2
+
+
+@pytest.mark.parametrize("inferring", [False, True])
+def test_a_state_that_is_read_on_several_threads_comes_back_whole_or_fails(tmp_path, monkeypatch, inferring):
+    monkeypatch.setattr(streams, "BATCH_BYTES", 1)
+    state = {"step": 3, **{f"layer{at}": torch.full((2**10,), at) for at in range(20)}}
+    save(state, tmp_path)
+    with torch.inference_mode(inferring):
+        assert_same(loaded({}, tmp_path), state)
+    (data,) = tmp_path.glob("*.distcp")
+    data.write_bytes(data.read_bytes()[: -(2**12)])
+    with pytest.raises((RuntimeError, OSError)):
+        loaded({}, tmp_path)
