@@ -63,6 +63,11 @@ class Ranks:
                 "this report, is stuck or is cut off. Every rank must report the same number of times."
             )
         other = f"rank {1 - self.rank}" if self.size == 2 else "another rank"
+        if self._group is None:
+            return RankLost(
+                f"rank {self.rank} cannot reach {other} for session.report, which needs TCP between them even beside "
+                f"NCCL. Check the firewall and GLOO_SOCKET_IFNAME, and that no rank has died. Gloo said: {error}"
+            )
         return RankLost(
             f"rank {self.rank} lost its connection to {other} in session.report, because that process died or "
             f"exited. Look for its own error, an out-of-memory kill or a lost node. Gloo said: {error}"

@@ -42,6 +42,9 @@ class Record:
     save_seconds: float = 0.0  # From the report before that checkpoint's to its commit.
     gpus: float = 0.0
     stuck: bool = False
+    placed: bool = False  # The trial has had its resources.
+    unwatched: str | None = None  # Why a node could not be asked for a notice.
+    scratch: str = ""  # The trial's folder among Ray's temporary files.
 
     @property
     def step_seconds(self) -> float | None:
@@ -123,12 +126,16 @@ class Director(FIFOScheduler):
 
 
 class Deadline(Callback):
-    """Ends a rehearsal whose trial has made no report for this long."""
+    """Ends a rehearsal whose trial has made no report for this long, and notes what a scheduler does not hear of."""
 
     def __init__(self, record: Record, seconds: float) -> None:
         self._record, self._seconds = record, seconds
 
+    def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        self._record.placed, self._record.scratch = True, trial.local_path
+
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        self._record.unwatched = current_run().tracker.notices.failure
         if (takes := self._record.takes) and time.time() - [takes[-1].began, *takes[-1].times][-1] > self._seconds:
             self._record.stuck, run = True, current_run()
             run.controller.kill_all()

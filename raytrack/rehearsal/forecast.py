@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from ray.tune.search.variant_generator import parse_spec_vars
+from rich.filesize import decimal
 
 from raytrack._ray.search import base_of, max_t_of
 from raytrack.engine.judges.stopping import Judge
@@ -27,13 +28,18 @@ def forecast(record: Record, run_config: Any, tune_config: Any, space: Any, keep
     hours = _trainings(trials, shape) * (steps or 1000) * step * (record.gpus or 1) / 3600
     unit = "GPU hours" if record.gpus else "hours of a trial's resources"
     length = f"up to {steps:,.0f} steps" if steps else "each 1,000 steps"
-    figures = {"The sweep": f"about {hours:.3g} {unit}, for {trials} trials and {length}"}
+    figures = {"The sweep": f"about {rounded(hours)} {unit}, for {trials:,} trials and {length}"}
     if record.checkpoint is not None:
-        keep, size = run_config.checkpoint_config.num_to_keep, record.size / 1e9
+        keep, size = run_config.checkpoint_config.num_to_keep, record.size
         most = keep_overall + trials if keep_overall else keep and (keep + 1) * trials
-        unlimited = f"{trials * size:.3g} GB each time that all trials save, as no limit is set"
-        figures["Its storage"] = f"up to {most * size:.3g} GB" if most else unlimited
+        unlimited = f"{decimal(trials * size)} each time that all trials save, as no limit is set"
+        figures["Its storage"] = f"up to {decimal(most * size)}" if most else unlimited
     return figures
+
+
+def rounded(number: float) -> str:
+    """To three digits, with no exponent."""
+    return f"{float(f'{number:.3g}'):,f}".rstrip("0").rstrip(".")
 
 
 def _steps(rows: list[Row], shape: Row, stop: Any) -> float | None:

@@ -2,21 +2,26 @@
 
 import copy
 import secrets
+import shutil
+import time
 from dataclasses import dataclass, field
 from numbers import Real
+from pathlib import Path
 
 from ray import tune
+from rich.filesize import decimal
 
 from raytrack import _ray
 from raytrack._log import printable
 from raytrack._ray.controller import tuner_parts, tuner_sweep
 from raytrack._ray.search import base_of
+from raytrack.engine.failures import last_failure
 from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.rows import step_of
 from raytrack.metrics.lookup import MISSING, find, names, suggest
 from raytrack.rehearsal import findings
 from raytrack.rehearsal.director import COMPARED, SAVE_AFTER, Deadline, Director, Record
-from raytrack.rehearsal.forecast import forecast
+from raytrack.rehearsal.forecast import forecast, rounded
 from raytrack.store.location import locate
 from raytrack.tune.callback import TrackingCallback
 from raytrack.tune.metadata import CLOUDS
@@ -52,7 +57,7 @@ def rehearse(tuner: tune.Tuner, *, timeout: float = 900) -> Rehearsal:
     and halving's rungs, but no validation, restart or other stop.
 
     Args:
-        tuner: It is left as it was, ready to fit. Of its callbacks, only ``TrackingCallback``'s evaluators run.
+        tuner: It is left as it was, ready to fit. Of its callbacks, only ``TrackingCallback`` runs.
         timeout: The seconds to wait for resources and for each report, after which that is the problem.
     """
     if isinstance(timeout, bool) or not (isinstance(timeout, Real) and timeout > 0):
@@ -72,7 +77,10 @@ def rehearse(tuner: tune.Tuner, *, timeout: float = 900) -> Rehearsal:
 
     own = copy.copy(run_config)
     own.name, own.verbose, own.stop = f"rehearsal-{secrets.token_hex(4)}", 0, None
-    own.callbacks = [TrackingCallback(evaluators=evaluators), Deadline(director.record, timeout)]
+    own.callbacks = [
+        TrackingCallback(evaluators=evaluators, grace_seconds=grace_seconds, notices=notices),
+        Deadline(director.record, timeout),
+    ]
     own.failure_config = tune.FailureConfig()
     own.checkpoint_config = tune.CheckpointConfig()
     search = None if isinstance(config.search_alg, RungSearcher) else copy.deepcopy(config.search_alg)
@@ -81,29 +89,46 @@ def rehearse(tuner: tune.Tuner, *, timeout: float = 900) -> Rehearsal:
     found = Rehearsal()
     try:
         results = tune.Tuner(trainable, param_space=copy.copy(space), tune_config=tune_config, run_config=own).fit()
-        found.problems += [f"The trial failed: {_last_line(error)}" for error in results.errors]
+        found.problems += [f"The trial failed: {_cause(error)}" for error in results.errors]
     except Exception as error:  # Whatever ends this would end the sweep.
-        found.problems.append(f"The sweep failed: {_last_line(error)}")
+        found.problems.append(f"The sweep failed: {_cause(error)}")
     finally:
-        locate(own.storage_path, own.storage_filesystem).delete_folder(own.name)
+        left = _remove(own, director.record)
 
     _judge(found, director.record, metrics, timeout)
+    found.problems += [problem for problem in (director.record.unwatched, left) if problem]
     _measure(found, director.record, notice)
     found.figures |= forecast(director.record, run_config, config, space, keep_overall)
     print(found)
     return found
 
 
-def _last_line(error: BaseException) -> str:
-    return ([line for line in str(error).splitlines() if line.strip()] or [repr(error)])[-1].strip()
+def _remove(own: tune.RunConfig, record: Record) -> str | None:
+    """Returns the problem, if there is one."""
+    for folder in Path(record.scratch).parents:
+        if folder.name == own.name:
+            shutil.rmtree(folder, ignore_errors=True)
+    try:
+        locate(own.storage_path, own.storage_filesystem).delete_folder(own.name)
+    except FileNotFoundError:
+        pass
+    except Exception as error:  # A user's own filesystem can raise anything.
+        return f"The folder {own.name} could not be removed from storage: {_cause(error)}"
+    return None
+
+
+def _cause(error: BaseException) -> str:
+    return last_failure(str(error) or repr(error), time.time()).error
 
 
 def _judge(found: Rehearsal, record: Record, metrics: list[str], timeout: float) -> None:
     rows, saved = record.takes[0].rows if record.takes else [], record.checkpoint
-    if record.stuck:
+    if record.stuck and not record.placed:
+        found.problems = [f"The trial did not get its resources and start in {timeout:g} s."]
+    elif record.stuck:
         found.problems = [
-            f"The trial made no report for {timeout:g} s. It may lack its resources, be stuck in a step or a save, or "
-            "have ranks that cannot reach each other."
+            f"The trial made no report for {timeout:g} s. It may be stuck in a step or a save, wait for resources to "
+            "resume on, or have ranks that cannot reach each other."
         ]
     if found.problems:
         return
@@ -130,15 +155,14 @@ def _judge(found: Rehearsal, record: Record, metrics: list[str], timeout: float)
 def _measure(found: Rehearsal, record: Record, notice: float) -> None:
     if (step := record.step_seconds) is None:
         return
-    found.figures["A step"] = f"{step:.3g} s"
+    found.figures["A step"] = f"{rounded(step)} s"
     if record.checkpoint is None:
         return
     # A notice may come just after the loop has asked for one, and is then obeyed a step later.
     late = next(at for at in record.saves if at >= SAVE_AFTER) - SAVE_AFTER
     needed = record.save_seconds + step * max(1, late)
-    found.figures["A checkpoint"] = f"{record.size / 1e6:,.1f} MB, stored in {max(0, record.save_seconds - step):.3g} s"
-    found.figures["A notice"] = (
-        f"a step and a save take {needed:.3g} s, which {'fits' if needed <= notice else 'does NOT fit'} in {notice:g} s"
-    )
+    found.figures["A checkpoint"] = f"{decimal(record.size)}, stored in {rounded(max(0, record.save_seconds - step))} s"
+    fits = "fits" if needed <= notice else "does NOT fit"
+    found.figures["A notice"] = f"a step and a save take {rounded(needed)} s, which {fits} in {notice:g} s"
     if restarts := [take.times[0] - take.began - step for take in record.takes[1:] if take.times]:
-        found.figures["A restart"] = f"{min(restarts):.3g} s"
+        found.figures["A restart"] = f"{rounded(min(restarts))} s"

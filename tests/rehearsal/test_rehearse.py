@@ -1,14 +1,17 @@
 import itertools
 import os
 import time
+from pathlib import Path
 
 import pytest
+import ray
 from ray import tune
 
 import raytrack
 from raytrack import session
 from raytrack.rehearsal import findings
-from tests.loops import Counter
+from raytrack.store.folder import Folder
+from tests.loops import Counter, eventually, note, notes
 from tests.store.faults import Faulty
 
 
@@ -18,7 +21,6 @@ def endless(fault=None):
     def train(config):
         import json
         import tempfile
-        from pathlib import Path
 
         state = {"weight": 5.0, "momentum": 0.0}
         if fault != "never loads" and (checkpoint := session.get_checkpoint()):
@@ -38,12 +40,14 @@ def endless(fault=None):
     return train
 
 
-def tuner(root, trainable, metric="val/pass_k", filesystem=None, **options):
+def tuner(root, trainable, metric="val/pass_k", filesystem=None, callbacks=None, **options):
     return tune.Tuner(
         trainable,
         param_space={"lr": tune.grid_search([0.01, 0.02, 0.03])},
         tune_config=tune.TuneConfig(metric=metric, mode="max", **options),
-        run_config=tune.RunConfig("sweep", str(root), filesystem, stop={"training_iteration": 900}),
+        run_config=tune.RunConfig(
+            "sweep", str(root), filesystem, stop={"training_iteration": 900}, callbacks=callbacks
+        ),
     )
 
 
@@ -54,6 +58,7 @@ def test_a_sound_sweep_is_measured_and_nothing_is_left(tmp_path, cluster, capsys
     assert "fits in 30 s" in found.figures["A notice"] and "3 trials and up to 90 steps" in found.figures["The sweep"]
     assert {"A step", "A checkpoint", "A restart", "Its storage"} < found.figures.keys()
     assert str(found) in capsys.readouterr().out and os.listdir(tmp_path) == ["sweep"]
+    assert not list(Path(ray.get_runtime_context().worker.node.get_session_dir_path()).glob("artifacts/*/rehearsal-*"))
 
 
 @pytest.mark.slow
@@ -85,6 +90,33 @@ def test_a_trial_that_is_stuck_or_cannot_store_its_checkpoint_is_named(tmp_path,
     disk.gate = refuse
     (problem,) = raytrack.rehearse(tuner(tmp_path, train, filesystem=disk.filesystem)).problems
     assert "could not be stored" in problem and not list(tmp_path.glob("**/rehearsal-*"))
+
+
+@pytest.mark.slow
+def test_an_error_is_told_whole_and_so_is_a_node_that_cannot_be_asked_for_notices(tmp_path, cluster):
+    def ask():
+        note(tmp_path / "asked")
+        raise OSError("no route")
+
+    def train(config):
+        eventually(lambda: len(notes(tmp_path / "asked")) > 1)
+        raise RuntimeError("CUDA error: out of memory\nSee the documentation")
+
+    callbacks = [raytrack.TrackingCallback(notices=ask)]
+    failed, unwatched = raytrack.rehearse(tuner(tmp_path, train, callbacks=callbacks)).problems
+    assert "RuntimeError: CUDA error: out of memory" in failed and "no route" in unwatched
+
+
+@pytest.mark.slow
+def test_resources_that_never_come_and_storage_that_keeps_its_files_are_named(tmp_path, cluster, monkeypatch):
+    def refuse(self, name):
+        return delete(self, name) if not name.startswith("rehearsal-") else os.rmdir(tmp_path)
+
+    delete = Folder.delete_folder
+    monkeypatch.setattr(Folder, "delete_folder", refuse)
+    large = tune.with_resources(endless(), {"cpu": 99})
+    unplaced, left = raytrack.rehearse(tuner(tmp_path, large), timeout=2).problems
+    assert "did not get its resources" in unplaced and "could not be removed" in left
 
 
 @pytest.mark.ray

@@ -41,6 +41,13 @@ def dying(rank):
     return str(raised.value)
 
 
+def cut_off(rank):
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    with pytest.raises(_ranks.RankLost) as raised:
+        session.report({})
+    return str(raised.value)
+
+
 def skipping(rank):
     with pytest.raises(_ranks.RanksApart) as raised:
         session.report({}, step=3 + rank)
@@ -98,6 +105,11 @@ def test_a_dtensor_is_reported_as_its_whole_value(tmp_path):
 def test_a_dead_rank_is_not_told_as_one_that_skipped_a_report(tmp_path):
     message, _ = on_two_ranks(dying, tmp_path)
     assert "rank 1" in message and "died" in message and "same number of times" not in message
+
+
+@pytest.mark.slow
+def test_ranks_that_never_connected_are_not_told_as_dead(tmp_path):
+    assert all("cannot reach" in message and "absent0" in message for message in on_two_ranks(cut_off, tmp_path))
 
 
 def test_ranks_that_report_different_steps_are_told_both(tmp_path):
