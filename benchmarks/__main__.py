@@ -56,8 +56,6 @@ for name in args.names or NAMES:
             run("raytrack", "demo", "--storage-path", scratch, "--name", "demo")
             options = ["--demo", f"{scratch}/demo"]
         run(f"benchmarks.{name}", *options)
-    if name == "drains":
-        run("benchmarks.drains", "--life=120", "--drains=2", "--runs=1")
     if name == "crash":
         run("benchmarks.crash", "--s3")
     if name == "bookkeeping" and args.large:

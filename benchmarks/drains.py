@@ -1,7 +1,8 @@
 """A sweep on a local cluster whose nodes are drained one after another: raytrack beside stock Ray.
 
 Two trials, each on a node of its own, train in steps of 0.2 s with a state of 512 MiB. Some seconds after a loop has
-begun, its node is drained and a new one is added. The node is killed 6 s later. Both sides get the same times.
+begun, its node is drained, and it is killed 6 s later. Both sides get the same times. Spare nodes stand ready, as one
+that started meanwhile would take this machine's cores from the trials, and put those times off.
 Stock Ray saves at the period that would have been best for exactly those times, given the measured cost of its save.
 """
 
@@ -25,27 +26,31 @@ from benchmarks.common import table
 from benchmarks.crash import note, notes
 
 TRIALS, STEP_SECONDS, NOTICE_SECONDS = 2, 0.2, 6
+SHARE, LOST = "useful share of the time held, %", "time held and lost, for each drain, s"
 PHASES = [
     "from the notice to the last step",
     "then until the attempt has ended",
     "then until the next has a process",
     "then until it has imported torch",
-    "then until it has made and loaded its state",
+    "then until it has made its state",
+    "then until it has loaded it, raytrack's imports included",
 ]
 
 
 def train(config):
     import torch
 
-    from raytrack import session
-
     trial, log = config["trial"], Path(config["root"], "log")
     note(log, "imported", trial, time.time(), None)
     state = {"step": 0, **{f"layer{at}": torch.ones(2**22) for at in range(32)}}
+    note(log, "made", trial, time.time(), None)
     if config["period"] is None:
+        from raytrack import session
+
         session.load_state(state)
     elif checkpoint := tune.get_checkpoint():
         state = torch.load(Path(checkpoint.path, "state.pt"))
+    note(log, "resumed", trial, time.time(), state["step"])
     note(log, "began", trial, time.time(), ray.get_runtime_context().get_node_id())
     saved_at = time.monotonic()
     while not Path(config["root"], f"end{trial}").exists():
@@ -116,7 +121,6 @@ def preempt(cluster, root, lives):
                 note(log, "notice", trial, time.time(), None)
                 doomed.append((time.time() + NOTICE_SECONDS, trial, node))
                 gcs.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "preempted", int(1000 * doomed[-1][0]))
-                cluster.add_node(num_cpus=1, object_store_memory=10**8, wait=False)
         while doomed and time.time() >= doomed[0][0]:
             _, trial, node = doomed.pop(0)
             note(log, "killed", trial, time.time(), node)
@@ -130,44 +134,48 @@ def preempt(cluster, root, lives):
 def audit(log):
     """An attempt ends when the driver frees it, or when its node is killed if that is sooner."""
     attempts, killed = defaultdict(list), {node: at for what, _, at, node in notes(log) if what == "killed"}
-    steps = []
+    steps, kept = 0, {}  # A step is kept only if the last attempt has it, as the sweep may end before it is redone.
     for what, trial, at, detail in notes(log):
         if what == "held":
             attempts[trial].append({"held": at})
         elif what == "step":
-            steps.append((trial, detail))
-            attempts[trial][-1] |= {"last step": at, "first step": attempts[trial][-1].get("first step", at)}
+            steps, kept[trial], attempts[trial][-1]["last step"] = steps + 1, detail, at
+        elif what == "resumed":
+            kept[trial] = detail
         elif what != "killed":
             attempts[trial][-1] |= {what: at} | ({"node": detail} if detail else {})
     held = starting = 0.0
     for one in (one for group in attempts.values() for one in group):
         one["freed"] = min(one["freed"], killed.get(one.get("node"), one["freed"]))
         held, starting = held + one["freed"] - one["held"], starting + one.get("began", one["freed"]) - one["held"]
-    useful, whole = len(set(steps)) * STEP_SECONDS, sum(own[-1]["freed"] - own[0]["held"] for own in attempts.values())
+    useful, lost = sum(kept.values()) * STEP_SECONDS, steps - sum(kept.values())
+    whole = sum(own[-1]["freed"] - own[0]["held"] for own in attempts.values())
     moves = [pair for own in attempts.values() for pair in pairwise(own) if "notice" in pair[0] and "began" in pair[1]]
     marks = [
-        (old["notice"], old["last step"], old["freed"], new["held"], new["imported"], new["began"])
+        (old["notice"], old["last step"], old["freed"], new["held"], new["imported"], new["made"], new["began"])
         for old, new in moves
     ]
     return {
-        "steps redone": len(steps) - len(set(steps)),
+        "steps lost": lost,
         "held, s": held,
         "of that, start-ups, s": starting,
-        "useful share of the time held, %": 100 * useful / held,
-        "time held and lost, for each drain, s": (held - useful) / len(killed),
+        SHARE: 100 * useful / held,
+        LOST: (held - useful) / len(killed),
         "the same with the gaps between attempts, s": (whole - useful) / len(killed),
         **{f"{name}, s": median(one[at + 1] - one[at] for one in marks) for at, name in enumerate(PHASES)},
+        "then redoing the lost steps, on average, s": STEP_SECONDS * lost / len(killed),
     }
 
 
 def sweep(lives, tracked):
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
     head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 10**8, "_system_config": quick}
-    cluster = Cluster(True, head_node_args=head, shutdown_at_exit=False)  # Or only the main thread could add a node.
+    cluster = Cluster(True, head_node_args=head, shutdown_at_exit=False)
     try:
         ray.init(address=cluster.address, log_to_driver=False)
-        for _ in range(TRIALS):
-            cluster.add_node(num_cpus=1, object_store_memory=10**8)
+        for _ in range(TRIALS + sum(map(len, lives))):
+            cluster.add_node(num_cpus=1, object_store_memory=10**8, wait=False)
+        cluster.wait_for_nodes()
         with tempfile.TemporaryDirectory() as root:
             options = {"storage_path": root, "checkpoint_config": tune.CheckpointConfig(num_to_keep=1), "verbose": 0}
             period, callbacks = None, [NoteAttempts(Path(root, "log"))]
@@ -188,24 +196,37 @@ def sweep(lives, tracked):
         cluster.shutdown()
 
 
+def compare(runs, drains, life, rng):
+    found = []
+    for _ in range(runs):
+        lives = [[life + rng.uniform(-4, 4) for _ in range(drains // TRIALS)] for _ in range(TRIALS)]
+        found.append([sweep(lives, True), sweep(lives, False)])
+
+    def shown(values, digits=1):
+        low, mean, high = (f"{pick(values):.{digits}f}" for pick in (min, fmean, max))
+        return f"{mean} ({low} to {high})" if runs > 1 else mean
+
+    rows = [
+        [name, *(shown([run[side][name] for run in found]) if name in found[0][side] else "auto" for side in (0, 1))]
+        for name in found[0][1]
+    ]
+    rows += [
+        ["time held and lost, beside stock Ray", shown([ours[LOST] / stock[LOST] for ours, stock in found], 2), ""],
+        ["useful share, points ahead", shown([ours[SHARE] - stock[SHARE] for ours, stock in found]), ""],
+    ]
+    return rows, [f"{runs} x {drains} drains, about {life:g} s apart", "raytrack", "stock Ray"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--drains", type=int, default=8)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--life", type=float, default=8, help="the mean seconds from a loop's beginning to its notice")
+    parser.add_argument("--quick", action="store_true", help="leave out the run with drains two minutes apart")
     args, rng = parser.parse_args(), random.Random(0)
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
-    runs = []
-    for _ in range(args.runs):
-        lives = [[args.life * rng.uniform(0.5, 1.5) for _ in range(args.drains // TRIALS)] for _ in range(TRIALS)]
-        runs.append([sweep(lives, True), sweep(lives, False)])
-
-    def shown(name, side):
-        values = [run[side][name] for run in runs if name in run[side]]
-        return f"{fmean(values):.1f} ({min(values):.1f} to {max(values):.1f})" if values else "auto"
-
-    rows = [[name, shown(name, 0), shown(name, 1)] for name in runs[0][1]]
-    table(rows, [f"mean of {args.runs} runs of {args.drains} drains", "raytrack", "stock Ray"])
+    table(*compare(args.runs, args.drains, 8, rng))
+    if not args.quick:
+        table(*compare(1, TRIALS, 120, rng))
 
 
 if __name__ == "__main__":
