@@ -85,8 +85,10 @@ def measure_stock_save(config):
 
 
 def best_period(lives, cost):
+    """A save that was planned to end just at the kill would miss it half of the time, so it gets room to be slow."""
+
     def kept(period):
-        return sum((life + NOTICE_SECONDS) // (period + cost) * period for life in lives)
+        return sum((life + NOTICE_SECONDS - cost) // (period + STEP_SECONDS + cost) * period for life in lives)
 
     return max(
         (STEP_SECONDS * steps for steps in range(1, int((max(lives) + NOTICE_SECONDS) / STEP_SECONDS))), key=kept
