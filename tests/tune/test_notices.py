@@ -103,6 +103,9 @@ def test_a_drain_of_the_drivers_node_saves_the_trials_of_other_nodes(tmp_path, o
     nodes = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
     try:
         ray.init(address=nodes.address)
+        # A job has such an actor beside its driver. Without one, Ray would end the drained node at once.
+        supervisor = ray.remote(num_cpus=0)(type("Supervisor", (), {})).remote()
+        ray.get(supervisor.__ray_ready__.remote())
         nodes.add_node(num_cpus=1)
         own = ray.get_runtime_context().get_node_id()
         callbacks = [TrackingCallback(), At(3, tmp_path / "drained", lambda: drain(own))]

@@ -106,15 +106,14 @@ class Unloadable:
 @pytest.mark.slow
 @pytest.mark.parametrize(("ask", "problem"), [(Unloadable(), "only_on_the_driver"), (lambda: os._exit(1), "for 5 s")])
 def test_a_watcher_that_cannot_start_or_keeps_dying_warns_once(tmp_path, cluster, said, monkeypatch, ask, problem):
-    class UntilWarned(tune.Stopper):
-        def __call__(self, trial_id, result):
-            return False
+    class Tell(tune.Callback):
+        def on_step_end(self, iteration, trials, **info):
+            if said("could not be asked"):
+                (tmp_path / "warned").touch()
 
-        def stop_all(self):
-            return bool(said("could not be asked"))
-
-    monkeypatch.setattr(notices, "_ANSWER_SECONDS", 60 if isinstance(ask, Unloadable) else 5)
-    sweep(asking(tmp_path / "log", 0), tmp_path, 1, [TrackingCallback(notices=ask)], stop=UntilWarned())
+    monkeypatch.setattr(notices, "_ANSWER_SECONDS", 90 if isinstance(ask, Unloadable) else 5)
+    callbacks = [TrackingCallback(notices=ask), Tell()]
+    sweep(lambda config: eventually((tmp_path / "warned").exists), tmp_path, 1, callbacks)
     assert len(said("could not be asked", problem)) == 1
 
 
