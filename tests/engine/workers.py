@@ -8,6 +8,7 @@ from raytrack.engine.mailbox import Brief
 from raytrack.engine.rows import checkpoint_name
 from raytrack.session.checkpoints import Save as Saving
 from raytrack.session.links import HomeLink, Machine
+from raytrack.session.program import ProgramLoop
 from raytrack.session.trial_loop import TrialEnded, TrialLoop
 from raytrack.store.folder import Folder
 from tests.engine.audit import FILES, Save
@@ -88,6 +89,14 @@ class Staged:
         pass
 
 
+class Program(ProgramLoop):
+    def run(self, loop):
+        """As Python runs a script, and then what waits for its exit."""
+        with suppress(TrialEnded):
+            loop()
+        self.finish()
+
+
 class Actor:
     """A trial's process. It is the ``Function`` of its link, as Ray's session is."""
 
@@ -161,9 +170,12 @@ class Actor:
         except OSError:
             self.error = True
             return
+        is_program, several = self.world.seed % 5 == 4 and self.world.style != "plain", self.world.ranks > 1
+        self.world.seen["programs"] += is_program
         for rank in range(self.world.ranks):
-            loop = TrialLoop(link, True, RANK_TIMEOUT if self.world.ranks > 1 else None, machine)
-            ranks = Ranks(fibers, rank, groups) if loop.has_ranks else None
+            kind = Program if is_program else TrialLoop
+            loop = kind(link, True, RANK_TIMEOUT if several or is_program else None, machine)
+            ranks = Ranks(fibers, rank, groups) if several else None
             loop.ranks = lambda timeout=None, ranks=ranks: ranks
             fibers.spawn(lambda loop=loop: self._run(loop), self)
 
