@@ -22,7 +22,8 @@ from raytrack.store.folder import Folder
 
 WINDOW = 512  # Reports that a caller may be ahead of Tune.
 ENDED = "the trial of this handle has been stopped or paused, or its function has returned"
-_CONNECT_SECONDS, _NEWS_SECONDS = 60.0, 0.1
+_CONNECT_SECONDS = 60.0
+_NEWS_SECONDS = 0.5  # Asking stops the loop for some milliseconds, as the answer comes through two other processes.
 
 
 class Address(NamedTuple):
