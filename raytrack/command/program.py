@@ -21,7 +21,7 @@ from raytrack.command import takeover
 from raytrack.command.words import Command, as_json
 from raytrack.engine.mailbox import Note, Refusal
 from raytrack.session.links import Link
-from raytrack.session.program import as_variable
+from raytrack.session.program import as_variables
 from raytrack.session.remote import Server
 from raytrack.store.folder import Folder
 
@@ -31,6 +31,14 @@ _UPLOAD_SECONDS = 10.0
 _LAST_LINES, _LAST_BYTES = 60, 16_000  # torchrun puts 30 lines of its own after a rank's error.
 # Those of the job that started Ray would make the program take itself for one rank of several.
 _NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "PET_NNODES")
+_WAYS_TO_REPORT = (
+    "Give --trainer (trainer= in as_command) if it trains with TRL, verl, transformers or Lightning, or else call "
+    "raytrack.session.report in its loop."
+)
+_UNSEEN = (
+    "raytrack saw no trainer of {} in it. It needs the PYTHONPATH that it sets, so a command may add to that, but not "
+    "replace it. A loop of your own calls raytrack.session.report."
+)
 
 
 class ProgramFailed(RuntimeError):
@@ -54,11 +62,11 @@ class Program:
         watched: Any = _Watched(link)
         server, resumes = Server(watched, "127.0.0.1"), link.checkpoint() is not None
         # A Ray that the program starts has its sockets in there, and their paths must be short.
-        with tempfile.TemporaryDirectory(prefix="raytrack-", dir=os.environ.get("RAY_TMPDIR")) as scratch:
+        with tempfile.TemporaryDirectory(prefix="raytrack-", dir=os.environ.get("RAY_TMPDIR") or None) as scratch:
             log = _Log(link.folder, scratch)
             try:
                 words, variables = self._prepare(config, Path(scratch))
-                variables |= as_variable(server.address) | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
+                variables |= as_variables(server.address, gpus)
                 with log.path.open("ab") as output:
                     keeper = subprocess.Popen(
                         [sys.executable, Path(__file__).with_name("keeper.py"), *words],
@@ -83,10 +91,8 @@ class Program:
                 link.flush()
             raise ProgramFailed(failure)
         if not (watched.has_reported or resumes):
-            raise Unfit(
-                f"{ending}The program ended without a report. Give --trainer (trainer= in as_command) if it trains "
-                "with TRL, verl, transformers or Lightning, or else call raytrack.session.report in its loop."
-            )
+            advice = _UNSEEN.format(self.takeover["trainer"]) if self.takeover else _WAYS_TO_REPORT
+            raise Unfit(f"{ending}The program ended without a report. {advice}")
 
     def _prepare(self, config: dict[str, Any], scratch: Path) -> tuple[list[str], dict[str, str]]:
         import yaml
@@ -150,7 +156,7 @@ class _Log:
     def ending(self) -> str:
         with self.path.open("rb") as file:
             file.seek(max(0, self.path.stat().st_size - _LAST_BYTES))
-            lines = file.read().decode(errors="replace").split("\n")
+            lines = re.sub(r"\x1b\[[\d;]*m", "", file.read().decode(errors="replace")).split("\n")  # Without colours.
         # Of a progress bar, only its last state.
         shown = [printable(line.rstrip().rpartition("\r")[2]) for line in lines if line.strip()][-_LAST_LINES:]
         if not shown:

@@ -13,12 +13,13 @@ from raytrack.session.checkpoints import Save
 from raytrack.session.remote import Address, RemoteLink
 from raytrack.session.trial_loop import TrialEnded, TrialLoop
 
-VARIABLE = "RAYTRACK_TRIAL"
+VARIABLE, GPUS = "RAYTRACK_TRIAL", "RAYTRACK_GPUS"
 _joining = threading.Lock()
 
 
-def as_variable(address: Address) -> dict[str, str]:
-    return {VARIABLE: f"{address.host} {address.port} {address.key.hex()}"}
+def as_variables(address: Address, gpus: list[Any]) -> dict[str, str]:
+    devices = dict.fromkeys((GPUS, "CUDA_VISIBLE_DEVICES"), ",".join(map(str, gpus)))
+    return {VARIABLE: f"{address.host} {address.port} {address.key.hex()}"} | devices
 
 
 def current() -> "ProgramLoop | None":

@@ -41,6 +41,13 @@ def test_what_cannot_be_swept_is_refused_by_name(trial):
     assert [row[one] for one, message in cases.items() if message not in row[one]] == []
 
 
+def test_a_script_that_chooses_its_own_gpus_stops_the_sweep(trial):
+    command = ["env", "CUDA_VISIBLE_DEVICES=0", "${interpreter}", "train.py"]
+    with pytest.raises(ProgramFailed):
+        trial.run(COMPOSE + "launch.prepare(composed('trainer.n_gpus_per_node=1'))", command, gpus=[5], trainer="verl")
+    assert "sets CUDA_VISIBLE_DEVICES=0, and Tune has given the trial the GPUs 5" in trial.letters[0].reason
+
+
 def test_a_save_that_ends_at_an_unknown_time_stops_the_sweep(trial):
     with pytest.raises(ProgramFailed):
         trial.run(COMPOSE + "saving.Saving(composed('critic.checkpoint.async_save=True'), Steps(None), True)")
@@ -60,7 +67,8 @@ for at in (step, step + 1):  # The second is cut short.
     os.makedirs(f"{config.trainer.default_local_dir}/global_step_{at}")
     open(f"{config.trainer.default_local_dir}/global_step_{at}/data.pt", "w").write("0")
 session.report({"row": json.dumps(row)}, own.saved(step), move=True)
-own.close()
+if start:  # The first attempt is as if killed.
+    own.close()
 """
     command = ["${interpreter}", "train.py", "${args_no_hyphens}"]
     for rate in (0.1, 0.2):

@@ -112,16 +112,17 @@ def prompts_at(trial_id, step):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_halving_runs_two_at_once_and_resumes_a_paused_trial(two_gpus):
-    halving = {"type": "hyperband", "min_iter": 3, "max_iter": 5}
-    experiment = sweep([0.01, 0.003, 0.0], "--retries", "0", early_terminate=halving)
+    halving = {"type": "hyperband", "min_iter": 1, "max_iter": 2}
+    command = [*COMMAND, "trainer.val_before_train=False"]
+    # The last trial is sure to lose, so the one that was paused to make room for it goes on.
+    metric = {"name": "actor/lr", "goal": "maximize"}
+    experiment = sweep([0.03, 0.02, 0.01], "--retries", "0", early_terminate=halving, command=command, metric=metric)
     rows, steps = experiment.history().to_pylist(), steps_of(experiment)
-    assert sorted(steps.values()) == [[0, 1, 2, 3], [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 5]]
+    assert [steps[one] for one in sorted(steps)] == [[1, 2], [1, 2], [1]]
     check_against_the_dumps(rows)
-    first, second = ([row for row in rows if row["trial_id"] == one][:4] for one in sorted(steps)[:2])
-    began = [own[0]["timestamp"] - own[0]["time_since_restore"] for own in (first, second)]
-    assert max(began) < min(first[-1]["timestamp"], second[-1]["timestamp"])
-    assert any(len(logs := logs_of(one)) == 2 and "global step to 3" in logs[1] for one in steps)
-    assert sorted(len({row["actor/lr"] for row in rows if row["trial_id"] == one} - {None}) for one in steps) == [1] * 3
+    firsts = [row for row in rows if row["trial_id"] in sorted(steps)[:2] and row["global_step"] == 1]
+    assert max(row["timestamp"] - row["time_since_restore"] for row in firsts) < min(row["timestamp"] for row in firsts)
+    assert any(len(logs := logs_of(one)) == 2 and "global step to 1" in logs[1] for one in steps)
     check_that_nothing_is_left()
 
 

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf, open_dict
 from raytrack._ray import jobs
 from raytrack.integrations.verl import lacks
 from raytrack.session import loop
+from raytrack.session.program import GPUS
 
 LAUNCHED = "RAYTRACK_VERL_LAUNCHED"
 # Ray only counts them. With too few, verl's actors wait for ever.
@@ -25,7 +26,13 @@ _KEYS = """trainer.use_v1 trainer.nnodes trainer.n_gpus_per_node trainer.val_onl
 
 def prepare(config: Any) -> None:
     """verl is about to call ``ray.init`` with the config's ``ray_kwargs.ray_init``."""
-    gpus = len([one for one in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if one])
+    given, seen = os.environ[GPUS], os.environ.get("CUDA_VISIBLE_DEVICES")
+    if seen != given:
+        loop.current().refuse(
+            f"The command sets CUDA_VISIBLE_DEVICES={seen}, and Tune has given the trial the GPUs {given or 'none'}. "
+            "Trials would share GPUs, so leave that out."
+        )
+    gpus = len([one for one in given.split(",") if one])
     if problem := next(problems(config, gpus), None):
         loop.current().refuse(problem)
     options = config.ray_kwargs.ray_init

@@ -17,8 +17,7 @@ from raytrack.integrations._steps import Steps
 _FILE = "raytrack.json"
 _STATE = ["model", "optimizer", "extra"]  # The last has the schedule and the random state.
 _ROLES = {"actor": "actor_rollout_ref.actor", "critic": "critic"}
-_DELETING = {"max_actor_ckpt_to_keep": None, "max_critic_ckpt_to_keep": None}
-_DELETING_TOO = {"remove_previous_ckpt_in_save": False, "del_local_ckpt_after_load": False}
+_DELETING = "max_actor_ckpt_to_keep max_critic_ckpt_to_keep remove_previous_ckpt_in_save del_local_ckpt_after_load"
 _SHARED_FOLDERS = ("validation_data_dir", "rollout_data_dir", "default_hdfs_dir")
 
 
@@ -31,15 +30,19 @@ class Saving:
         if problem := next(_problems(roles), None):
             steps.refuse(problem)
         self._optimizers = {role: OmegaConf.to_container(one.optim, resolve=True) for role, one in roles.items()}
-        self._folder = Path(steps.own_folder(self._trainer.default_local_dir))
+        assert steps.storage is not None
+        trial = steps.storage.name
+        self._folder = Path(steps.own_folder(os.path.join(self._trainer.default_local_dir, trial)))
+        for earlier in self._folder.parent.glob("raytrack-*"):  # Of an attempt that was killed.
+            _clear(earlier)
         self._trainer.default_local_dir = str(self._folder)
-        for name, off in (_DELETING | _DELETING_TOO).items():
+        for name in _DELETING.split():
             if self._trainer.get(name):
                 logger.warning(f"trainer.{name} is turned off, as the sweep chooses which checkpoints to keep.")
-                self._trainer[name] = off
+                self._trainer[name] = None
         for name in _SHARED_FOLDERS:
-            if self._trainer.get(name) and steps.storage:
-                self._trainer[name] = os.path.join(self._trainer[name], steps.storage.name)
+            if self._trainer.get(name):
+                self._trainer[name] = os.path.join(self._trainer[name], trial)
         if checkpoint := session.get_checkpoint():
             self._resume(Path(self._download.enter_context(checkpoint.as_directory())), roles)
 
@@ -55,13 +58,8 @@ class Saving:
         return str(folder)
 
     def close(self) -> None:
-        """What has been reported is no longer in these places. An upload's files may be, under another name."""
         self.loaded()
-        for one in self._folder.glob("global_step_*"):
-            one.unlink() if one.is_symlink() else shutil.rmtree(one, ignore_errors=True)
-        (self._folder / "latest_checkpointed_iteration.txt").unlink(missing_ok=True)
-        with suppress(OSError):
-            self._folder.rmdir()
+        _clear(self._folder)
 
     def _resume(self, folder: Path, roles: dict[str, Any]) -> None:
         saved = json.loads((folder / _FILE).read_text())
@@ -75,6 +73,16 @@ class Saving:
             if saved["optim"].get(role) != self._optimizers[role]:  # verl would load the old learning rate.
                 logger.warning(f"{_ROLES[role]}.optim has changed, so that optimizer and its schedule start afresh.")
                 own.checkpoint.load_contents = ["model"]
+
+
+def _clear(folder: Path) -> None:
+    """Remove the saves that were never reported. The files of an upload have another name, and stay."""
+    for one in folder.glob("global_step_*"):
+        one.unlink() if one.is_symlink() else shutil.rmtree(one, ignore_errors=True)
+    (folder / "latest_checkpointed_iteration.txt").unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+        folder.parent.rmdir()
 
 
 def _problems(roles: dict[str, Any]) -> Iterator[str]:
