@@ -149,6 +149,7 @@ def audit(log):
     held = starting = 0.0
     for one in (one for group in attempts.values() for one in group):
         one["freed"] = min(one["freed"], killed.get(one.get("node"), one["freed"]))
+        one["last step"] = min(one["freed"], one.get("last step", one["freed"]))  # A worker briefly outlives its node.
         held, starting = held + one["freed"] - one["held"], starting + one.get("began", one["freed"]) - one["held"]
     useful, lost = sum(kept.values()) * STEP_SECONDS, steps - sum(kept.values())
     whole = sum(own[-1]["freed"] - own[0]["held"] for own in attempts.values())
