@@ -205,3 +205,8 @@ def test_bayes_learns_from_scores_that_outlast_a_restore():
 def test_the_manuals_sweep_file_and_command_are_accepted(page):
     (file,), (command, *_) = (blocks(ROOT / "docs" / page, language) for language in ("yaml", "sh"))
     assert commands(file, *command.split()[3:])[0][:2] == ["trl", "grpo"]
+
+
+def test_the_sweep_file_of_the_page_on_verl_is_accepted():
+    (file,), (command,) = (blocks(ROOT / "docs/verl.md", language) for language in ("yaml", "sh"))
+    assert commands(file, *command.split()[3:])[0][-1] == "actor_rollout_ref.rollout.val_kwargs.temperature=1.0"

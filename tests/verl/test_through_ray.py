@@ -78,6 +78,7 @@ def test_a_sweep_file_runs_verl_and_its_pass_k_is_that_of_verls_own_dump(two_gpu
     assert [row["global_step"] for row in rows] == [0, 1, 2, 3]
     assert [row["global_step"] for row in rows if row["val/pass_k"] is not None] == [0, 2, 3]
     check_against_the_dumps(rows)
+    assert [rows[step]["val/rollouts"] for step in (0, 2)] == [20, 40]  # The plan doubles them.
     assert rows[2]["actor/lr"] == 0.01 and rows[2]["timing/evaluate/mean"] == pytest.approx(rows[2]["timing_s/testing"])
     assert rows[2]["timing/train_step/generate/mean"] == pytest.approx(rows[2]["timing_s/gen"])
 
