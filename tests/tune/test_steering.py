@@ -300,3 +300,32 @@ def test_a_fork_that_fails_keeps_its_checkpoint_and_is_restarted_from_it_once(tm
     assert [len(fit("AUTO+RESTART_ERRORED", 1).trials) for _ in range(2)] == [2, 2]
     assert sorted(map(steps_of, stored(tmp_path).values())) == [[], [1, 2, 3, 4], [2, 3, 4]]
     assert len(list(tmp_path.glob("sweep/*/checkpoint_*"))) == 2
+
+
+@pytest.mark.slow
+def test_trials_added_to_a_running_halving_sweep_keep_to_its_limit_and_one_is_stopped_while_it_waits(tmp_path):
+    def train(config):
+        for step in range(resumed_step() + 1, 5):
+            note(tmp_path / "log", config["i"], "begins")
+            eventually((tmp_path / "asked").exists)
+            note(tmp_path / "log", config["i"], "ends")
+            report(step, {"val": {"pass_k": config["i"] / 10, "k": 4}})
+
+    def ask():
+        try:
+            eventually(lambda: notes(tmp_path / "log"))
+            ids = add(tmp_path, "i=9", "i=-1", "i=8")
+            return run("stop", tmp_path / "sweep", ids[-1])
+        finally:
+            (tmp_path / "asked").touch()
+
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(ask)
+        scheduler = raytrack.PassKHalvingScheduler(max_t=4, grace_period=2, collapse=None)
+        trials = sweep(train, tmp_path, 3, scheduler=scheduler, max_concurrent_trials=1).trials
+        assert "has taken the request" in answer.result()
+    reached = {trial.config["i"]: trial.last_result.get("training_iteration", 0) for trial in trials}
+    assert (reached[9], reached[2], reached[8]) == (4, 4, 0) and len(reached) == 6
+    assert stored(tmp_path)[next(one.trial_id for one in trials if one.config["i"] == -1)].state.stop.rung == 2
+    log = notes(tmp_path / "log")
+    assert [row[0] for row in log[::2]] == [row[0] for row in log[1::2]]
