@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from raytrack.demo.grpo import GROUP, PROMPTS, STEPS
+from benchmarks import groups
+from raytrack.demo.grpo import PROMPTS, STEPS
 from raytrack.demo.model import DIGITS, Policy, draw_prompts
 
 VALIDATIONS, VALIDATION_PROMPTS, FIRST_ACCURACY = 20, 128, 0.1
@@ -37,6 +38,10 @@ TASKS = {
     "below_max": lambda x: x.amax(1, keepdim=True) - x,
     "products": lambda x: x * x.roll(1, 1) % 10,
     "mirrored_min": lambda x: x.minimum(x.flip(1)),
+    "from_first": lambda x: (x - x[:, :1]).abs(),
+    "means": lambda x: (x + x.flip(1)) // 2,
+    "pointers": lambda x: x.gather(1, x % DIGITS),
+    "larger_before": lambda x: (x[:, :, None] < x[:, None, :]).tril().sum(2),
 }
 
 
@@ -78,19 +83,18 @@ def update(policy, first, optimizer, config, task, prompts, done):
     """One GRPO step, ``done`` of the way through training. Returns each prompt's passes."""
     rate = config["lr"] * min(1, done / config["warmup"] if config["warmup"] else 1)
     optimizer.param_groups[0]["lr"] = rate * ((1 + math.cos(math.pi * done)) / 2 if config["cosine"] else 1)
-    prompts = prompts.repeat_interleave(GROUP, 0)
-    answers = policy.sample(prompts, config["temperature"])
-    rewards = (answers == task(prompts)).all(-1).float().view(-1, GROUP)
+    answers = groups.sample(policy, prompts, config["temperature"]).clone()
+    rewards = (answers == task(prompts)[..., None]).all(1).float()
     advantages = rewards - rewards.mean(1, keepdim=True)
     if config["divide_by_std"]:
         advantages = advantages / (rewards.std(1, keepdim=True) + 1e-4)
-    logs = policy(prompts, answers)
+    logs = groups.log_chances(policy, prompts, answers)
     # The entropy bonus and the KL penalty enter as rewards of the sampled answers.
     with torch.no_grad():
-        extra = -config["entropy"] * logs - (config["kl"] * (logs - first(prompts, answers)) if config["kl"] else 0)
-        extra = extra.view(-1, GROUP) / DIGITS
+        drift = logs - groups.log_chances(first, prompts, answers) if config["kl"] else 0
+        extra = -(config["entropy"] * logs + config["kl"] * drift) / DIGITS
     optimizer.zero_grad()
-    (-((advantages + extra - extra.mean(1, keepdim=True)).flatten() * logs).mean()).backward()
+    (-((advantages + extra - extra.mean(1, keepdim=True)) * logs).mean()).backward()
     torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0, foreach=True)
     optimizer.step()
     return rewards.sum(1)
@@ -125,11 +129,14 @@ def main():
     parser = argparse.ArgumentParser(description="Write a table of real GRPO runs for each task.")
     parser.add_argument("folder", type=Path)
     parser.add_argument("tasks", nargs="+", choices=TASKS, metavar="TASK", help=f"of {', '.join(TASKS)}")
+    parser.add_argument("--steps", type=int, default=STEPS, help=f"a multiple of {VALIDATIONS}")
     args = parser.parse_args()
+    if args.steps < 1 or args.steps % VALIDATIONS:
+        parser.error(f"--steps must be a multiple of {VALIDATIONS}")
     torch.set_num_threads(1)
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.tasks:
-        np.savez_compressed(args.folder / f"grpo_{name}.npz", **make(name))
+        np.savez_compressed(args.folder / f"grpo_{name}.npz", **make(name, steps=args.steps))
 
 
 if __name__ == "__main__":
