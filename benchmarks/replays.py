@@ -1,10 +1,11 @@
 """Replay a sweep through each method's real decision code.
 
-A replay gives the steps that were trained, the validations that were made, and the regret. A step is a twentieth of a
-training, a resume costs a quarter of a step, and a validation is the usual rollouts of every prompt.
+A replay gives what was spent, in whole trainings, and the winner's regret. A step is a twentieth of a training, a
+resume costs a quarter of a step, and a validation, which is the usual rollouts of every prompt, costs a ninth.
 """
 
 import heapq
+from functools import cache
 from itertools import count
 from types import SimpleNamespace
 
@@ -14,18 +15,20 @@ from ray.tune.schedulers import ASHAScheduler
 
 from benchmarks.simulation import ROLLOUTS, STEPS, K
 from raytrack.policy import search
+from raytrack.policy.budget import spend
 from raytrack.policy.finalists import ranking, second_round
 from raytrack.policy.ladder import Ladder, rungs_of
 from raytrack.policy.plan import late_schedule
 
-WORKERS, RESUME = 4, 0.25
+WORKERS, RESUME, VALIDATION, FINALISTS = 4, 1 / 4, 1 / 9, 6
 _STEPS = np.arange(1, STEPS + 1)
+EVERY_STEP = _STEPS > 0
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
-def validated(rungs, every=None):
-    """Which steps validate: the rungs and raytrack's plan, or the rungs and every so-manieth."""
-    return np.isin(_STEPS, late_schedule(rungs, STEPS).at if every is None else [*rungs, *_STEPS[every - 1 :: every]])
+def validated(rungs):
+    """The steps at which raytrack's validation plan validates."""
+    return np.isin(_STEPS, late_schedule(list(rungs), STEPS).at)
 
 
 def outcome(world, rows, ends, validates, finalists, resumes=0):
@@ -42,39 +45,22 @@ def outcome(world, rows, ends, validates, finalists, resumes=0):
 
     winner = entrants[ranking(len(entrants), play)[0] if finalists else 0]
     fresh = (finalists + second_round(finalists)) * 8 * K / ROLLOUTS
-    return ends.sum() + RESUME * resumes, made.sum() + fresh, world.regret(winner)
+    return (ends.sum() + RESUME * resumes + VALIDATION * (made.sum() + fresh)) / STEPS, world.regret(winner)
 
 
-def everything(world):
-    return outcome(world, np.arange(world.size), np.full(world.size, STEPS), validated([], 1), 6)
-
-
-def _proposed(world, propose):
-    """Rows in the order in which they are tried. ``propose`` sees the rows whose first score would have arrived."""
-    rows = []
-    for _ in range(world.size):
-        rows.append(world.nearest(propose(rows[: max(0, len(rows) - WORKERS + 1)]), rows))
-    return np.array(rows)
+def by_count(world, rows, ends, rungs, aided):
+    """The outcome for each number of trials. A sweep of fewer trials is the start of a larger one."""
+    aids = (validated(rungs), FINALISTS) if aided else (EVERY_STEP, 0)
+    return np.array([outcome(world, rows[:n], ends[:n], *aids) for n in range(1, len(rows) + 1)])
 
 
 def random_rows(world):
-    if "random" not in world.memo:
-        rng = np.random.default_rng([*world.seed, 1])
-        world.memo["random"] = _proposed(world, lambda scored: search.draw(world.levels, None, rng))
-    return world.memo["random"]
+    """A table's rows were drawn at random, and a world's are shuffled."""
+    return np.arange(world.size)
 
 
-def searched_rows(world, rung):
-    if ("searched", rung) not in world.memo:
-        rng = np.random.default_rng([*world.seed, 1])
-
-        def propose(scored):
-            ready = world.levels and len(scored) >= search.RANDOM_START
-            model = search.fit(world.levels, world.points[scored], world.scores[scored, rung - 1]) if ready else None
-            return search.draw(world.levels, model, rng)
-
-        world.memo["searched", rung] = _proposed(world, propose)
-    return world.memo["searched", rung]
+def to_the_end(world):
+    return random_rows(world), np.full(world.size, STEPS)
 
 
 class _Trial:
@@ -84,26 +70,24 @@ class _Trial:
 
 def asha(world, grace, factor):
     """The rows, and the step at which each ends. Trials reach a rung in the order in which they began, so running them
-    one by one changes no verdict, and a sweep of fewer trials is the start of this one.
+    one by one changes no verdict.
     """
-    if (key := ("asha", grace, factor)) not in world.memo:
-        scheduler = ASHAScheduler(metric="score", mode="max", max_t=STEPS, grace_period=grace, reduction_factor=factor)
-        controller, rows, ends = SimpleNamespace(get_live_trials=list), random_rows(world), []
-        scores = {t: world.scores[:, t - 1] for t in rungs_of(STEPS, grace, factor)}
-        for row in rows:
-            scheduler.on_trial_add(controller, trial := _Trial(str(row)))
-            results = ({"training_iteration": t, "score": scores[t][row]} for t in scores)
-            stops = (one for one in results if scheduler.on_trial_result(controller, trial, one) == scheduler.STOP)
-            ends.append(next(stops, {"training_iteration": STEPS})["training_iteration"])
-        world.memo[key] = rows, np.array(ends)
-    return world.memo[key]
+    scheduler = ASHAScheduler(metric="score", mode="max", max_t=STEPS, grace_period=grace, reduction_factor=factor)
+    controller, rows, ends = SimpleNamespace(get_live_trials=list), random_rows(world), []
+    scores = {t: world.scores[:, t - 1] for t in rungs_of(STEPS, grace, factor)}
+    for row in rows:
+        scheduler.on_trial_add(controller, trial := _Trial(str(row)))
+        results = ({"training_iteration": t, "score": scores[t][row]} for t in scores)
+        stops = (one for one in results if scheduler.on_trial_result(controller, trial, one) == scheduler.STOP)
+        ends.append(next(stops, {"training_iteration": STEPS})["training_iteration"])
+    return rows, np.array(ends)
 
 
-class _ServedTPE(optuna.samplers.TPESampler):
+class ServedTPE(optuna.samplers.TPESampler):
     """Each proposal becomes the row that serves it, so that TPE learns from what was really run."""
 
     def __init__(self, world):
-        self._world, self._draws, self.rows = world, np.random.default_rng([*world.seed, 1]), []
+        self._world, self.rows = world, []
         super().__init__(n_startup_trials=search.RANDOM_START, seed=world.seed[-1], multivariate=True)
         kinds = optuna.distributions
         self.space = {
@@ -116,7 +100,7 @@ class _ServedTPE(optuna.samplers.TPESampler):
 
     def sample_relative(self, study, trial, search_space):
         world, proposed = self._world, super().sample_relative(study, trial, search_space)
-        point = [proposed[name] for name in self.space] if proposed else search.draw(world.levels, None, self._draws)
+        point = [proposed[name] for name in self.space] if proposed else world.points[len(self.rows)]
         self.rows.append(world.nearest(np.array(point), self.rows))
         values = zip(self.space, world.levels, world.points[self.rows[-1]], strict=True)
         return {name: int(value) if n else float(value) for name, n, value in values}
@@ -124,43 +108,56 @@ class _ServedTPE(optuna.samplers.TPESampler):
 
 def tpe(world, grace, factor):
     """Optuna's TPE with its successive halving, on ``WORKERS`` workers."""
-    if (key := ("tpe", grace, factor)) not in world.memo:
-        sampler, rungs = _ServedTPE(world), [*rungs_of(STEPS, grace, factor), STEPS]
-        pruner = optuna.pruners.SuccessiveHalvingPruner(grace, factor)
-        study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
-        rows = sampler.rows if world.levels else random_rows(world)
-        ends, running, now, begun = np.zeros(world.size, int), [], 0, 0
-        while running or begun < world.size:
-            while len(running) < WORKERS and begun < world.size:
-                heapq.heappush(running, (now + grace, begun, 0, study.ask(sampler.space)))
-                begun += 1
-            now, number, level, trial = heapq.heappop(running)
-            scores, ends[number] = world.scores[rows[number]], rungs[level]
-            if ends[number] == STEPS:
-                study.tell(trial, scores[validated(rungs[:-1])].max())
-                continue
-            trial.report(scores[rungs[level] - 1], rungs[level])
-            if trial.should_prune():
-                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-            else:
-                heapq.heappush(running, (now + rungs[level + 1] - rungs[level], number, level + 1, trial))
-        world.memo[key] = np.array(rows), ends
-    return world.memo[key]
+    sampler, rungs = ServedTPE(world), [*rungs_of(STEPS, grace, factor), STEPS]
+    pruner = optuna.pruners.SuccessiveHalvingPruner(grace, factor)
+    study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
+    rows = sampler.rows if world.levels else random_rows(world)
+    ends, running, now, begun = np.zeros(world.size, int), [], 0, 0
+    while running or begun < world.size:
+        while len(running) < WORKERS and begun < world.size:
+            heapq.heappush(running, (now + grace, begun, 0, study.ask(sampler.space)))
+            begun += 1
+        now, number, level, trial = heapq.heappop(running)
+        scores, ends[number] = world.scores[rows[number]], rungs[level]
+        if ends[number] == STEPS:
+            study.tell(trial, scores[validated(rungs[:-1])].max())
+            continue
+        trial.report(scores[rungs[level] - 1], rungs[level])
+        if trial.should_prune():
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+        else:
+            heapq.heappush(running, (now + rungs[level + 1] - rungs[level], number, level + 1, trial))
+    return np.array(rows), ends
 
 
-def stopping(world, rule, grace, factor, trials, finalists=0, every=None):
-    """A method that only stops trials."""
-    rows, ends = rule(world, grace, factor)
-    if (key := ("validated", grace, factor, every)) not in world.memo:
-        world.memo[key] = validated(rungs_of(STEPS, grace, factor), every)
-    return outcome(world, rows[:trials], ends[:trials], world.memo[key], finalists)
+def searched_rows(world, rung, trials):
+    """The searcher sees the scores that would have arrived while ``WORKERS`` trials run."""
+    rows, rng = [], np.random.default_rng([*world.seed, 1])
+    spread = search.draws(world.levels, None, rng)
+    while len(rows) < min(trials, world.size):
+        scored, points = rows[: max(0, len(rows) - WORKERS + 1)], spread
+        if world.levels and len(scored) >= search.RANDOM_START:
+            target = search.gains(world.scores[scored, rung - 1], world.error(scored, rung))
+            points = search.draws(world.levels, search.fit(world.levels, world.points[scored], target), rng)
+        rows.append(world.nearest(next(points), rows))
+    return np.array(rows)
 
 
-def planned(world, spending, searcher=True):
-    """What ``plan_sweep`` does with a budget. Every promotion is charged a resume."""
-    rungs = list(spending.rungs)
-    rows = (searched_rows(world, rungs[0]) if searcher else random_rows(world))[: spending.trials]
-    ladder, alive = Ladder(rungs, spending.reduction_factor), list(range(len(rows)))
+@cache
+def plan_within(budget):
+    """``plan_sweep`` does not count resumes, so it is given as much less as they cost."""
+    plans = (spend(budget - cut / 100, STEPS) for cut in count())
+    return next(one for one in plans if one.cost + RESUME * sum(s.trials for s in one.stages[1:]) / STEPS <= budget)
+
+
+def planned(world, spending, rows, allowances=True):
+    """What ``plan_sweep`` does with a budget, and the configs in ``rows``. Every promotion is charged a resume."""
+    rungs, rows = list(spending.rungs), rows[: spending.trials]
+    ladder, alive = Ladder(rungs, spending.reduction_factor, places=spending.places), list(range(len(rows)))
+    if allowances and world.levels:
+        scores, error = world.scores[rows, rungs[0] - 1], world.error(rows, rungs[0])
+        allowed = search.allowances(world.levels, world.points[rows], scores, error)
+        ladder.allow(dict(zip(map(str, alive), allowed, strict=True)))
     ends, resumes = np.full(len(rows), STEPS), 0
     for rung in rungs:
         for one in alive:

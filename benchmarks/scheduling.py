@@ -1,8 +1,7 @@
-"""The compute that each method needs to come within 2, 1 and 0.25 points of the regret of running everything.
+"""The winner's regret at budgets of 4, 8 and 16 trainings, where validation is a tenth of a trial's cost.
 
-A peer's grace period and reduction factor are tuned on one set of seeds, over all scenarios together. On other seeds,
-its trial count and finalists then trace a frontier of compute against regret, and each regret is read off that.
-raytrack is not tuned here: its frontier is what plan_sweep does with each budget.
+A peer's grace period and reduction factor are tuned for each budget, on other seeds. In each scenario it then gets the
+number of trials that spends the budget on average. raytrack is plan_sweep with its defaults, and never overspends.
 """
 
 import argparse
@@ -17,100 +16,92 @@ import numpy as np
 
 from benchmarks import replays, simulation
 from benchmarks.common import table
-from benchmarks.simulation import STEPS, TRIALS, Table, World
-from raytrack.policy.budget import spend
+from benchmarks.simulation import STEPS, Table, World
+from raytrack.passk.paired import students_t
+from raytrack.policy.ladder import rungs_of
 
-SHARES, REGRETS = (0.1, 0.5), (2, 1, 0.25)
-RUNGS = list(product((1, 2, 3, 4, 6, 10), (2, 3, 4)))
-COUNTS = (8, 12, 16, 20, 24, 32, 40, 48, 64)
-BUDGETS = (4, 5, 6, 7, 8, 10, 12, 14, 16, 19, 22, 26, 30, 35)
-OURS, BARE, CADENCE, ASHA, TPE = (
-    "raytrack",
-    "Bare ASHA",
-    "Bare ASHA, cadence tuned",
-    "ASHA, equal aids",
-    "TPE, equal aids",
-)
-PLAN, PAUSING = "ASHA with the plan", "Halving with pauses"
-# Each peer's rule, and its choices of finalists and of cadence. None is the validation plan.
-PEERS = {
-    BARE: (replays.asha, [0], [1]),
-    CADENCE: (replays.asha, [0], [1, 2, 4]),
-    PLAN: (replays.asha, [0], [None]),
-    ASHA: (replays.asha, [0, 2, 4, 6], [None]),
-    TPE: (replays.tpe, [0, 2, 4, 6], [None]),
+BUDGETS = (4, 8, 16)
+SHAPES = list(product((1, 2, 3, 4, 6), (2, 3, 4)))
+METHODS = {
+    "random": "Random configs, trained to the end",
+    "stock_asha": "Stock ASHA",
+    "equal_asha": "ASHA with our aids",
+    "stock_tpe": "Optuna's TPE",
+    "tpe": "Optuna's TPE with our aids",
+    "halving": "The plan's halving, of random configs",
+    "searcher": "The same, with the searcher",
+    "raytrack": "plan_sweep, which adds allowances",
 }
-PARTS = {PAUSING: False, OURS: True}  # Whether each has the searcher.
-TPE_EVERY = 6  # It takes far longer to replay, so it gets every sixth sweep, and ASHA's tuned rungs to choose from.
+# For each rule, its methods without our aids and with them.
+RULES = {replays.asha: ("stock_asha", "equal_asha"), replays.tpe: ("stock_tpe", "tpe")}
 _scenarios = {}
 
 
-def replay(rungs, spendings, job):
-    """For each method, an array of its settings by steps, validations and regret above that of running everything."""
+def replay(shapes, ours, job):
+    """By method and shape, pairs of cost and regret: a peer's for each number of trials, and ours for each budget."""
     name, seed = job
     world, found = _scenarios[name](seed), {}
-    for method, shapes in rungs.items():
-        rule, finalists, cadences = PEERS[method]
-        if method != TPE or seed[-1] % TPE_EVERY == 0:
-            dials = product(shapes, COUNTS, finalists, cadences)
-            found[method] = [replays.stopping(world, rule, *shape, *rest) for shape, *rest in dials]
-    for method, searcher in PARTS.items() if spendings else ():
-        found[method] = [replays.planned(world, spending, searcher) for spending in spendings]
-    everything = replays.everything(world)
-    return {method: np.array([*runs, everything]) - [0, 0, everything[2]] for method, runs in found.items()}
+    for rule, methods in RULES.items():
+        for shape in {one for method in methods for one in shapes.get(method, ())}:
+            rows, ends = rule(world, *shape)
+            for aided, method in enumerate(methods):
+                found[method, shape] = replays.by_count(world, rows, ends, rungs_of(STEPS, *shape), aided)
+    if ours:
+        plans = list(map(replays.plan_within, BUDGETS))
+        drawn, searched = replays.random_rows(world), replays.searched_rows(world, plans[0].rungs[0], plans[-1].trials)
+        found["random", None] = replays.by_count(world, *replays.to_the_end(world), [], False)
+        for method, rows in {"halving": drawn, "searcher": searched, "raytrack": searched}.items():
+            found[method, "plan"] = np.array([replays.planned(world, one, rows, method == "raytrack") for one in plans])
+    return found
 
 
-def needed(means, share):
-    """The compute at each of REGRETS, on the lower convex hull. The last setting runs everything, and reaches all."""
-    compute, regret = means[:, 0] + means[:, 1] * share / (1 - share), means[:, 2]
-    hull = []
-    for at in np.lexsort((regret, compute)):
-        if hull and regret[at] >= regret[hull[-1]]:
-            continue
-        while len(hull) > 1:
-            (x0, x1, x2), (y0, y1, y2) = compute[[*hull[-2:], at]], regret[[*hull[-2:], at]]
-            if (y1 - y0) * (x2 - x0) < (y2 - y0) * (x1 - x0):
-                break
-            hull.pop()
-        hull.append(at)
-    return np.interp(REGRETS, regret[hull[::-1]], compute[hull[::-1]])
+def at_budgets(means):
+    """A budget between two numbers of trials gets a mixture of both. One past the last gets that one's regret."""
+    return np.interp(BUDGETS, *means.T)
 
 
-def tuned(runs, method, shapes, keep):
-    """For each regret, the ``keep`` shapes that get there for least. The rest make up the number, best first."""
-    means = np.mean([run[method] for run in runs if method in run], axis=0)
-    each = [np.vstack([part, means[-1:]]) for part in np.split(means[:-1], len(shapes))]
-    costs = np.array([sum(needed(part, share) for share in SHARES) for part in each])
-    order = [*np.argsort(costs, axis=0, kind="stable")[:keep].ravel(), *np.argsort(costs.sum(1))]
-    return [shapes[at] for at in list(dict.fromkeys(order))[: keep * len(REGRETS)]]
+def regrets(pool, scenarios, shapes, phase, seeds):
+    """By method and shape, the mean regret for each scenario and budget."""
+    found = {}
+    for at, name in enumerate(scenarios):
+        jobs = [(name, (phase, at, seed)) for seed in range(seeds)]
+        runs = list(pool.map(partial(replay, shapes, phase == 1), jobs))
+        for key in runs[0]:
+            means = np.mean([run[key] for run in runs], axis=0)
+            found.setdefault(key, []).append(means[:, 1] if key[1] == "plan" else at_budgets(means))
+    return {key: np.array(rows) for key, rows in found.items()}
 
 
-class Results:
-    def __init__(self, names, runs, spendings):
-        self._names, self._runs, self._spendings = np.array(names), runs, spendings
+def best_shapes(found, method):
+    """For each budget."""
+    own = {shape: rows.mean(0) for (name, shape), rows in found.items() if name == method}
+    return [min(sorted(own), key=lambda shape: own[shape][at]) for at in range(len(BUDGETS))]
 
-    def arrays(self, methods, share, scenario=None):
-        """Of the sweeps that all ``methods`` ran."""
-        chosen = [
-            run
-            for name, run in zip(self._names, self._runs, strict=True)
-            if run.keys() >= {*methods} and scenario in (None, name)
-        ]
-        own = [one.validation_share == share for one in self._spendings] + [True]
-        return [np.array([run[one][own] if one in PARTS else run[one] for run in chosen]) for one in methods]
 
-    def compute(self, method, share):
-        return needed(self.arrays([method], share)[0].mean(0), share)
+def measure(scenarios, sweeps):
+    """By method, the regret for each scenario and budget; and the peers' shapes."""
+    seeds = max(4, sweeps // len(scenarios))
+    # A fork can inherit a lock that one of torch's or Ray's threads holds, and then hangs.
+    with ProcessPoolExecutor(mp_context=get_context("spawn"), initializer=_use, initargs=[scenarios]) as pool:
+        tuning = regrets(pool, scenarios, {"stock_asha": SHAPES}, 0, seeds // 4)
+        shapes = {method: best_shapes(tuning, method) for method in RULES[replays.asha]}
+        # TPE is slow to replay, so it chooses among the shapes that were best for ASHA.
+        tuning = regrets(pool, scenarios, {"tpe": shapes["equal_asha"]}, 0, seeds // 4)
+        shapes |= dict.fromkeys(RULES[replays.tpe], best_shapes(tuning, "tpe"))
+        found = regrets(pool, scenarios, shapes, 1, seeds)
+    chosen = {method: shapes.get(method, [None if method == "random" else "plan"] * len(BUDGETS)) for method in METHODS}
+    return {
+        method: np.transpose([found[method, shape][:, at] for at, shape in enumerate(own)])
+        for method, own in chosen.items()
+    }, shapes
 
-    def saved(self, method, peer, share, scenario=None, resamples=200):
-        """Summed over the regrets, with a 90% interval from resampling the sweeps."""
-        ours, theirs = self.arrays([method, peer], share, scenario)
-        drawn = np.random.default_rng(0).multinomial(len(ours), np.ones(len(ours)) / len(ours), resamples)
-        savings = [
-            1 - np.divide(*(needed(np.tensordot(weights / len(ours), one, 1), share).sum() for one in (ours, theirs)))
-            for weights in (np.ones(len(ours)), *drawn)
-        ]
-        return float(savings[0]), *np.percentile(savings[1:] or savings, [5, 95]).tolist()
+
+def ratio(ours, theirs):
+    """Of the sums over tasks, and half its 95% interval over them, if there are several."""
+    share = ours.sum() / theirs.sum() if theirs.sum() else 1.0
+    if len(ours) < 2 or not theirs.sum():
+        return share, None
+    return share, students_t(len(ours) - 1) * np.std(ours - share * theirs, ddof=1) / theirs.mean() / len(ours) ** 0.5
 
 
 def load_scenarios(args):
@@ -140,33 +131,8 @@ def _files(folder, suffix):
     return found
 
 
-def measure(scenarios, sweeps):
-    seeds = max(4, sweeps // len(scenarios))
-    spendings = [
-        one for one in map(spend, *zip(*product(BUDGETS, [STEPS], SHARES), strict=True)) if one.trials <= TRIALS
-    ]
-
-    def jobs(phase, count):
-        return [(name, (phase, at, seed)) for at, name in enumerate(scenarios) for seed in range(count)]
-
-    # A fork can inherit a lock that one of torch's or Ray's threads holds, and then hangs.
-    with ProcessPoolExecutor(mp_context=get_context("spawn"), initializer=_use, initargs=[scenarios]) as pool:
-        tuning = jobs(0, seeds // 4)
-        runs = list(pool.map(partial(replay, dict.fromkeys(PEERS.keys() - {TPE}, RUNGS), []), tuning))
-        rungs = {method: tuned(runs, method, RUNGS, 2) for method in PEERS.keys() - {TPE}}
-        runs = list(pool.map(partial(replay, {TPE: rungs[ASHA]}, []), [j for j in tuning if j[1][-1] % TPE_EVERY == 0]))
-        rungs[TPE] = tuned(runs, TPE, rungs[ASHA], 1)
-        scoring = jobs(1, seeds)
-        runs = list(pool.map(partial(replay, rungs, spendings), scoring))
-    return Results([name for name, _ in scoring], runs, spendings)
-
-
 def _use(scenarios):
     _scenarios.update(scenarios)
-
-
-def shown(saved):
-    return "{:.0%} ({:.0%} to {:.0%})".format(*saved)
 
 
 def main(arguments=None):
@@ -174,58 +140,39 @@ def main(arguments=None):
     parser.add_argument("--tables", help="a folder of .npz tables of real GRPO runs; by default a small one is made")
     parser.add_argument("--curves", help="a folder of CSV files: run_id, seed, then a column for each step count")
     parser.add_argument("--prompts", help="a CSV file with a row for each model: n, and the passes c0, c1, ...")
-    parser.add_argument("--sweeps", type=int, default=720, help="for scoring; a quarter as many are for tuning")
+    parser.add_argument("--sweeps", type=int, default=480, help="for scoring; a quarter as many are for tuning")
     parser.add_argument("--json", action="store_true", help="end with a line of JSON")
     args = parser.parse_args(arguments)
     try:
         scenarios = load_scenarios(args)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    print(f"Replayed: {'; '.join(scenarios)}. Compute is in twentieths of a training.\n", flush=True)
-    results = measure(scenarios, args.sweeps)
+    print(f"Replayed: {'; '.join(scenarios)}. Regret is in points of pass@4.\n", flush=True)
+    found, shapes = measure(scenarios, args.sweeps)
 
-    saved = {(peer, share): results.saved(OURS, peer, share) for peer in PEERS for share in SHARES}
+    task_of = np.array([name.rpartition(", ")[0] for name in scenarios])
+    tasks = list(dict.fromkeys(task_of.tolist()))
+    sums = {method: np.array([rows[task_of == task].mean(0).sum() for task in tasks]) for method, rows in found.items()}
+    ratios = {method: ratio(sums["raytrack"], sums[method]) for method in METHODS}
     rows = [
         [
-            f"{share:.0%}",
-            one,
-            *results.compute(one, share).round().astype(int),
-            shown(saved[one, share]) if one != OURS else "",
+            METHODS[method],
+            *found[method].mean(0).round(1),
+            sums[method].mean().round(1),
+            f"{share:.2f}" + ("" if half is None or method == "raytrack" else f" ± {half:.2f}"),
         ]
-        for share, one in product(SHARES, [BARE, CADENCE, ASHA, TPE, OURS])
+        for method, (share, half) in ratios.items()
     ]
-    table(rows, ["validation", "method", *(f"regret +{one}" for one in REGRETS), "raytrack saves (90% interval)"])
-
-    parts = [
-        ("The validation plan", PLAN, BARE),
-        ("Finalists", ASHA, PLAN),
-        ("Pausing, at the plan's rungs", PAUSING, ASHA),
-        ("The searcher", OURS, PAUSING),
-    ]
-    rows = [[part, *(shown(results.saved(after, before, share)) for share in SHARES)] for part, after, before in parts]
-    table(rows, ["each part, added to those above", *(f"saves at {share:.0%}" for share in SHARES)])
-
-    each = {
-        (peer, share): {name: results.saved(OURS, peer, share, name, 0)[0] for name in scenarios}
-        for peer in (ASHA, BARE)
-        for share in SHARES
-    }
-    rows = [[name, *(f"{each[ASHA, share][name]:.0%}" for share in SHARES)] for name in scenarios]
-    table(rows, ["scenario", *(f"saved against ASHA with equal aids at {share:.0%}" for share in SHARES)])
+    table(rows, ["method", *BUDGETS, "sum", "plan_sweep's over it (95% interval over tasks)"])
+    shown = ["raytrack", "stock_asha", "equal_asha", "tpe"]
+    table([[task, *(sums[one][at].round(1) for one in shown)] for at, task in enumerate(tasks)], ["task", *shown])
+    table([[METHODS[method], *own] for method, own in shapes.items()], ["grace period and factor", *BUDGETS])
 
     if args.json:
-        keys = {"asha": BARE, "cadence_tuned_asha": CADENCE, "equal_asha": ASHA, "equal_tpe": TPE}
-        summary = {
-            f"saved_vs_{key}": {str(s): round(saved[peer, s][0], 3) for s in SHARES} for key, peer in keys.items()
-        }
-        summary["intervals"] = {
-            key: {str(s): np.round(saved[peer, s][1:], 3).tolist() for s in SHARES} for key, peer in keys.items()
-        }
-        worst = {share: min(each[BARE, share].items(), key=lambda pair: pair[1]) for share in SHARES}
-        summary["worst_scenario"] = {
-            str(s): {"name": name, "saved_vs_asha": round(one, 3)} for s, (name, one) in worst.items()
-        }
-        print(json.dumps(summary | {"generated_curves": bool(args.prompts and not args.curves)}))
+        by_budget = {method: dict(zip(BUDGETS, rows.mean(0).round(3), strict=True)) for method, rows in found.items()}
+        by_task = {method: dict(zip(tasks, own.round(3), strict=True)) for method, own in sums.items()}
+        generated = bool(args.prompts and not args.curves)
+        print(json.dumps({"regret": by_budget, "by_task": by_task, "ratios": ratios, "generated_curves": generated}))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,12 @@ import csv
 import zipfile
 from functools import cache, cached_property
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
 from raytrack import pass_at_k
+from raytrack.passk.intervals import rollout_error
 
 TRIALS, STEPS, K, ROLLOUTS, GAIN = 64, 20, 4, 8, 0.2
 
@@ -99,7 +101,7 @@ class World:
         self.seed, self.size, self._chances = seed, len(chances), chances
         self.truth = (1 - (1 - chances) ** K).mean(-1)
         self.levels, self.points = (table.levels, table.points[rows]) if table else ([], np.zeros((self.size, 0)))
-        self._fresh, self.memo = {}, {}
+        self._fresh, self._errors = {}, {}
 
     @classmethod
     def from_table(cls, table, prompts, seed):
@@ -122,10 +124,23 @@ class World:
         return cls(shifted(np.interp(truth, levels, shifts)), seed)
 
     @cached_property
+    def _passes(self):
+        return np.random.default_rng([*self.seed, ROLLOUTS]).binomial(ROLLOUTS, self._chances)
+
+    @cached_property
     def scores(self):
         """The validation of every trial and step."""
-        passes = np.random.default_rng([*self.seed, ROLLOUTS]).binomial(ROLLOUTS, self._chances)
-        return _estimates(ROLLOUTS)[passes].mean(axis=-1)
+        return _estimates(ROLLOUTS)[self._passes].mean(axis=-1)
+
+    def error(self, rows, step):
+        """The median ``pass_k_se`` of these trials' validations."""
+        for row in rows:
+            if (row, step) not in self._errors:
+                passes = self._passes[row, step - 1]
+                self._errors[row, step] = rollout_error(
+                    _estimates(ROLLOUTS)[passes], np.full(len(passes), ROLLOUTS), passes, K
+                )
+        return median(self._errors[row, step] for row in rows)
 
     def fresh_score(self, checkpoint, rounds):
         """Over that many rounds of ``revalidate``."""

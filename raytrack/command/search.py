@@ -86,7 +86,7 @@ class FileSearcher(Searcher):
         if self._method == "bayes" and len(scores) >= search.RANDOM_START:
             space, rng = Space(param_space(self._parameters)), np.random.default_rng([self._seed, len(tried)])
             points = np.array([space.point_of(tried[key]) for key in scores])
-            model = search.fit(space.levels, points, np.array([*scores.values()]))
+            model = search.fit(space.levels, points, search.ranks(np.array([*scores.values()])))
             candidates = itertools.chain(_from_model(self._parameters, space, model, rng), candidates)
         taken = Counter(_identity(self._parameters, config) for config in tried.values())
         for config in candidates:
@@ -109,9 +109,9 @@ class FileSearcher(Searcher):
 def _from_model(
     parameters: list[Parameter], space: Space, model: search.Model | None, rng: np.random.Generator
 ) -> Iterator[dict[str, Any]]:
-    seen, repeats = set[str](), 0
+    seen, repeats, points = set[str](), 0, search.draws(space.levels, model, rng)
     while repeats < _TRIES + 20 * len(seen):
-        drawn = space.config_at(search.draw(space.levels, model, rng))
+        drawn = space.config_at(next(points))
         config = config_of(parameters, (_value(one, drawn) for one in parameters))
         repeats = repeats + 1 if (identity := _identity(parameters, config)) in seen else 0
         if not repeats:

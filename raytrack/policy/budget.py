@@ -34,7 +34,7 @@ class Spending:
     reduction_factor: float
     trials: int
     finalists: int
-    places: tuple[int, ...] = ()  # After an extension: the fewest that go on from each of the first rungs.
+    places: tuple[int, ...] = ()  # The fewest that go on from each of the first rungs.
 
     @property
     def stages(self) -> list[Stage]:
@@ -89,7 +89,20 @@ def spend(budget: float, max_t: int, validation_share: float = 0.1, finalists: i
     def with_trials(trials: int) -> Spending:
         return replace(one, trials=trials, reduction_factor=round(min(3.0, max(2.0, 3 - (trials - 28) / 12)), 1))
 
-    return with_trials(bisect_right(range(1, 20 * MOST_BUDGET), budget + 1e-9, key=lambda n: with_trials(n).cost))
+    return _filled(
+        with_trials(bisect_right(range(1, 20 * MOST_BUDGET), budget + 1e-9, key=lambda n: with_trials(n).cost))
+    )
+
+
+def _filled(plan: Spending) -> Spending:
+    """What is too little for another place at a rung buys more trials for the places that there are."""
+    first, *later = plan.stages
+    trials = plan.trials + int((plan.budget + 1e-9 - plan.cost) * plan.trials / (first.training + first.validation))
+    if trials == plan.trials or not later:
+        return plan
+    places = tuple(stage.trials for stage in later)
+    factor = max(plan.reduction_factor, math.ceil(10 * trials / places[0]) / 10)
+    return replace(plan, trials=trials, places=places, reduction_factor=factor)
 
 
 def extensions(sunk: Spending, judged: int, most: int, reduction_factor: float) -> list[Spending]:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 from numbers import Real
 from typing import NamedTuple
@@ -41,6 +41,7 @@ class _Entry(NamedTuple):
     shortfall: float
     trial: str
     score: float | None
+    allowance: float
 
 
 def scored_as(score: float | None) -> str:
@@ -68,6 +69,8 @@ class Ladder:
         self._waiting: dict[str, list[float]] = {}
         self._reached: dict[str, float] = {}
         self._cut: dict[str, float] = {}  # With the rung.
+        self._allowances: Mapping[str, float] = {}
+        self._largest = 0.0
         self.guests: set[str] = set()
 
     @property
@@ -79,6 +82,18 @@ class Ladder:
         self.guests.update([trial] * self._strict)
         if passed := bisect_right(self.rungs, t):
             self._reached[trial] = self.rungs[passed - 1]
+
+    def allow(self, allowances: Mapping[str, float]) -> None:
+        """Rank trials as if their scores were better by so much. Any other trial gets the largest allowance.
+
+        Allowances change with each score at the first rung, so it is judged only once it is complete. A trial that has
+        been cut gets the smallest, or it could push out the trials that it lost to.
+        """
+        self._allowances = {**allowances, **dict.fromkeys(self._cut, min(allowances.values()))}
+        self._largest = max(allowances.values())
+        for rung, entries in self._entries.items():
+            entries.update({trial: self._entry(trial, one.score) for trial, one in entries.items()})
+            self._judged[rung] = sorted(entries[one.trial] for one in self._judged[rung])
 
     def record(self, trial: str, t: float, score: float | None) -> bool:
         """Enter a validation at the highest rung that it has passed. False if that rung has one already."""
@@ -125,6 +140,8 @@ class Ladder:
             if not (waiting := sorted(entries[t] for t in here if (t in self.guests) == for_guests)):
                 continue
             to_come = unmade + sum(self._may_enter(trial, rung) for trial in alive if trial not in unseen)
+            if to_come and at == 0 and self._allowances:
+                continue
             judged = [one for one in self._judged[rung] if one.trial not in unseen]
             ranked = sorted(judged + [entries[t] for t in here])
             places = quota(len(ranked) + to_come, self._factor, *self._places[at : at + 1])
@@ -179,7 +196,8 @@ class Ladder:
 
     def _entry(self, trial: str, score: float | None) -> _Entry:
         scored, merit, _ = rank(score, self._mode)
-        return _Entry(not scored, -merit, trial, score)
+        allowance = self._allowances.get(trial, self._largest) if scored else 0.0
+        return _Entry(not scored, -merit - allowance, trial, score, allowance)
 
     def _may_enter(self, trial: str, rung: float) -> bool:
         if trial in self._cut:
@@ -192,6 +210,8 @@ def _verdict(rung: float, ranked: list[_Entry], place: int, places: int, goes_on
     own, cutoff = ranked[place], ranked[min(places, len(ranked)) - 1].score
     among = f"{len(ranked)} so far" if to_come else len(ranked)
     reason = f"{scored_as(own.score)} ranks {place + 1} of {among} at rung {rung:g}, where {places} go on"
+    if own.allowance:
+        reason += f", with an allowance of {own.allowance:+.2g} for how far such configs move the score"
     if not goes_on and place < places:
         reason += ", and others had been given those places before it could be judged"
     action = "promote" if goes_on else "stop"

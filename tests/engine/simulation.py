@@ -11,6 +11,8 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from unittest.mock import patch
 
+import numpy as np
+
 from raytrack.engine.commands import Delete, ListFiles, Store
 from raytrack.engine.events import Reported
 from raytrack.engine.judges.halving import Halving
@@ -40,6 +42,13 @@ RATES = {
     **{"death": 0.1, "notice": 0.1, "request": 0.03, "slow upload": 0.1, "stuck upload": 0.02},
     **{"lost mail": 0.4, "late mail": 0.4, "post failure": 0.1},
 }
+
+
+class PlannedInASpace(Planned):
+    """It has one hyperparameter, which rises with a trial's number. So it gives allowances."""
+
+    def points_of(self, trial_ids):
+        return [0], np.array([[int(key[1:]) / self.trials] for key in trial_ids])
 
 
 class World:
@@ -76,7 +85,7 @@ class World:
             "none": lambda: None,
             "patience": partial(Judge, "score", patience=1),
             "halving": partial(Halving, "score", max_t=4, grace_period=1, reduction_factor=2),
-            "plan": partial(Planned, PLAN, "score"),
+            "plan": partial(PlannedInASpace if self.seed % 2 else Planned, PLAN, "score"),
         }[self.scheduler]()
 
     def score(self, trial, step):

@@ -6,7 +6,7 @@ from raytrack.engine.judges.halving import Halving
 from raytrack.engine.judges.planned import Planned
 from raytrack.engine.judges.stopping import Judge
 from raytrack.policy.budget import spend
-from tests.engine.simulation import World
+from tests.engine.simulation import PlannedInASpace, World
 
 PLAIN = {"rates": {}, "style": "background", "scoring": "loop", "ranks": 1, "stride": 1, "runs_on": False}
 
@@ -107,6 +107,20 @@ def test_a_schedulers_error_on_a_late_score_is_its_own_and_the_other_scores_are_
         world.run()
     assert any(one.evaluated for state in states(world) for one in state.checkpoints.values())
     assert not world.holder.writer.retries._failing
+
+
+@pytest.mark.parametrize(("mode", "sign"), [("max", 1), ("min", -1)])
+@pytest.mark.parametrize(("dip", "wins"), [(0.015, True), (0.2, False)])
+def test_a_plan_is_patient_with_a_small_dip_among_configs_that_move_the_score(mode, sign, dip, wins):
+    """Low rates change nothing, the two highest do harm, and the one below them dips before it learns."""
+    plan = spend(4, 20)
+    still = [0.5 + at % 3 / 1000 for at in range(plan.trials - 3)]
+    late = [1 + sign * one for one in [0.5 - dip] * 5 + [0.9] * 15]
+    scores = [*(1 + sign * one for one in still), late, 1 + sign * 0.3, 1 + sign * 0.2]
+    assert reached(sweep(lambda: Planned(plan, "score", mode=mode, collapse=None), scores, 20))[-3] == 2
+    world = sweep(lambda: PlannedInASpace(plan, "score", mode=mode, collapse=None), scores, 20)
+    assert reached(world)[-3:] == [20 if wins else 2, 2, 2] and reached(world).count(20) == 2
+    assert any("with an allowance of +0.0" in one.reason for one in states(world)[-3].decisions)
 
 
 def test_a_plan_whose_trial_passes_its_rungs_unscored_is_stopped_there():

@@ -196,7 +196,7 @@ class Actor:
         for step in range(self.first + 1, world.steps + 1):
             world.fibers.sleep(world.rng.uniform(0.2, 2))
             score = world.score(self.trial.id, step) if step % world.stride == 0 else None
-            metrics = {"score": score} if score and world.scoring == "loop" else {}
+            metrics = {"score": score, "score_se": 0.02} if score and world.scoring == "loop" else {}
             saves = loop.prompts.ask(None, loop.ranks()) or step == world.steps or world.saves_at(self.trial.id, step)
             saves &= step % world.stride == 0
             if step == world.steps and world.runs_on:

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -20,7 +21,10 @@ from raytrack.tune.schedulers.space import Space
 def test_the_ladder_and_the_validation_plan_spend_what_was_planned(budget, max_t, share, rng):
     assume(budget >= 1 + share)
     spending = spend(budget, max_t, share)
-    ladder, plan = Ladder(list(spending.rungs), spending.reduction_factor), late_schedule(spending.rungs, max_t)
+    ladder, plan = (
+        Ladder(list(spending.rungs), spending.reduction_factor, places=spending.places),
+        late_schedule(spending.rungs, max_t),
+    )
     alive, spent = list(map(str, range(spending.trials))), spending.finalists_cost
     for step in range(1, max_t + 1):
         spent += len(alive) * (1 / max_t + plan.rollouts(step, 8) / 8 * share / (1 - share) / 20)
@@ -29,12 +33,14 @@ def test_the_ladder_and_the_validation_plan_spend_what_was_planned(budget, max_t
                 ladder.record(trial, step, rng.random())
             alive = [trial for trial, (verdict,) in ladder.decide(alive).items() if verdict.action == "promote"]
     assert spent == pytest.approx(spending.cost) and spent <= budget + 1e-6 and alive
+    first = spending.stages[0]
+    assert budget - spent < (first.training + first.validation) / first.trials + 1e-6
 
 
 def test_the_plan_prints_its_rungs_and_unpacks_into_tune():
     plan = pickle.loads(pickle.dumps(raytrack.plan_sweep(8, 300)))
-    assert tune.TuneConfig(**plan).num_samples == plan.num_samples == 27
-    assert str(plan).splitlines()[2].split() == ["rung", "at", "30", "27", "2.70", "0.15", "2.85"]
+    assert tune.TuneConfig(**plan).num_samples == plan.num_samples == 35
+    assert str(plan).splitlines()[2].split() == ["rung", "at", "30", "35", "3.50", "0.19", "3.69"]
 
 
 @pytest.mark.parametrize(
@@ -63,12 +69,40 @@ def test_the_model_finds_log_integer_and_categorical_optima():
 
     for count in range(60):
         points, scores = np.array(list(map(space.point_of, configs))), np.array(list(map(score, configs)))
-        model = search.fit(space.levels, points, scores) if count >= search.RANDOM_START else None
-        configs.append(space.config_at(search.draw(space.levels, model, rng)))
+        model = search.fit(space.levels, points, search.gains(scores, 0)) if count >= search.RANDOM_START else None
+        configs.append(space.config_at(next(search.draws(space.levels, model, rng))))
     late = configs[40:]
     assert np.median([one["lr"] for one in late]) < 1e-4 and np.median([one["net"]["depth"] for one in late]) >= 8
     assert [one["pair"] for one in late].count([0, "b"]) >= 14
     assert all(type(one["net"]["depth"]) is int and 1e-6 <= one["lr"] <= 1 and len(one) == 3 for one in configs)
+
+
+def test_the_first_configs_cover_each_range():
+    points = np.array(list(itertools.islice(search.draws([0, 3], None, np.random.default_rng(0)), 12)))
+    assert sorted((6 * points[:, 0]).astype(int)) == sorted([*range(6)] * 2)
+    assert sorted(points[:, 1]) == sorted([0, 1, 2] * 4)
+
+
+def test_early_harm_and_noise_teach_the_searcher_nothing_and_a_failure_does():
+    scores = np.array([0.501, 0.5, 0.499, 0.5, 0.502, 0.3, 0.1, -np.inf])
+    target = search.gains(scores, 0.02)
+    assert np.ptp(target[:-1]) < 0.15 and target[-1] == -1
+
+
+@given(st.lists(st.floats(-1e9, 1e9) | st.just(-np.inf), min_size=1, max_size=12))
+def test_an_allowance_is_at_most_three_standard_errors(scores):
+    points = np.linspace(0, 1, len(scores))[:, None]
+    assert abs(search.allowances([0], points, np.array(scores), 0.01)).max() <= 0.03
+
+
+def test_a_trial_that_was_cut_takes_no_place_when_allowances_change():
+    ladder = Ladder([1], 3, places=())
+    for trial, score in {"a": 0.5, "b": 0.51, "c": 0.52, "d": 0.53}.items():
+        ladder.record(trial, 1, score)
+    assert sorted(ladder.decide(["c", "d"], unmade=2)) == ["a", "b"]
+    ladder.allow({"a": 0.1, "b": 0.1, "c": 0.0, "d": 0.0})
+    assert not ladder.decide(["c", "d"], unmade=1)
+    assert [one.action for (one,) in ladder.decide(["c", "d"]).values()] == ["promote", "promote"]
 
 
 @pytest.mark.parametrize(

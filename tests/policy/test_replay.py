@@ -3,13 +3,19 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import scheduling
+from benchmarks import replays, scheduling
+from benchmarks.simulation import World, generate_curves, generate_difficulties
 
 
-def test_a_frontier_is_read_off_its_lower_hull():
-    # Steps, validations and regret. The second setting lies above the line between its neighbours.
-    settings = np.array([[10, 0, 3], [20, 0, 2.5], [30, 0, 1], [50, 20, 0]])
-    assert scheduling.needed(settings, 0.5).tolist() == [20, 30, 60]
+def test_a_budget_mixes_two_numbers_of_trials_and_is_not_read_past_the_last():
+    assert scheduling.at_budgets(np.array([[2, 12], [6, 8], [8, 5]])).tolist() == [10, 5, 5]
+
+
+@pytest.mark.parametrize("budget", scheduling.BUDGETS)
+def test_the_plan_pays_for_its_resumes_within_the_budget(budget):
+    world = World.from_curves(generate_curves("crossings", 64), generate_difficulties(), 16, (0,))
+    cost, _ = replays.planned(world, replays.plan_within(budget), replays.random_rows(world))
+    assert 0.97 * budget < cost <= budget
 
 
 def test_tables_are_replayed_to_a_line_of_json(tmp_path, capsys):
@@ -20,16 +26,12 @@ def test_tables_are_replayed_to_a_line_of_json(tmp_path, capsys):
     scheduling.main(["--tables", str(tmp_path), "--sweeps", "4", "--json"])
     output = capsys.readouterr().out
     found = json.loads(output.splitlines()[-1])
-    # The first table has each method's compute at each regret, rounded, and what raytrack saves of it.
-    rows = [
-        [cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines() if line.startswith("| 10%")
-    ]
-    compute = {row[1]: sum(map(int, row[2:-1])) for row in rows[:5]}
-    saved = 1 - compute[scheduling.OURS] / compute[scheduling.ASHA]
-    assert found["saved_vs_equal_asha"]["0.1"] == pytest.approx(saved, abs=0.02)
-    shown = {row[1]: float(row[-1].partition("%")[0]) / 100 for row in rows[:4]}
-    assert found["saved_vs_equal_tpe"]["0.1"] == pytest.approx(shown[scheduling.TPE], abs=0.006)
-    assert [list(found["intervals"][peer]) for peer in ("equal_asha", "equal_tpe")] == [["0.1", "0.5"]] * 2
+    assert found["regret"].keys() >= {"raytrack", "stock_asha", "equal_asha", "tpe"}
+    for method, regrets in found["regret"].items():
+        (row,) = [line.split("|") for line in output.splitlines()[:13] if f"| {scheduling.METHODS[method]} |" in line]
+        assert list(regrets) == ["4", "8", "16"] and min(regrets.values()) >= 0
+        assert list(map(float, row[2:5])) == pytest.approx(list(regrets.values()), abs=0.051)
+    assert found["regret"]["raytrack"]["4"] < found["regret"]["random"]["4"]
 
 
 def test_a_file_that_is_no_table_is_named(tmp_path, capsys):

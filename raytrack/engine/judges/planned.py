@@ -6,7 +6,10 @@ left would only just bring the leaders to their end, all others stop.
 
 import math
 from dataclasses import replace
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from raytrack.engine.attempt import Input
 from raytrack.engine.driver import Driver
@@ -15,11 +18,22 @@ from raytrack.engine.judges.halving import Halving
 from raytrack.engine.ports import Trial
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import TrialState
+from raytrack.metrics.checks import sign_of
+from raytrack.metrics.lookup import score
+from raytrack.policy import search
 from raytrack.policy.budget import Spending, extensions
 from raytrack.policy.ladder import Ladder
 from raytrack.policy.pausing import Situation
 from raytrack.policy.plan import ValidationPlan, late_schedule
 from raytrack.policy.stopping import Decision
+
+
+class FirstRung(NamedTuple):
+    """As ``policy.search`` takes it. ``error`` is 0 for a metric that reports none."""
+
+    trials: list[str]
+    scores: np.ndarray
+    error: float
 
 
 class Planned(Halving):
@@ -35,6 +49,7 @@ class Planned(Halving):
         self._spend(self._planned)  # Until a resume says what has been spent already.
         self.reasons: dict[str, str] = {}  # Why the searcher made each trial that has yet to start.
         self._first: dict[str, float | None] = {}
+        self._errors: list[float] = []
         self._reached: dict[str, float] = {}
         self._evaluating: dict[str, tuple[float, float]] = {}  # The rung and t at which each was held for a score.
         self._finalists: dict[str, float | None] = {}  # Once they alone go on: how far each had come.
@@ -78,10 +93,16 @@ class Planned(Halving):
                 f"num_samples gives {samples}. Use the plan's num_samples, or plan with a larger budget."
             )
 
-    def first_scores(self) -> dict[str, float | None]:
-        """By trial. One that failed before the first rung has the worst."""
+    def first_rung(self) -> FirstRung:
+        """A trial that failed before it has the worst score."""
         failed = {key: None for key, trial in self._driver.trials.items() if trial.state == "failed"}
-        return self._in_plan(failed | self._first)
+        found, sign = self._in_plan(failed | self._first), sign_of(self._rule.mode)
+        scores = np.array([-math.inf if one is None else sign * one for one in found.values()])
+        return FirstRung(list(found), scores, median(self._errors or [0.0]))
+
+    def points_of(self, trial_ids: list[str]) -> tuple[list[int], np.ndarray] | None:
+        """The levels of the search space, and where these trials' configs lie in it, if that is known."""
+        return None
 
     def judge(self, trial: Trial, result: Row) -> Input | None:
         verdict = super().judge(trial, result)
@@ -114,6 +135,7 @@ class Planned(Halving):
         self._rungs, self._factor = list(spending.rungs), spending.reduction_factor
         self._max_paused = max(2, spending.trials)
         self._ladder = Ladder(self._rungs, self._factor, self._rule.mode, spending.places)
+        self._allowed_for = 0  # How many first scores the ladder's allowances come from.
 
     def _schedule(self) -> ValidationPlan:
         return late_schedule(self._rungs, self._max_t)
@@ -172,12 +194,20 @@ class Planned(Halving):
 
     def _ranked(self, trial: Trial, metrics: Row, validation: float | None) -> None:
         super()._ranked(trial, metrics, validation)
-        if (self.time_of(trial, metrics) or 0) >= [*self._rungs, self._max_t][0]:
-            self._first.setdefault(trial.id, validation)
+        if trial.id not in self._first and (self.time_of(trial, metrics) or 0) >= [*self._rungs, self._max_t][0]:
+            self._first[trial.id] = validation
+            if 0 < (error := score(f"{self._name}_se", metrics) or 0) < math.inf:
+                self._errors.append(error)
 
     def _give_verdicts(self, force: bool = False, reporting: tuple[Trial, Row] | None = None) -> None:
-        if not self._finalists:
-            super()._give_verdicts(force, reporting)
+        if self._finalists:
+            return
+        if self._errors and self._allowed_for != len(self._first) and self._spending.trials >= search.RANDOM_START:
+            self._allowed_for, rung = len(self._first), self.first_rung()
+            if rung.trials and (space := self.points_of(rung.trials)):
+                allowances = search.allowances(*space, rung.scores, rung.error)
+                self._ladder.allow(dict(zip(rung.trials, allowances.tolist(), strict=True)))
+        super()._give_verdicts(force, reporting)
 
     def _refuse_if_unscored(self, trial: Trial, t: float) -> None:
         """A loop that can save only now and then gets until its first save past the rungs."""

@@ -2,11 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 from ray.tune.experiment import Trial
 
+from raytrack import _ray
 from raytrack._ray import trials
+from raytrack._ray.search import spec_of
+from raytrack.engine.driver import Driver
 from raytrack.engine.judges.halving import Halving
 from raytrack.engine.judges.planned import Planned
+from raytrack.tune.schedulers.space import Space
 from raytrack.tune.schedulers.stopping import PassKScheduler
 
 
@@ -49,6 +54,24 @@ class PassKHalvingScheduler(Halving, PassKScheduler):
 
 
 class PlannedScheduler(Planned, PassKHalvingScheduler):
+    def join(self, driver: Driver) -> None:
+        super().join(driver)
+        self._space: Space | None = None
+
+    def space(self) -> Space:
+        if self._space is None:
+            _ray.require("plan_sweep")
+            self._space = Space(dict((spec_of(self._run.search.inner) or {}).get("config", {})))
+        return self._space
+
+    def points_of(self, trial_ids: list[str]) -> tuple[list[int], np.ndarray] | None:
+        try:
+            space = self.space()
+        except ValueError:  # The scheduler was given another searcher, with a grid or a space of its own.
+            return None
+        configs = (trials.unresolved_config(self._run.trials[key]) for key in trial_ids)
+        return space.levels, np.array(list(map(space.point_of, configs)))
+
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         super().on_trial_add(tune_controller, trial)
         if reason := self.reasons.pop(trial.trial_id, None):

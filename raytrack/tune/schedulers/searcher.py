@@ -1,17 +1,15 @@
 """The searcher of ``plan_sweep``."""
 
 import zlib
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ray.tune.search import Searcher
 
-from raytrack import _ray
 from raytrack._log import logger
 from raytrack._ray import trials
-from raytrack._ray.search import spec_of
-from raytrack.metrics.checks import sign_of
 from raytrack.policy import search
 from raytrack.tune.run import current_run
 from raytrack.tune.schedulers.halving import PlannedScheduler
@@ -26,10 +24,6 @@ class RungSearcher(Searcher):
     def __init__(self, seed: int | None) -> None:
         super().__init__()
         self._seed = seed
-        self._space: tuple[object, Space] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_space": None}
 
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
         if config:
@@ -41,28 +35,21 @@ class RungSearcher(Searcher):
         if not isinstance(scheduler := run.scheduler, PlannedScheduler):
             raise ValueError("the plan's search_alg needs the plan's scheduler; pass both, as in TuneConfig(**plan)")
         scheduler.check_samples(run.search.total_samples)
-        if self._space is None or self._space[0] is not run:
-            _ray.require("plan_sweep")
-            self._space = run, Space(dict((spec_of(run.search.inner) or {})["config"]))
-        space, configs = self._space[1], {key: trials.unresolved_config(one) for key, one in run.search.made.items()}
-        scores, model = scheduler.first_scores(), None
-        if len(scores) >= search.RANDOM_START:
-            sign = sign_of(scheduler.objective.mode)
-            points = np.array([space.point_of(configs[key]) for key in scores])
-            model = search.fit(
-                space.levels, points, np.array([-np.inf if s is None else sign * s for s in scores.values()])
-            )
+        space, rung, model = scheduler.space(), scheduler.first_rung(), None
+        configs = [trials.unresolved_config(one) for one in run.search.made.values()]
+        if len(rung.trials) >= search.RANDOM_START and (known := scheduler.points_of(rung.trials)):
+            model = search.fit(*known, search.gains(rung.scores, rung.error))
 
         seed = zlib.crc32(ascii(run.folder.name).encode()) if self._seed is None else self._seed
-        taken = set(map(space.identity, configs.values()))
+        taken = set(map(space.identity, configs))
         # The random configs are one sequence. The first that no trial has is next, so a crash skips none.
         for used, rng, tries in (
             (model, np.random.default_rng([seed, len(configs)]), _TRIES if model else 0),
             (None, np.random.default_rng(seed), _TRIES + 20 * len(configs)),
         ):
-            for _ in range(tries):
-                if space.identity(config := space.config_at(search.draw(space.levels, used, rng))) not in taken:
-                    scheduler.reasons[trial_id] = _reason(space, used, len(scores))
+            for point in islice(search.draws(space.levels, used, rng), tries):
+                if space.identity(config := space.config_at(point)) not in taken:
+                    scheduler.reasons[trial_id] = _reason(space, used, len(rung.trials))
                     return config
         logger.info(f"The search space has no config left to try after {len(configs)} trials.")
         return Searcher.FINISHED
