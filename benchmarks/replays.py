@@ -5,7 +5,7 @@ resume costs a quarter of a step, and a validation, which is the usual rollouts 
 """
 
 import heapq
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from types import SimpleNamespace
 
@@ -54,9 +54,18 @@ def by_count(world, rows, ends, rungs, aided):
     return np.array([outcome(world, rows[:n], ends[:n], *aids) for n in range(1, len(rows) + 1)])
 
 
+def _random_points(world):
+    points = np.random.default_rng([*world.seed, 1]).random(world.points.shape)
+    return np.where(world.levels, np.floor(points * world.levels), points)
+
+
+@lru_cache(1)
 def random_rows(world):
-    """A table's rows were drawn at random, and a world's are shuffled."""
-    return np.arange(world.size)
+    """Random configs are served as a searcher's are, which blunts all methods alike."""
+    rows = []
+    for point in _random_points(world):
+        rows.append(world.nearest(point, rows))
+    return np.array(rows)
 
 
 def to_the_end(world):
@@ -68,12 +77,13 @@ class _Trial:
         self.trial_id = trial_id
 
 
-def asha(world, grace, factor):
+def asha(world, grace, factor, served=True):
     """The rows, and the step at which each ends. Trials reach a rung in the order in which they began, so running them
     one by one changes no verdict.
     """
     scheduler = ASHAScheduler(metric="score", mode="max", max_t=STEPS, grace_period=grace, reduction_factor=factor)
-    controller, rows, ends = SimpleNamespace(get_live_trials=list), random_rows(world), []
+    controller, ends = SimpleNamespace(get_live_trials=list), []
+    rows = random_rows(world) if served else np.arange(world.size)
     scores = {t: world.scores[:, t - 1] for t in rungs_of(STEPS, grace, factor)}
     for row in rows:
         scheduler.on_trial_add(controller, trial := _Trial(str(row)))
@@ -100,7 +110,7 @@ class ServedTPE(optuna.samplers.TPESampler):
 
     def sample_relative(self, study, trial, search_space):
         world, proposed = self._world, super().sample_relative(study, trial, search_space)
-        point = [proposed[name] for name in self.space] if proposed else world.points[len(self.rows)]
+        point = [proposed[name] for name in self.space] if proposed else _random_points(world)[len(self.rows)]
         self.rows.append(world.nearest(np.array(point), self.rows))
         values = zip(self.space, world.levels, world.points[self.rows[-1]], strict=True)
         return {name: int(value) if n else float(value) for name, n, value in values}

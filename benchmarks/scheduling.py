@@ -25,6 +25,7 @@ SHAPES = list(product((1, 2, 3, 4, 6), (2, 3, 4)))
 METHODS = {
     "random": "Random configs, trained to the end",
     "stock_asha": "Stock ASHA",
+    "unserved_asha": "Stock ASHA, on the table's rows as they come",
     "equal_asha": "ASHA with our aids",
     "stock_tpe": "Optuna's TPE",
     "tpe": "Optuna's TPE with our aids",
@@ -33,7 +34,11 @@ METHODS = {
     "raytrack": "plan_sweep, which adds allowances",
 }
 # For each rule, its methods without our aids and with them.
-RULES = {replays.asha: ("stock_asha", "equal_asha"), replays.tpe: ("stock_tpe", "tpe")}
+RULES = {
+    replays.asha: ("stock_asha", "equal_asha"),
+    partial(replays.asha, served=False): ("unserved_asha",),
+    replays.tpe: ("stock_tpe", "tpe"),
+}
 _scenarios = {}
 
 
@@ -88,6 +93,7 @@ def measure(scenarios, sweeps):
         # TPE is slow to replay, so it chooses among the shapes that were best for ASHA.
         tuning = regrets(pool, scenarios, {"tpe": shapes["equal_asha"]}, 0, seeds // 4)
         shapes |= dict.fromkeys(RULES[replays.tpe], best_shapes(tuning, "tpe"))
+        shapes["unserved_asha"] = shapes["stock_asha"]
         found = regrets(pool, scenarios, shapes, 1, seeds)
     chosen = {method: shapes.get(method, [None if method == "random" else "plan"] * len(BUDGETS)) for method in METHODS}
     return {

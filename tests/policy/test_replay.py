@@ -28,7 +28,7 @@ def test_tables_are_replayed_to_a_line_of_json(tmp_path, capsys):
     found = json.loads(output.splitlines()[-1])
     assert found["regret"].keys() >= {"raytrack", "stock_asha", "equal_asha", "tpe"}
     for method, regrets in found["regret"].items():
-        (row,) = [line.split("|") for line in output.splitlines()[:13] if f"| {scheduling.METHODS[method]} |" in line]
+        (row,) = [line.split("|") for line in output.splitlines()[:14] if f"| {scheduling.METHODS[method]} |" in line]
         assert list(regrets) == ["4", "8", "16"] and min(regrets.values()) >= 0
         assert list(map(float, row[2:5])) == pytest.approx(list(regrets.values()), abs=0.051)
     assert found["regret"]["raytrack"]["4"] < found["regret"]["random"]["4"]
