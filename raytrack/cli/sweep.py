@@ -44,6 +44,7 @@ _REDRAW_SECONDS, _REPRINT_SECONDS = 5.0, 60.0
 @click.option("--reward", help="With --trainer trl or verl: the reward that decides a pass.")
 @click.option("--threshold", type=float, help="With --trainer trl or verl: the least reward that passes.")
 @click.option("--notices", type=click.Choice(["aws", "gcp"]), help="Save when this cloud is about to take a machine.")
+@click.option("--grace-seconds", type=_AMOUNT, default=Flags.grace_seconds, help="From a SIGTERM to the sweep's end.")
 @click.option("--rehearse", is_flag=True, help="Only try the first config for a few steps, and say what is wrong.")
 @click.option("--dry-run", is_flag=True, help="Only print each trial's command.")
 @click.option("--json", "as_json", is_flag=True, help="With --dry-run, print JSON.")

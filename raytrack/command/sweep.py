@@ -88,7 +88,7 @@ class Sweep:
     def tuner(self) -> tune.Tuner:
         """It joins the Ray at ``RAY_ADDRESS``, or starts one."""
         file, flags = self.file, self.file.flags
-        callbacks = [raytrack.TrackingCallback(notices=flags.notices)]
+        callbacks = [raytrack.TrackingCallback(notices=flags.notices, grace_seconds=flags.grace_seconds)]
         callbacks += [raytrack.WandbCallback(**file.wandb)] if file.wandb else []  # type: ignore[arg-type]
         program = trainable_of(Program(file.command, os.getcwd(), file.takeover))
         metric, mode = file.objective.metric, file.objective.mode

@@ -33,6 +33,7 @@ class Flags:
     reward: str | None = None
     threshold: float | None = None
     notices: str | None = None
+    grace_seconds: float = 30
     rehearse: bool = False
     dry_run: bool = False
 

@@ -123,6 +123,16 @@ def test_a_plan_is_patient_with_a_small_dip_among_configs_that_move_the_score(mo
     assert any("with an allowance of +0.0" in one.reason for one in states(world)[-3].decisions)
 
 
+@pytest.mark.parametrize(("budget", "trials", "factor"), [(2, 1, 3), (4, 12, 3), (8, 27, 3), (12, 34, 2.5)])
+def test_a_plan_that_a_release_began_resumes_with_its_own_rungs_and_trials(budget, trials, factor):
+    begun = {"budget": budget, "max_t": 20, "rungs": [2, 6], "trials": trials, "reduction_factor": factor, "places": []}
+    judge = Planned(plan := spend(budget, 20), "score")
+    judge.continue_from(begun, plan.trials)
+    assert plan.trials > judge.trials == trials
+    assert judge.shape().items() >= {"reduction_factor": factor, "max_t": 20}.items()
+    assert judge.shape()["rungs"] == [2, 6]
+
+
 def test_a_plan_whose_trial_passes_its_rungs_unscored_is_stopped_there():
     plan = spend(4, 20)
     with pytest.raises(

@@ -11,6 +11,7 @@ from raytrack._ray.search import spec_of
 from raytrack.engine.driver import Driver
 from raytrack.engine.judges.halving import Halving
 from raytrack.engine.judges.planned import Planned
+from raytrack.tune.run import current_run
 from raytrack.tune.schedulers.space import Space
 from raytrack.tune.schedulers.stopping import PassKScheduler
 
@@ -61,7 +62,7 @@ class PlannedScheduler(Planned, PassKHalvingScheduler):
     def space(self) -> Space:
         if self._space is None:
             _ray.require("plan_sweep")
-            self._space = Space(dict((spec_of(self._run.search.inner) or {}).get("config", {})))
+            self._space = Space(dict((spec_of(current_run().search.inner) or {}).get("config", {})))
         return self._space
 
     def points_of(self, trial_ids: list[str]) -> tuple[list[int], np.ndarray] | None:
@@ -69,7 +70,7 @@ class PlannedScheduler(Planned, PassKHalvingScheduler):
             space = self.space()
         except ValueError:  # The scheduler was given another searcher, with a grid or a space of its own.
             return None
-        configs = (trials.unresolved_config(self._run.trials[key]) for key in trial_ids)
+        configs = (trials.unresolved_config(current_run().trials[key]) for key in trial_ids)
         return space.levels, np.array(list(map(space.point_of, configs)))
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:

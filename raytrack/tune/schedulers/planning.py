@@ -64,6 +64,12 @@ def plan_sweep(
 ) -> SweepPlan:
     """Turn what you can afford into the ``num_samples``, ``search_alg`` and ``scheduler`` of a sweep.
 
+    The searcher takes Ray's distributions, also inside dicts and lists. It never repeats a config, so a small discrete
+    space can end the sweep early. Set ``max_concurrent_trials`` to the number of trials that fit the cluster, or Ray
+    asks for new nodes one at a time. Finalists are priced at ``8 * k`` rollouts a round, and a validation at ``2 * k``.
+
+    To extend a sweep, use ``fit_or_resume`` or ``tune.run(..., resume="AUTO")``. ``Tuner.restore`` keeps the old plan.
+
     Args:
         budget: In whole trainings: one is ``max_t`` steps, without validation. Up to 1,000.
         max_t: The steps of a whole training.
