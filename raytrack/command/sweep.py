@@ -120,7 +120,8 @@ class Sweep:
             return raytrack.PassKScheduler(metric, **rule)
         first, factor = file.halving or (file.max_steps or 1, 3)
         if file.halving:
-            self.remarks.append(f"Trials are first compared at step {first:g}, and 1 in {factor:g} goes on.")
+            share = f"1 in {factor:g} goes on, and at least two"
+            self.remarks.append(f"Trials are first compared at step {first:g}, where {share}.")
         max_t = file.max_steps or NO_END
         return raytrack.PassKHalvingScheduler(metric, max_t=max_t, grace_period=first, reduction_factor=factor, **rule)
 
