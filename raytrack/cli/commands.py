@@ -199,7 +199,7 @@ def why(path: str, trial: str, as_json: bool) -> None:
         show_json({"trial_id": state.trial_id, "state": state.state, "added": added, **events})
         return
     show(
-        f"Trial {state.trial_id} is {state.state}."
+        f"Trial {state.trial_id} is {'stopped' if Verdicts(sweep).stopped_early(state) else state.state}."
         + ("" if decisions or failures or state.added else " No decision on it is recorded.")
     )
     if state.added:
