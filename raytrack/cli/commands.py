@@ -208,7 +208,7 @@ def why(path: str, trial: str, as_json: bool) -> None:
         at = "" if decision.t is None else f" at {decision.t:g}"
         if decision.global_step is not None:
             at = f" at global step {decision.global_step}"
-        cutoff = "" if decision.cutoff is None else f" Cutoff: {decision.cutoff:.4g}."
+        cutoff = "" if decision.cutoff is None or decision.allowance else f" Cutoff: {decision.cutoff:.4g}."
         show(f"{decision.action.capitalize()}{at}: {decision.reason}.{cutoff}")
         if decision.peers and decision is decisions[-1]:
             show(terminal.table(["peer", "score at the rung"], decision.peers.items()))

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from raytrack._log import Once
@@ -31,6 +32,8 @@ class Outputs:
         if self.store():
             for entry in self._own_entries():
                 shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink(missing_ok=True)
+        with suppress(OSError):  # A checkpoint may be waiting in it.
+            self._local.rmdir()
 
     def _own_entries(self) -> list[Path]:
         """A checkpoint goes with its report, and may be waiting here for its upload."""

@@ -44,8 +44,9 @@ class _Entry(NamedTuple):
     allowance: float
 
 
-def scored_as(score: float | None) -> str:
-    return "no score" if score is None else f"{score:.4g}"
+def scored_as(score: float | None, allowance: float | None = None) -> str:
+    allowed = f", with an allowance of {allowance:+.2g}," if allowance else ""
+    return "no score" if score is None else f"{score:.4g}{allowed}"
 
 
 class Ladder:
@@ -209,13 +210,13 @@ class Ladder:
 def _verdict(rung: float, ranked: list[_Entry], place: int, places: int, goes_on: bool, to_come: int) -> Decision:
     own, cutoff = ranked[place], ranked[min(places, len(ranked)) - 1].score
     among = f"{len(ranked)} so far" if to_come else len(ranked)
-    reason = f"{scored_as(own.score)} ranks {place + 1} of {among} at rung {rung:g}, where {places} go on"
-    if own.allowance:
-        reason += f", with an allowance of {own.allowance:+.2g} for how far such configs move the score"
+    reason = (
+        f"{scored_as(own.score, own.allowance)} ranks {place + 1} of {among} at rung {rung:g}, where {places} go on"
+    )
     if not goes_on and place < places:
         reason += ", and others had been given those places before it could be judged"
     action = "promote" if goes_on else "stop"
-    return Decision(action, "rung", reason, own.score, rung, cutoff, _peers(ranked, place))
+    return Decision(action, "rung", reason, own.score, rung, cutoff, _peers(ranked, place), own.allowance or None)
 
 
 def _peers(ranked: list[_Entry], place: int) -> dict[str, float | None]:

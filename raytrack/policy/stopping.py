@@ -24,6 +24,7 @@ class Decision:
     rung: float | None = None
     cutoff: float | None = None
     peers: dict[str, float | None] = field(default_factory=dict)
+    allowance: float | None = None  # It was ranked as if ``score`` were better by so much.
 
 
 @dataclass(frozen=True)

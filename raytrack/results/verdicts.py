@@ -45,11 +45,14 @@ class Verdicts:
         waiting = sum(one.action not in ("stop", "promote") for one in entrants.values())
         place = order.index(trial.trial_id)
         reason = (
-            f"{scored_as(decision.score)} ranks {place + 1} of {len(order)} at rung "
-            f"{decision.rung:g}, where {promoted} went on{f' and {waiting} have no verdict' if waiting else ''}"
+            f"{scored_as(decision.score, decision.allowance)} ranks {place + 1} of {len(order)} at rung "
+            f"{decision.rung:g}, where {promoted} went on"
         )
+        if waiting:
+            reason += f" and {waiting} {'has' if waiting == 1 else 'have'} no verdict"
         opposite = {"stop": "promote", "promote": "stop"}[decision.action]
-        tied = [key for key in order if entrants[key].action == opposite and entrants[key].score == decision.score]
+        alike = opposite, decision.score, decision.allowance
+        tied = [key for key in order if (entrants[key].action, entrants[key].score, entrants[key].allowance) == alike]
         if decision.action == "stop" and any(entrants[key].action == "promote" for key in order[place:]):
             reason += ". Lower ones had gone on before it arrived, and taken the places"
         elif tied:
@@ -60,4 +63,8 @@ class Verdicts:
 
 
 def _best_first(entrants: dict[str, Decided], mode: str) -> list[str]:
-    return sorted(sorted(entrants), key=lambda key: rank(entrants[key].score, mode), reverse=True)
+    def merit(key: str) -> tuple[bool, float]:
+        scored, own, _ = rank(entrants[key].score, mode)
+        return scored, own + (entrants[key].allowance or 0)
+
+    return sorted(sorted(entrants), key=merit, reverse=True)

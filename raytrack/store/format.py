@@ -58,7 +58,7 @@ _KINDS = {
     "decision": _Kind(
         events.Decided,
         {"action": str, "cause": str, "reason": str, "peers": dict},
-        dict.fromkeys(("score", "rung", "cutoff", "t", "time", "global_step"), object),
+        dict.fromkeys(("score", "rung", "cutoff", "allowance", "t", "time", "global_step"), object),
     ),
     "failure": _Kind(events.Failed, {"error": str, "time": _NUMBER}, {"trace": str}),
     "state": _Kind(events.StateChanged, {"state": str, "time": _NUMBER}, {}),

@@ -110,6 +110,21 @@ def test_every_trial_of_a_rung_is_ranked_among_the_same_and_a_tie_break_is_named
     assert [name for name, text in texts.items() if "tie-break" in text] == ["e", "i"]
 
 
+def test_a_rank_at_a_rung_counts_the_allowances(tmp_path):
+    scores, ladder = {"a": 0.5, "b": 0.52, "c": 0.6}, Ladder([1], 3)
+    ladder.allow({"a": 0.03, "b": -0.01, "c": 0.0})
+    for name, score in scores.items():
+        ladder.record(name, 1, score)
+    for name, (decision,) in ladder.decide(scores).items():
+        loop = Loop(local(tmp_path / name)).start()
+        loop.record(Decided(**vars(decision)))
+        loop.finish()
+    assert "Promote: 0.5, with an allowance of +0.03, ranks 2 of 3" in run("why", tmp_path, "a")
+    assert "Stop: 0.52, with an allowance of -0.01, ranks 3 of 3 at rung 1, where 2 went on.\n" in run(
+        "why", tmp_path, "b"
+    )
+
+
 def test_an_early_stop_is_no_mark_against_a_trial():
     slow, stopped = [(1, 0.1), (2, 0.9)], [(1, 0.2)]
     assert importance.standings([slow, stopped]).tolist() == [0, 1]
