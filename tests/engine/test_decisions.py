@@ -55,6 +55,24 @@ def test_a_trial_that_is_added_after_a_winner_has_ended_the_sweep_runs():
     assert reached(world) == [1, 3]
 
 
+def test_an_added_trial_that_wins_too_does_not_stop_the_next_after_a_crash():
+    world = sweep(lambda: Judge("score", target=0.8, stop_experiment=True), [0.9], 3)
+
+    def score(trial, step):
+        second = world.trials.index(trial) == 2
+        if second and not crashed:
+            crashed.append(step)
+            world.holder.connection.dead = True
+        return 0.1 if second else 0.9
+
+    crashed, world.score = [], score
+    world.advance(1)
+    world.user.add()
+    world.user.add()
+    world.run()
+    assert crashed and reached(world) == [1, 1, 3]
+
+
 def test_a_plan_gives_an_added_trial_a_place_by_its_rank_and_its_own_trials_what_they_had():
     def run(added):
         scores = [(7 * at % plan.trials + 1) / 20 for at in range(plan.trials)] + added

@@ -138,12 +138,12 @@ class Tune:
         return (self.world.fibers.now, {"score": score}) if score else "it failed"
 
     def restore(self):
-        """Tune's snapshot is old, and makes every unfinished trial pending."""
+        """Tune's snapshot is old, and makes every unfinished trial pending. Tune restores the newest first."""
         for name, state in self.world.snapshot.items():
             self._add(Trial(self, name, "finished" if state == "finished" else "queued"))
         for request in self.requests.look().additions:
             self.world.user.promise(request.trial_id)
-        for trial in self.trials.values():
+        for trial in reversed(self.trials.values()):
             self._resume(trial)
         self.steering.step()
         self.restoring = False

@@ -61,7 +61,7 @@ class Judge:
         self._progress: dict[str, deque[tuple[int, Progress]]] = {}
         self._with_k: dict[str, Objective] = {}
         self._validated_first: set[str] = set()
-        self._winner: str | None = None
+        self._winners: list[str] = []  # A resume replays them in any order.
         self._once = Once()
         driver.subscribe(self._heard)
 
@@ -116,9 +116,9 @@ class Judge:
 
     def review(self) -> None:
         """Called before Tune picks a trial to start."""
-        for trial in list(self._driver.trials.values()) if self._winner else ():
+        for trial in list(self._driver.trials.values()) if self._winners else ():
             if not (is_over(trial) or trial.id in self._driver.stops or self._came_after_the_win(trial)):
-                won = Decision("stop", "experiment", f"trial {self._winner} reached the target")
+                won = Decision("stop", "experiment", f"trial {self._winners[0]} reached the target")
                 self._decide(trial, won, trial.last)
 
     def outgrows(self, state: TrialState) -> bool:
@@ -143,9 +143,9 @@ class Judge:
     def _came_after_the_win(self, trial: Trial) -> bool:
         """Whoever added it knew of the winner, and may be trying its config again."""
         ledger = self._driver.ledger
-        if not (ledger and self._winner and (added := ledger[trial].added)):
+        if not (ledger and (added := ledger[trial].added)):
             return False
-        return added.time > ledger[self._driver.trials[self._winner]].last_seen
+        return any(added.time > ledger[self._driver.trials[winner]].last_seen for winner in self._winners)
 
     def _saw(self, trial: Trial, row: Row) -> None:
         if row.get(BEFORE_TRAINING) is True:
@@ -198,6 +198,6 @@ class Judge:
             self._note_win(trial, decision.cause)
 
     def _note_win(self, trial: Trial, cause: str) -> None:
-        if cause == "target" and self._stop_experiment and self._winner is None:
-            self._winner = trial.id
+        if cause == "target" and self._stop_experiment and trial.id not in self._winners:
+            self._winners.append(trial.id)
             self._driver.tune.end_search()
