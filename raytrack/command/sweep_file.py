@@ -59,12 +59,13 @@ class SweepFile:
 def read(path: str, flags_with: Callable[[dict[str, Entry]], Flags]) -> SweepFile:
     """``flags_with`` lays the command line over what stands under the file's ``raytrack`` key."""
     top = entries.read(path)
-    keys, remarks = top.keys(_KEYS, ["parameters", "method"]), []
+    keys = top.keys(_KEYS, ["parameters", "method"])
+    remarks: list[str] = []
     names = [spelt for name in Flags.__annotations__ for spelt in dict.fromkeys([name, name.replace("_", "-")])]
     flags = flags_with(keys["raytrack"].keys(names) if "raytrack" in keys else {})
     own = takeover.settings(flags.trainer, k=flags.k, reward=flags.reward, threshold=flags.threshold)
     method = keys["method"].choice("grid", "random", "bayes")
-    halving, max_iter = _halving(keys["early_terminate"]) if "early_terminate" in keys else (None, None)
+    halving, max_iter = _halving(keys["early_terminate"], remarks) if "early_terminate" in keys else (None, None)
     max_steps = flags.max_steps or max_iter
     if flags.budget is not None:
         if max_steps is None:
@@ -133,11 +134,13 @@ def _metric(entry: Entry, flags: Flags) -> tuple[Objective, float | None]:
     return Objective(name, mode), keys["target"].number() if "target" in keys else None
 
 
-def _halving(entry: Entry) -> tuple[tuple[float, float], int | None]:
+def _halving(entry: Entry, remarks: list[str]) -> tuple[tuple[float, float], int | None]:
     keys = entry.keys(["type", "min_iter", "max_iter", "s", "eta", "strict"], ["type"])
     keys["type"].choice("hyperband")
     if "strict" in keys and not isinstance(keys["strict"].value, bool):
         raise keys["strict"].error("must be true or false")
+    if "strict" in keys and keys["strict"].value:
+        remarks.append("strict changes nothing here, as each trial is ranked among all that reach its rung.")
     eta = keys["eta"].number(above=1.1) if "eta" in keys else 3
     max_iter = keys["max_iter"].count() if "max_iter" in keys else None
     if "min_iter" in keys and "s" in keys:

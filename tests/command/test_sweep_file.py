@@ -178,6 +178,20 @@ def test_early_terminate_has_wandbs_brackets(keys, flags, rungs):
     assert sweep.search["scheduler"].describe()["rungs"] == rungs
 
 
+def test_strict_is_said_to_change_nothing():
+    assert (
+        "strict changes nothing"
+        in invoke(GRID + "early_terminate: {type: hyperband, min_iter: 3, strict: true}").output
+    )
+    assert "strict" not in invoke(GRID + "early_terminate: {type: hyperband, min_iter: 3, strict: false}").output
+
+
+def test_the_flags_for_preemption_reach_the_callback(monkeypatch):
+    monkeypatch.setattr(Sweep, "_resources", lambda self: {"cpu": 1})  # It would start Ray.
+    tuner = Sweep(described(GRID, notices="aws", grace_seconds=110)).tuner()
+    assert tuner._local_tuner.get_run_config().callbacks[0].options()[2:] == (110, "aws")
+
+
 @pytest.mark.parametrize("method", ["grid", "random", "bayes"])
 def test_the_searcher_follows_the_dry_run_and_makes_a_lost_trial_again(method):
     file = described(GRID.replace("grid", method) + "  b: {values: [1, 2, 3]}\nrun_cap: 5")
