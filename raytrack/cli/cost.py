@@ -31,7 +31,7 @@ class ShownBill:
                 f"{self.amount(total, 'restarting')} in restarts, and the rest in work that was lost."
             )
         if total["estimated_saved_hours"]:
-            money = "" if self.price is None else f", or {total['estimated_cost_saved']:,.2f}"
+            money = "" if self.price is None else f", or {total['estimated_cost_saved']:,.2f} at your price"
             saved = self.amount(total, "estimated_saved")
             notes.append(f"Early stopping saved about {saved} {self.unit}{money}. That is an estimate.")
         return notes

@@ -214,7 +214,7 @@ def test_cost_is_in_gpu_hours_with_a_price_and_an_estimate(tmp_path):
         Journal(local(tmp_path / name / "journal")).append(events)
     total = run("cost", tmp_path, "--price", 3, "--json")["total"]
     assert [total[f"{name}_hours"] for name in ("held", "starting", "training", "estimated_saved")] == [4, 1, 3, 1]
-    assert total["cost"] == 12 and "saved about 1 GPU hours, or 3.00. That is an estimate" in run(
+    assert total["cost"] == 12 and "saved about 1 GPU hours, or 3.00 at your price. That is an estimate" in run(
         "cost", tmp_path, "--price", 3
     )
     assert "not a price" in run("cost", tmp_path, "--price", "nan", code=2)
