@@ -70,6 +70,7 @@ class Ladder:
         self._waiting: dict[str, list[float]] = {}
         self._reached: dict[str, float] = {}
         self._cut: dict[str, float] = {}  # With the rung.
+        self._outlasted: dict[tuple[float, str], set[str]] = {}  # By rung and trial: those cut while it was there.
         self._allowances: Mapping[str, float] = {}
         self._largest = 0.0
         self.guests: set[str] = set()
@@ -88,7 +89,7 @@ class Ladder:
         """Rank trials as if their scores were better by so much. Any other trial gets the largest allowance.
 
         Allowances change with each score at the first rung, so it is judged only once it is complete. A trial that has
-        been cut gets the smallest, or it could push out the trials that it lost to.
+        been cut gets the smallest, and never counts against the trials that it lost to, or its place would go unused.
         """
         self._allowances = {**allowances, **dict.fromkeys(self._cut, min(allowances.values()))}
         self._largest = max(allowances.values())
@@ -124,6 +125,8 @@ class Ladder:
         later = [other for other in self._waiting.pop(trial, []) if other > rung]
         if decision.action == "stop":
             self._cut[trial] = rung
+            for peer in decision.peers if self._strict and trial not in self.guests else ():
+                self._outlasted.setdefault((rung, peer), set()).add(trial)
         elif later:
             self._waiting[trial] = later
 
@@ -150,6 +153,7 @@ class Ladder:
             for entry in waiting:
                 place = bisect_left(ranked, entry)
                 ahead = place + len(promoted) - bisect_left(promoted, entry)
+                ahead -= sum(entries[cut] < entry for cut in self._outlasted.get((rung, entry.trial), ()))
                 if ahead >= places or ahead + to_come < places:
                     decision = _verdict(rung, ranked, place, places, ahead < places, to_come)
                     self.settle(entry.trial, decision)
@@ -215,6 +219,8 @@ def _verdict(rung: float, ranked: list[_Entry], place: int, places: int, goes_on
     )
     if not goes_on and place < places:
         reason += ", and others had been given those places before it could be judged"
+    elif goes_on and place >= places:
+        reason += ", and takes the place of a trial that had been stopped already"
     action = "promote" if goes_on else "stop"
     return Decision(action, "rung", reason, own.score, rung, cutoff, _peers(ranked, place), own.allowance or None)
 

@@ -55,6 +55,8 @@ class Verdicts:
         tied = [key for key in order if (entrants[key].action, entrants[key].score, entrants[key].allowance) == alike]
         if decision.action == "stop" and any(entrants[key].action == "promote" for key in order[place:]):
             reason += ". Lower ones had gone on before it arrived, and taken the places"
+        elif decision.action == "promote" and any(entrants[key].action == "stop" for key in order[:place]):
+            reason += ". Higher ones had been stopped, and left it a place"
         elif tied:
             reason += (
                 f". It tied with {', '.join(tied[:3])}{', ...' * (len(tied) > 3)}, and the tie-break is the lower id"

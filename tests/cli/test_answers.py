@@ -125,6 +125,14 @@ def test_a_rank_at_a_rung_counts_the_allowances(tmp_path):
     )
 
 
+def test_why_explains_a_promotion_from_below_a_stopped_trial(tmp_path):
+    for name, action, score in (("a", "stop", 0.6), ("b", "promote", 0.5)):
+        loop = Loop(local(tmp_path / name)).start()
+        loop.record(Decided(action, "rung", "", score=score, rung=1))
+        loop.finish()
+    assert "ranks 2 of 2 at rung 1, where 1 went on. Higher ones had been stopped" in run("why", tmp_path, "b")
+
+
 def test_an_early_stop_is_no_mark_against_a_trial():
     slow, stopped = [(1, 0.1), (2, 0.9)], [(1, 0.2)]
     assert importance.standings([slow, stopped]).tolist() == [0, 1]

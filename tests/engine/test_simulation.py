@@ -22,3 +22,8 @@ def test_a_trial_that_starts_over_is_not_taken_for_one_that_passed_its_rungs_uns
     world = World(44387)
     world.user.rate = 0
     assert world.run()["plan"]
+
+
+@pytest.mark.parametrize("seed", [25607, 26387])
+def test_a_plan_finishes_its_finalists_though_allowances_change_after_a_cut(seed):
+    assert World(seed).run()["plan"]
