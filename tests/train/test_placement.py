@@ -82,8 +82,7 @@ def test_trials_train_side_by_side_on_a_node_that_joins_later(nodes, tmp_path):
 def test_a_preempted_worker_resumes_from_its_newest_checkpoint_and_is_no_failure(nodes, tmp_path):
     def train(config):
         start = resumed_step()
-        homes = {one["ActorClassName"]: one["Address"]["NodeID"] for one in ray._private.state.actors().values()}
-        note(tmp_path / "log", start, homes["ReportQueue"])
+        note(tmp_path / "log", start, this_node() == doomed_id)
         for step in range(start + 1, 6):
             report(step, {"step": step})
             if step == 3 and this_node() == doomed_id:
@@ -100,7 +99,7 @@ def test_a_preempted_worker_resumes_from_its_newest_checkpoint_and_is_no_failure
     doomed_id = doomed.node_id
     callbacks = [raytrack.TrackingCallback(), Preempt()]
     analysis = sweep(as_trainable(train, ScalingConfig()), tmp_path, 1, callbacks, max_failures=0)
-    assert notes(tmp_path / "log") == [[0, this_node()], [3, this_node()]]
+    assert notes(tmp_path / "log") == [[0, True], [3, False]]
     assert raytrack.load(analysis).history()["step"].to_pylist() == logged_steps(analysis.trials[0]) == [1, 2, 3, 4, 5]
 
 
