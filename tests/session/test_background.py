@@ -109,19 +109,14 @@ def test_a_save_in_flight_is_kept_however_the_attempt_ends(tmp_path, end):
 
 @pytest.mark.slow
 def test_a_sweep_that_halts_waits_for_a_stuck_save_only_for_the_grace_period(tmp_path, said):
-    class Open(tune.Callback):
-        def on_step_end(self, **info):
-            if said("ended before checkpoint_000000"):
-                (tmp_path / "open").touch()
-
     class StopAll(tune.stopper.NoopStopper):
         def stop_all(self):
             return (tmp_path / "reported").exists()
 
     train = counting([[0.1] * 50], tmp_path / "log", lambda step: step == 1)
-    callbacks = [TrackingCallback(grace_seconds=0.2), Mark(tmp_path / "reported", 2), Open()]
-    analysis = sweep(train, "runs", 1, callbacks, stop=StopAll(), **opens_at(tmp_path, "open"))
-    assert kept(analysis) == [] and (tmp_path / "open").exists()
+    callbacks = [TrackingCallback(grace_seconds=0.2), Mark(tmp_path / "reported", 2)]
+    analysis = sweep(train, "runs", 1, callbacks, stop=StopAll(), **opens_at(tmp_path, "never"))
+    assert kept(analysis) == [] and said("ended before checkpoint_000000") and not said("no checkpoint for step")
 
 
 def test_a_save_that_fails_is_said_and_evicts_nothing(tmp_path, said):
