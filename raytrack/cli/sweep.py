@@ -2,30 +2,20 @@
 
 import math
 import shlex
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
 from click.core import ParameterSource
-from rich.console import Console
-from rich.live import Live
 
 from raytrack._log import printable
-from raytrack.cli import terminal
+from raytrack.cli.progress import conclude, error_lines, showing
 from raytrack.cli.terminal import show, show_json
-from raytrack.command import sweep_file
+from raytrack.command import entries, sweep_file
 from raytrack.command.entries import Entry
-from raytrack.command.sweep_file import Flags
-from raytrack.results.leaderboard import leaderboard
-from raytrack.results.seeds import by_config
+from raytrack.command.flags import Flags, written_in
 from raytrack.results.stored_sweep import StoredSweep
-from raytrack.store.folder import Folder
 
 _COUNT, _AMOUNT = click.IntRange(min=1), click.FloatRange(min=0)
-_TOP = 20
-_REDRAW_SECONDS, _REPRINT_SECONDS = 5.0, 60.0
 
 
 @click.command(context_settings={"show_default": True})
@@ -38,6 +28,7 @@ _REDRAW_SECONDS, _REPRINT_SECONDS = 5.0, 60.0
 @click.option("--keep", type=_COUNT, default=Flags.keep, help="The best checkpoints to keep of each trial.")
 @click.option("--retries", type=click.IntRange(min=0), default=Flags.retries, help="Of a trial that fails.")
 @click.option("--max-steps", type=_COUNT, help="End each trial at this step.")
+@click.option("--first-rung", type=_COUNT, metavar="STEP", help="Stop the worse trials, comparing first at this step.")
 @click.option("--budget", type=_AMOUNT, help="Plan the sweep to cost this many trainings of --max-steps.")
 @click.option("--trainer", metavar="[trl|verl|transformers|lightning]", help="Report from the program's own trainer.")
 @click.option("--k", type=_COUNT, help="With --trainer trl or verl: the k of pass@k.")
@@ -54,7 +45,8 @@ def sweep(context: click.Context, file: str, as_json: bool, **given: Any) -> Non
 
     It joins the Ray at RAY_ADDRESS, or starts one. A flag can also stand in FILE, under the key raytrack.
     """
-    described = sweep_file.read(file, lambda written: _flags(context, given, written))
+    top = entries.read(file)
+    described = sweep_file.read(top, _flags(context, given, written_in(top)))
     flags = described.flags
     if as_json and not flags.dry_run:
         raise click.UsageError("--json is for --dry-run")
@@ -76,9 +68,9 @@ def sweep(context: click.Context, file: str, as_json: bool, **given: Any) -> Non
     tuner, folder = planned.tuner(), planned.folder
     scheme = "" if folder.is_local else f"{planned.storage.partition('://')[0]}://"
     show(f"Sweeping {planned.trials} trials in {scheme}{folder.path}. The same command resumes the sweep.")
-    with _showing(folder):
+    with showing(folder):
         results = _fit(tuner)
-    _conclude(StoredSweep(folder), scheme, results.errors)
+    conclude(StoredSweep(folder), scheme, results.errors, described.needs_winner)
 
 
 def _flags(context: click.Context, given: dict[str, Any], written: dict[str, Entry]) -> Flags:
@@ -106,56 +98,4 @@ def _fit(tuner: Any) -> Any:
     try:
         return fit_or_resume(tuner)
     except ValueError as error:  # A program's last lines keep their breaks.
-        raise click.ClickException(_lines(error)) from error
-
-
-@contextmanager
-def _showing(folder: Folder) -> Iterator[None]:
-    """A terminal gets one table that is kept up to date, and a log a new one now and then."""
-    console, over = Console(), threading.Event()
-    live = Live(console=console, auto_refresh=False, transient=True)
-
-    def refresh() -> None:
-        while not over.wait(_REDRAW_SECONDS if console.is_terminal else _REPRINT_SECONDS):
-            with suppress(OSError, ValueError):  # The sweep has yet to store anything, or says itself what is wrong.
-                board = leaderboard(stored := StoredSweep.for_leaderboard(folder, None))
-                table = terminal.status(board, by_config(stored, board), _TOP)
-                live.update(table, refresh=True) if console.is_terminal else show(table)
-
-    thread = threading.Thread(target=refresh, name="raytrack-leaderboard", daemon=True)
-    with live:
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join(_REDRAW_SECONDS)
-
-
-def _conclude(stored: StoredSweep, scheme: str, errors: list[Exception]) -> None:
-    from raytrack.cli.page import render
-
-    if not stored.finished:
-        raise click.ClickException("The sweep was interrupted. The same command resumes it.")
-    try:
-        board = leaderboard(stored)
-        show(terminal.status(board, by_config(stored, board), _TOP), "")
-        winner = next((entry for entry in board.trials if entry.best and math.isfinite(entry.best.score)), None)
-        if winner is None or winner.best is None:
-            raise ValueError(f"no trial has a finite {board.metric!r}.")
-    except ValueError as error:
-        why = f". The last failure:\n{_lines(errors[-1])}" if errors else f": {printable(error)}"
-        raise click.ClickException(f"There is no winner{why}") from error
-    config = " ".join(f"{name}={value}" for name, value in winner.config.items())
-    score = f"{board.metric} {terminal.point(winner.best)} at step {winner.best.shown_step}"
-    show(f"Winner: trial {winner.trial_id}, with {score}. {config}")
-    try:
-        show(f"Best checkpoint: {scheme}{stored.best(stored.objectives.choose()).path}")
-    except ValueError as error:
-        show(f"There is no best checkpoint: {error}")
-    stored.folder.write("report.html", render(stored))
-    show(f"Report: {scheme}{stored.folder.path}/report.html")
-
-
-def _lines(error: Exception) -> str:
-    return "\n".join(map(printable, str(getattr(error, "cause", error)).splitlines()))
+        raise click.ClickException(error_lines(error)) from error

@@ -21,7 +21,7 @@ from raytrack.command import takeover
 from raytrack.command.words import Command, as_json
 from raytrack.engine.mailbox import Note, Refusal
 from raytrack.session.links import Link
-from raytrack.session.program import as_variables
+from raytrack.session.program import TRIAL_ID, as_variables
 from raytrack.session.remote import Server
 from raytrack.store.folder import Folder
 
@@ -54,8 +54,9 @@ class Program:
     command: Command
     folder: str
     takeover: dict[str, Any] | None = None
+    wandb: dict[str, str] | None = None  # The sweep file's project and entity.
 
-    def run(self, config: dict[str, Any], link: Link, gpus: list[Any], over: threading.Event) -> None:
+    def run(self, trial_id: str, config: dict[str, Any], link: Link, gpus: list[Any], over: threading.Event) -> None:
         """Returns once all its processes have ended. They are ended when the attempt is ``over``."""
         if not os.path.isdir(self.folder):
             raise Unfit(f"{socket.gethostname()} does not have {self.folder}, the folder that the program runs in.")
@@ -66,7 +67,7 @@ class Program:
             log = _Log(link.folder, scratch)
             try:
                 words, variables = self._prepare(config, Path(scratch))
-                variables |= as_variables(server.address, gpus)
+                variables |= as_variables(server.address, gpus) | {TRIAL_ID: trial_id}
                 with log.path.open("ab") as output:
                     keeper = subprocess.Popen(
                         [sys.executable, Path(__file__).with_name("keeper.py"), *words],

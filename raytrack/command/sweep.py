@@ -1,6 +1,5 @@
 """The ``Tuner`` that a sweep file describes."""
 
-import itertools
 import json
 import logging
 import os
@@ -16,45 +15,27 @@ import raytrack
 from raytrack._log import logger
 from raytrack.command import search
 from raytrack.command.program import Program
+from raytrack.command.schedule import Schedule
 from raytrack.command.sweep_file import SweepFile
 from raytrack.command.trainable import trainable_of
-from raytrack.policy.ladder import NO_END
+from raytrack.command.wandb_runs import wandb_callbacks
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store import snapshots
 from raytrack.store.folder import Folder
 from raytrack.store.location import SWEEP
 
-_USUAL_TRIALS = 20  # W&B would go on for ever.
 _RECORD = "sweep_file.json"
 
 
 class Sweep:
     def __init__(self, file: SweepFile) -> None:
-        self.file, self.remarks = file, list(file.remarks)
+        self.file, self.schedule = file, Schedule(file)
+        self.remarks, self.trials = self.schedule.remarks, self.schedule.trials
         storage = file.flags.storage
         self.storage = storage if "://" in storage else str(Path(storage).expanduser().resolve())
-        self._seed, self.search = search.seed_of(file.name), dict[str, Any]()
-        metric, mode = str(file.objective.metric), file.objective.mode
-        # A loss of 0 is no collapse.
-        rule: dict[str, Any] = {"mode": mode, "target": file.target, "stop_experiment": file.target is not None}
-        rule |= {} if mode == "max" and "pass" in metric else {"collapse": None}
-        if file.flags.budget is not None and file.max_steps:
-            # Finalists need a function that draws fresh rollouts, and a command has none.
-            plan = raytrack.plan_sweep(file.flags.budget, file.max_steps, metric, finalists=0, seed=self._seed, **rule)
-            self.trials = min(plan.num_samples, file.run_cap or plan.num_samples)
-            self.search = {**plan, "num_samples": self.trials}
-            self.remarks += str(plan).splitlines()
-        else:
-            self.trials = self._count()
-            self.search = {"scheduler": self._scheduler(metric, rule)}
-        self._whole_grid = file.method == "grid" and self.trials == search.grid_size(file.parameters)
-        if file.method != "plan" and not self._whole_grid:
-            searcher = search.FileSearcher(file.parameters, file.method, self._seed, metric, mode)
-            self.search |= {"search_alg": searcher, "num_samples": self.trials}
 
     def commands(self) -> list[list[str]]:
-        configs = itertools.islice(search.configs(self.file.parameters, self.file.method, self._seed), self.trials)
-        return [self.file.command.words(config, "config.json") for config in configs]
+        return [self.file.command.words(config, "config.json") for config in self.schedule.configs()]
 
     @property
     def folder(self) -> Folder:
@@ -65,7 +46,7 @@ class Sweep:
         """Refuse to resume what another file began. Until a trial has reported, the command may still be mended."""
         file, folder = self.file, self.folder
         now: dict[str, Any] = {"parameters": [asdict(one) for one in file.parameters], "method": file.method}
-        now["run_cap"] = "less than the grid" if file.method == "grid" and not self._whole_grid else None
+        now["run_cap"] = "less than the grid" if file.method == "grid" and not self.schedule.whole_grid else None
         now = json.loads(json.dumps(now | {"metric": asdict(file.objective)}, default=repr))
         mendable = {"command": file.typed_command, "trainer": file.takeover and file.takeover["trainer"]}
         mendable |= {name: getattr(file.flags, name) for name in ("k", "reward", "threshold")}
@@ -74,7 +55,7 @@ class Sweep:
                 raise ValueError(f"{folder.path} holds an experiment that no sweep file began. Give another --name.")
             before = json.loads((folder / SWEEP).read(_RECORD))
             has_reports = any(trial.state.last_row for trial in StoredSweep(folder).trials)
-            if self._whole_grid and _has_grown(before["parameters"], now["parameters"]):
+            if self.schedule.whole_grid and _has_grown(before["parameters"], now["parameters"]):
                 now["parameters"] = before["parameters"]  # The resume compares it with the grid as it last ran.
             for name, value in (now | (mendable if has_reports else {})).items():
                 if json.dumps(before.get(name)) != json.dumps(value):
@@ -89,41 +70,24 @@ class Sweep:
         """It joins the Ray at ``RAY_ADDRESS``, or starts one."""
         file, flags = self.file, self.file.flags
         callbacks = [raytrack.TrackingCallback(notices=flags.notices, grace_seconds=flags.grace_seconds)]
-        callbacks += [raytrack.WandbCallback(**file.wandb)] if file.wandb else []  # type: ignore[arg-type]
-        program = trainable_of(Program(file.command, os.getcwd(), file.takeover))
+        callbacks += wandb_callbacks(file.wandb)
+        program = trainable_of(Program(file.command, os.getcwd(), file.takeover, file.wandb))
         metric, mode = file.objective.metric, file.objective.mode
         return tune.Tuner(
             tune.with_resources(program, self._resources()),
-            param_space=search.param_space(file.parameters, self._whole_grid),
-            tune_config=tune.TuneConfig(max_concurrent_trials=flags.concurrent, reuse_actors=True, **self.search),
+            param_space=search.param_space(file.parameters, self.schedule.whole_grid),
+            tune_config=tune.TuneConfig(
+                max_concurrent_trials=flags.concurrent, reuse_actors=True, **self.schedule.search
+            ),
             run_config=tune.RunConfig(
                 name=file.name,
                 storage_path=self.storage,
                 checkpoint_config=tune.CheckpointConfig(flags.keep, metric, mode),
                 failure_config=tune.FailureConfig(max_failures=flags.retries),
-                callbacks=callbacks,
+                callbacks=[*callbacks, *self.schedule.callbacks],
                 verbose=0,
             ),
         )
-
-    def _count(self) -> int:
-        file = self.file
-        if file.method == "grid":
-            return min(size := search.grid_size(file.parameters), file.run_cap or size)
-        if file.run_cap is None:
-            self.remarks.append(f"The file has no run_cap, so the sweep ends after {_USUAL_TRIALS} trials.")
-        return file.run_cap or _USUAL_TRIALS
-
-    def _scheduler(self, metric: str, rule: dict[str, Any]) -> Any:
-        file = self.file
-        if file.halving is None and file.max_steps is None:
-            return raytrack.PassKScheduler(metric, **rule)
-        first, factor = file.halving or (file.max_steps or 1, 3)
-        if file.halving:
-            share = f"1 in {factor:g} goes on, and at least two"
-            self.remarks.append(f"Trials are first compared at step {first:g}, where {share}.")
-        max_t = file.max_steps or NO_END
-        return raytrack.PassKHalvingScheduler(metric, max_t=max_t, grace_period=first, reduction_factor=factor, **rule)
 
     def _resources(self) -> dict[str, float]:
         flags, address = self.file.flags, os.environ.get("RAY_ADDRESS")

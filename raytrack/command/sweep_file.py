@@ -1,13 +1,12 @@
 """W&B's sweep file, checked, with the flags laid over it."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from raytrack.command import entries, takeover
+from raytrack.command import takeover
 from raytrack.command.entries import Entry
+from raytrack.command.flags import Flags, sweep_name
 from raytrack.command.parameters import Parameter, read_parameters
 from raytrack.command.words import VERL, Command, checked
 from raytrack.policy.objective import Objective
@@ -15,27 +14,6 @@ from raytrack.policy.objective import Objective
 _KEYS = ["parameters", "method", "program", "command", "metric", "run_cap", "early_terminate"]
 _KEYS += ["name", "description", "project", "entity", "raytrack"]
 _USUAL_COMMAND = ["${env}", "${interpreter}", "${program}", "${args}"]
-
-
-@dataclass(frozen=True)
-class Flags:
-    storage: str = "~/ray_results"
-    name: str | None = None
-    cpus: float = 1
-    gpus: float | None = None
-    concurrent: int | None = None
-    keep: int = 2
-    retries: int = 3
-    max_steps: int | None = None
-    budget: float | None = None
-    trainer: str | None = None
-    k: int | None = None
-    reward: str | None = None
-    threshold: float | None = None
-    notices: str | None = None
-    grace_seconds: float = 30
-    rehearse: bool = False
-    dry_run: bool = False
 
 
 @dataclass
@@ -53,16 +31,14 @@ class SweepFile:
     max_steps: int | None
     halving: tuple[float, float] | None  # The first rung, and the factor between rungs.
     wandb: dict[str, str]
+    needs_winner: bool = True  # False if the file names no metric, so that its trials may go unranked.
     remarks: list[str] = field(default_factory=list)
 
 
-def read(path: str, flags_with: Callable[[dict[str, Entry]], Flags]) -> SweepFile:
-    """``flags_with`` lays the command line over what stands under the file's ``raytrack`` key."""
-    top = entries.read(path)
+def read(top: Entry, flags: Flags, first_rules: bool = False) -> SweepFile:
+    """``first_rules`` is for a stored sweep that began when ``early_terminate`` counted in steps."""
     keys = top.keys(_KEYS, ["parameters", "method"])
     remarks: list[str] = []
-    names = [spelt for name in Flags.__annotations__ for spelt in dict.fromkeys([name, name.replace("_", "-")])]
-    flags = flags_with(keys["raytrack"].keys(names) if "raytrack" in keys else {})
     own = takeover.settings(flags.trainer, k=flags.k, reward=flags.reward, threshold=flags.threshold)
     method = keys["method"].choice("grid", "random", "bayes")
     halving, max_iter = _halving(keys["early_terminate"], remarks) if "early_terminate" in keys else (None, None)
@@ -84,12 +60,9 @@ def read(path: str, flags_with: Callable[[dict[str, Entry]], Flags]) -> SweepFil
     if not command.passes_config:
         remarks.append("The command has no ${args}, so the program can get its parameters only from wandb.config.")
     objective, target = _metric(keys["metric"], flags) if "metric" in keys else (Objective("val/pass_k", "max"), None)
-    name = flags.name or (keys["name"].text() if "name" in keys else Path(path).stem)
-    if not name.strip(". "):
-        raise ValueError(f"{name!r} cannot be the name of the sweep's folder")
     return SweepFile(
         flags=flags,
-        name=re.sub(r"[/\\]", "-", name),
+        name=sweep_name(top, flags),
         method=method,
         parameters=parameters,
         typed_command=typed,

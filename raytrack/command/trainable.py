@@ -60,7 +60,7 @@ class _ProgramTrial(workers.WorkersTrainable):
         try:
             if len(self.trial_resources.bundles) > 1:
                 raise Unfit(f"Its resources have several bundles, but {ONE_NODE}.")
-            self.program.run(config, own.link, ray.get_gpu_ids(), over)
+            self.program.run(self.trial_id, config, own.link, ray.get_gpu_ids(), over)
         except Unfit as unfit:
             own.refuse(str(unfit))
         finally:

@@ -42,8 +42,12 @@ class Ledger:
         self._attempts += 1
         own = self[trial].latest if start.source is None and start.step else None
         step = global_step_of(own.metrics) if own else None
+        keeping = self._terms.keeping
+        for checkpoint in self[trial].usable:
+            keeping = keeping.after_saving(checkpoint.metrics)
         return replace(
             self._terms,
+            keeping=keeping,
             stamp=f"{self._terms.stamp}-{self._attempts}",
             t=t,
             resumed=(step, own.name) if own and step is not None else None,

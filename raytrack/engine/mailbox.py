@@ -8,11 +8,12 @@ outlives its attempt reaches nothing.
 
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from raytrack.engine.manifests import Files
 from raytrack.engine.rows import Row
+from raytrack.policy.retention import Keeping
 
 SAVE_SECONDS = 7200.0  # The longest that anything waits for a save whose writer is alive.
 RESEND_SECONDS = 1.0
@@ -89,6 +90,7 @@ class Brief:
     resumed: tuple[int, str] | None = None  # The ``step=`` and name of its own checkpoint that it begins from.
     foreground: bool = False  # The scheduler needs each checkpoint to be whole when it is reported.
     evaluated: bool = False  # Evaluators may score a checkpoint that the loop does not.
+    keeping: Keeping = field(default_factory=Keeping)  # As the trial's checkpoints stood when the attempt began.
     seconds_held: float = 0.0  # By the whole sweep, as are the interruptions.
     interruptions: int = 0
     save_seconds: float | None = None  # The least that a save of this trial has stopped its loop for.

@@ -1,8 +1,8 @@
 """Which checkpoints stay on account of their rank."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from raytrack.policy.objective import Objective, rank
 
@@ -56,3 +56,33 @@ class Retention:
             elif one.latest and not (self.overall and one.finished):
                 kept[one] = "latest of its trial" if one.finished else "resume point"
         return kept
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """Tells a trainer, before it pays for a save, whether the sweep would keep that checkpoint for its score.
+
+    ``scores`` are the best of the trial's checkpoints so far, and ``limit`` is how many of those stay.
+    """
+
+    objective: Objective = field(default_factory=Objective)
+    limit: int | None = None
+    scores: tuple[float, ...] = ()
+
+    def would_keep(self, metrics: Mapping[str, Any]) -> bool:
+        """A tie goes to the newer checkpoint. Metrics without the score earn no place."""
+        score = self.objective.score(metrics)
+        if score is None:
+            return False
+        better = [other for other in self.scores if self._merit(other) > self._merit(score)]
+        return self.limit is None or len(better) < self.limit
+
+    def after_saving(self, metrics: Mapping[str, Any]) -> "Keeping":
+        score = self.objective.score(metrics)
+        if score is None or self.limit is None:
+            return self
+        best_first = sorted([*self.scores, score], key=self._merit, reverse=True)
+        return replace(self, scores=tuple(best_first[: self.limit]))
+
+    def _merit(self, score: float) -> tuple[bool, float, float]:
+        return rank(score, self.objective.mode)

@@ -36,6 +36,7 @@ class Loop:
     in_ray = False
     has_ranks = True
     brief: Brief | None = None
+    command_trial: str | None = None  # The trial's id, in a program that is the trial of a command.
 
     def __init__(self, plan: Any = None, news: Callable[[], Brief | None] | None = None, clock: Clock = time) -> None:
         self.plan, self.clock = plan, clock
@@ -58,6 +59,20 @@ class Loop:
     def refuse(self, reason: str) -> None:
         """No trial of this sweep can have a result. A tracked sweep is stopped, and stays ready to resume."""
         raise ValueError(reason)
+
+    def trainer_begins(self) -> None:
+        """From now on a trainer makes the rows, and what the program gives ``wandb.log`` waits in ``take_logged``."""
+
+    def take_logged(self) -> dict[str, Any]:
+        """What a command's program has given ``wandb.log`` since the last call. Only rank 0 has any."""
+        return {}
+
+    def check_settings(self, settings: Mapping[str, Any]) -> None:
+        """The trainer really has these settings. A command's sweep ends if they show that a swept value was lost."""
+
+    def was_signalled(self) -> bool:
+        """Whether a signal has asked a command's program to end, so that a trainer which stops now is not done."""
+        return False
 
     def serve(self) -> Any:
         """Where a handle finds this loop's trial."""

@@ -13,7 +13,7 @@ from raytrack.session.checkpoints import Save
 from raytrack.session.remote import Address, RemoteLink
 from raytrack.session.trial_loop import TrialEnded, TrialLoop
 
-VARIABLE, GPUS = "RAYTRACK_TRIAL", "RAYTRACK_GPUS"
+VARIABLE, GPUS, TRIAL_ID = "RAYTRACK_TRIAL", "RAYTRACK_GPUS", "RAYTRACK_TRIAL_ID"
 _joining = threading.Lock()
 
 
@@ -34,6 +34,7 @@ def _loop_of(pid: int) -> "ProgramLoop":
     host, port, key = os.environ[VARIABLE].split()
     link = RemoteLink(Address(host, int(port), bytes.fromhex(key)))
     own = ProgramLoop(link, threading.main_thread(), rank_timeout=DEFAULT_TIMEOUT)
+    own.command_trial = os.environ[TRIAL_ID]
     # ``atexit`` is too late: thread pools refuse an upload's work by then. And multiprocessing's children skip it.
     threading._register_atexit(lambda: own.finish() if os.getpid() == pid else None)  # type: ignore[attr-defined]
     return own

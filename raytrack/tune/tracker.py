@@ -27,6 +27,7 @@ from raytrack.engine.rows import Row, index_of, step_of, without_config
 from raytrack.engine.steering import Steering
 from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import TrialState
+from raytrack.policy.retention import Keeping
 from raytrack.session.links import not_shared
 from raytrack.store import settings
 from raytrack.store.lease import Lease, LeaseLost
@@ -72,7 +73,10 @@ class Tracker:
         self._advice = ScoreAdvice(self._opening.retention.objective)
         # HyperBand ends a bracket's paused trials, and would miss one that is still held for its save.
         foreground = self._clones.are_made or isinstance(run.scheduler, HyperBandScheduler)
-        terms = Brief(secrets.token_hex(4), lease.claim, foreground=foreground, evaluated=bool(evaluators))
+        keeping = Keeping(self._opening.objectives.choose(), self._opening.retention.limit)
+        terms = Brief(
+            secrets.token_hex(4), lease.claim, foreground=foreground, evaluated=bool(evaluators), keeping=keeping
+        )
         self._ledger = Ledger(engine, self, Evaluations(backlogs, engine, self._tasks), KeyValuePost(), terms, time)
         run.tracker, run.driver.ledger, run.names.more_may_come = self, self._ledger, bool(evaluators)
         run.driver.subscribe(self._heard)

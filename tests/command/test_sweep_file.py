@@ -10,7 +10,8 @@ from click.testing import CliRunner
 
 import raytrack
 from raytrack.cli import main
-from raytrack.command import search, sweep_file
+from raytrack.command import entries, search, sweep_file
+from raytrack.command.flags import Flags
 from raytrack.command.sweep import Sweep
 from tests.conftest import ROOT
 from tests.examples.test_manual import blocks
@@ -39,7 +40,7 @@ def commands(text, *flags):
 def described(text, **flags):
     with open("sweep.yaml", "w") as file:
         file.write(text)
-    return sweep_file.read("sweep.yaml", lambda written: sweep_file.Flags(**flags))
+    return sweep_file.read(entries.read("sweep.yaml"), Flags(**flags))
 
 
 def test_a_grid_gives_each_command_once():
@@ -175,7 +176,7 @@ def test_a_flag_overrules_the_file_and_a_budget_sets_the_trials():
 )
 def test_early_terminate_has_wandbs_brackets(keys, flags, rungs):
     sweep = Sweep(described(GRID + f"early_terminate: {{type: hyperband, {keys}}}", **flags))
-    assert sweep.search["scheduler"].describe()["rungs"] == rungs
+    assert sweep.schedule.search["scheduler"].describe()["rungs"] == rungs
 
 
 def test_strict_is_said_to_change_nothing():
@@ -197,10 +198,10 @@ def test_the_searcher_follows_the_dry_run_and_makes_a_lost_trial_again(method):
     file = described(GRID.replace("grid", method) + "  b: {values: [1, 2, 3]}\nrun_cap: 5")
     sweep, tried = Sweep(file), {}
     for key in "abcde":
-        tried[key] = sweep.search["search_alg"].next_after(tried)
+        tried[key] = sweep.schedule.search["search_alg"].next_after(tried)
     assert [file.command.words(config, "") for config in tried.values()] == sweep.commands()
     lost = tried.pop("b")
-    assert sweep.search["search_alg"].next_after(tried) == lost
+    assert sweep.schedule.search["search_alg"].next_after(tried) == lost
 
 
 def test_bayes_learns_from_scores_that_outlast_a_restore():

@@ -29,7 +29,7 @@ class Trial:
         if script:
             (self.root / "train.py").write_text("from raytrack import session\n" + textwrap.dedent(script))
         own = takeover.settings(trainer.pop("trainer", None), **trainer)
-        Program(Command(command), str(self.root), own).run(config or {}, self, list(gpus), self.over)
+        Program(Command(command), str(self.root), own).run("t1", config or {}, self, list(gpus), self.over)
         return self.rows
 
     def checkpoint(self):

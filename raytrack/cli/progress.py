@@ -1,0 +1,73 @@
+"""What ``raytrack sweep`` shows while the sweep runs, and when it has ended."""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import click
+from rich.console import Console
+from rich.live import Live
+
+from raytrack._log import printable
+from raytrack.cli import terminal
+from raytrack.cli.terminal import show
+from raytrack.results.leaderboard import leaderboard
+from raytrack.results.seeds import by_config
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.store.folder import Folder
+
+_TOP = 20
+_REDRAW_SECONDS, _REPRINT_SECONDS = 5.0, 60.0
+
+
+@contextmanager
+def showing(folder: Folder) -> Iterator[None]:
+    """A terminal gets one table that is kept up to date, and a log a new one now and then."""
+    console, over = Console(), threading.Event()
+    live = Live(console=console, auto_refresh=False, transient=True)
+
+    def refresh() -> None:
+        while not over.wait(_REDRAW_SECONDS if console.is_terminal else _REPRINT_SECONDS):
+            with suppress(OSError, ValueError):  # The sweep has yet to store anything, or says itself what is wrong.
+                board = leaderboard(stored := StoredSweep.for_leaderboard(folder, None))
+                table = terminal.status(board, by_config(stored, board), _TOP)
+                live.update(table, refresh=True) if console.is_terminal else show(table)
+
+    thread = threading.Thread(target=refresh, name="raytrack-leaderboard", daemon=True)
+    with live:
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join(_REDRAW_SECONDS)
+
+
+def conclude(stored: StoredSweep, scheme: str, errors: list[Exception], needs_winner: bool) -> None:
+    from raytrack.cli.page import render
+
+    if not stored.finished:
+        raise click.ClickException("The sweep was interrupted. The same command resumes it.")
+    try:
+        board = leaderboard(stored)
+        show(terminal.status(board, by_config(stored, board), _TOP), "")
+        winner = next((entry for entry in board.trials if entry.best and math.isfinite(entry.best.score)), None)
+        if winner is None or winner.best is None:
+            raise ValueError(f"no trial has a finite {board.metric!r}.")
+    except ValueError as error:
+        why = f". The last failure:\n{error_lines(errors[-1])}" if errors else f": {printable(error)}"
+        raise click.ClickException(f"There is no winner{why}") from error
+    config = " ".join(f"{name}={value}" for name, value in winner.config.items())
+    score = f"{board.metric} {terminal.point(winner.best)} at step {winner.best.shown_step}"
+    show(f"Winner: trial {winner.trial_id}, with {score}. {config}")
+    try:
+        show(f"Best checkpoint: {scheme}{stored.best(stored.objectives.choose()).path}")
+    except ValueError as error:
+        show(f"There is no best checkpoint: {error}")
+    stored.folder.write("report.html", render(stored))
+    show(f"Report: {scheme}{stored.folder.path}/report.html")
+
+
+def error_lines(error: Exception) -> str:
+    return "\n".join(map(printable, str(getattr(error, "cause", error)).splitlines()))
