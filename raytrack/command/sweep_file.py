@@ -56,7 +56,7 @@ def read(top: Entry, flags: Flags, first_rules: bool = False) -> SweepFile:
         raise keys["parameters"].error("has nothing to search")
     typed = _command(top, keys, flags.trainer)
     with keys.get("command", top).blamed():
-        command = Command(typed, {".".join(one.path) for one in parameters}, for_hydra=flags.trainer == "verl")
+        command = Command(typed, {".".join(one.path) for one in parameters}, flags.trainer, as_wandb=first_rules)
     if not command.passes_config:
         remarks.append("The command has no ${args}, so the program can get its parameters only from wandb.config.")
     objective, target = _metric(keys["metric"], flags) if "metric" in keys else (Objective("val/pass_k", "max"), None)

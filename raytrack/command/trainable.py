@@ -38,7 +38,7 @@ def as_command(
         threshold: For the same: the least reward that passes.
     """
     own = takeover.settings(trainer, k=k, reward=reward, threshold=threshold)
-    return trainable_of(Program(Command(command, for_hydra=trainer == "verl"), os.getcwd(), own))
+    return trainable_of(Program(Command(command, trainer=trainer), os.getcwd(), own))
 
 
 def trainable_of(given: Program) -> Any:

@@ -1,40 +1,42 @@
 """Turn a command with W&B's macros, and a trial's config, into the words of a process."""
 
-import json
 import os
 import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-_FORMS = {
-    "${args}": lambda name, value: [f"--{name}={value}"],
-    "${args_no_equals}": lambda name, value: [f"--{name}", str(value)],
-    "${args_no_hyphens}": lambda name, value: [f"{name}={value}"],
-    "${args_append_hydra}": lambda name, value: [f"+{name}={value}"],
-    "${args_override_hydra}": lambda name, value: [f"++{name}={value}"],
-    "${args_no_boolean_flags}": lambda name, value: (
-        [f"--{name}"] * value if isinstance(value, bool) else [f"--{name}={value}"]
-    ),
-}
-_FOR_THE_CONFIG = (*_FORMS, "${args_json}", "${args_json_file}")
-_MACROS = (*_FOR_THE_CONFIG, "${env}", "${interpreter}")
+from raytrack.command import spelling
+from raytrack.command.spelling import Parser, as_json
+
 _WITH_HYPHENS = ("${args}", "${args_no_equals}", "${args_no_boolean_flags}")
+_HYDRA_PREFIXES = {"${args_no_hyphens}": "", "${args_append_hydra}": "+", "${args_override_hydra}": "++"}
+_FOR_THE_CONFIG = (*_WITH_HYPHENS, *_HYDRA_PREFIXES, "${args_json}", "${args_json_file}")
+_MACROS = (*_FOR_THE_CONFIG, "${env}", "${interpreter}")
 VERL = "verl.trainer.main_ppo"
 _NODES = re.compile(r"--(nnodes|num[-_]machines|num_nodes)[= ](\d+:)?(?![01]\b)\d+")
 ONE_NODE = "a program's trial runs on one node. For several, use raytrack.as_trainable"
 
 
 class Command:
-    """A dict in the config is a group of dotted names, unless its own name is among the ``whole``."""
+    """A command whose macros spell a config as the program's parser reads it.
 
-    def __init__(self, words: Sequence[Any], whole: Collection[str] = (), for_hydra: bool = False) -> None:
+    A dict in the config is a group of dotted names, unless its own name is among the ``whole``.
+    With ``as_wandb``, every program but verl gets Python's spelling, whatever its parser.
+    """
+
+    def __init__(
+        self, words: Sequence[Any], whole: Collection[str] = (), trainer: str | None = None, as_wandb: bool = False
+    ) -> None:
         if not isinstance(words, list | tuple) or not words:
             raise TypeError(
                 f"command must be a list of words, as in ['python', 'train.py', '${{args}}']; got {words!r}"
             )
         self._words, self._whole = [checked(word) for word in words], whole
-        self._for_hydra = for_hydra
+        self._option_parser = spelling.parser_of(trainer, self._words)
+        self._override_parser = Parser.HYDRA
+        if as_wandb and trainer != "verl":
+            self._option_parser = self._override_parser = Parser.PLAIN
         if VERL in self._words and (macro := next((one for one in self._words if one in _WITH_HYPHENS), None)):
             raise ValueError(f"{macro} gives --name, and verl takes name=value. Use ${{args_no_hyphens}}.")
         if spans := _NODES.search(" ".join(self._words)):
@@ -44,35 +46,47 @@ class Command:
     def passes_config(self) -> bool:
         return any(word in _FOR_THE_CONFIG for word in self._words)
 
+    def leaves_out(self, value: Any) -> bool:
+        """Tell whether the program is given no option for this value, and so uses its default."""
+        has_options = any(word in _WITH_HYPHENS for word in self._words)
+        return has_options and spelling.is_left_out(value, self._option_parser)
+
     def words(self, config: dict[str, Any], json_file: str) -> list[str]:
-        named = [(name, _for_hydra(value) if self._for_hydra else value) for name, value in self._named(config, "")]
-        macros = {macro: [word for pair in named for word in form(*pair)] for macro, form in _FORMS.items()} | {
-            "${args_json}": [as_json(config)],
-            "${args_json_file}": [json_file],
-            "${env}": ["/usr/bin/env"],
-            "${interpreter}": [sys.executable],
+        fixed = {
+            "${args_json}": as_json(config),
+            "${args_json_file}": json_file,
+            "${env}": "/usr/bin/env",
+            "${interpreter}": sys.executable,
         }
-        return [one for word in self._words for one in macros.get(word, [word])]
-
-    def _named(self, config: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for key, value in config.items():
-            if isinstance(value, dict) and value and f"{prefix}{key}" not in self._whole:
-                yield from self._named(value, f"{prefix}{key}.")
+        words = []
+        for word in self._words:
+            if word in _WITH_HYPHENS:
+                words += self._options(word, config)
+            elif word in _HYDRA_PREFIXES:
+                words += self._overrides(_HYDRA_PREFIXES[word], config)
             else:
-                yield f"{prefix}{key}", value
+                words.append(fixed.get(word, word))
+        return words
 
+    def _options(self, macro: str, config: dict[str, Any]) -> Iterator[str]:
+        for name, value in self._named(config, self._option_parser):
+            if macro != "${args_no_boolean_flags}" or not isinstance(value, bool):
+                yield from spelling.option(name, value, self._option_parser, equals=macro != "${args_no_equals}")
+            elif value:
+                yield f"--{name}"
 
-def _for_hydra(value: Any, inner: bool = False) -> Any:
-    """Hydra reads Python's ``None`` as text, and takes no quotes around a key. Text may be in its own grammar."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_for_hydra(one, True)}" for key, one in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(str(_for_hydra(one, True)) for one in value) + "]"
-    return "null" if value is None else repr(str(value)) if inner and isinstance(value, str) else value
+    def _overrides(self, prefix: str, config: dict[str, Any]) -> Iterator[str]:
+        for name, value in self._named(config, self._override_parser):
+            yield f"{prefix}{name}={spelling.text(value, self._override_parser)}"
 
-
-def as_json(config: dict[str, Any]) -> str:
-    return json.dumps(config, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    def _named(self, config: dict[str, Any], parser: Parser, prefix: str = "") -> Iterator[tuple[str, Any]]:
+        for key, value in config.items():
+            name = f"{prefix}{key}"
+            is_whole = name in self._whole or spelling.takes_whole(name, parser)
+            if isinstance(value, dict) and value and not is_whole:
+                yield from self._named(value, parser, f"{name}.")
+            else:
+                yield name, value
 
 
 def checked(word: Any) -> str:
