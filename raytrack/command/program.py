@@ -88,7 +88,7 @@ class Program:
         if code:
             failure = f"{ending}The program {_exit_of(code)}.{_cause_in(ending)}"
             if not watched.has_reported:
-                link.post(Refusal(failure, if_common=True))
+                link.post(Refusal(failure, after_trials=5))
                 link.flush()
             raise ProgramFailed(failure)
         if not (watched.has_reported or resumes):

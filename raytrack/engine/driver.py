@@ -23,9 +23,6 @@ from raytrack.policy.stopping import Decision
 _FETCH_SECONDS_FOR_A_SAVE, _FETCH_SECONDS_FOR_A_SCORE, _FETCH_SECONDS = 0.05, 0.25, 2.0
 # Ray keeps only one spare actor, so each must have gone to the trial that needs it before the next is freed.
 _HANDOVER_SECONDS = 1.0
-# One trial that fails before its first report may have a bad config. This many, with no report from any trial, point to
-# the program, and the rest of the sweep would only fail too.
-_COMMON = 5
 
 
 class Rungs(Protocol):
@@ -336,17 +333,20 @@ class Driver:
                     attempt.late.append(letter)
                 case Owned():
                     attempt.groups = [*(attempt.groups or ()), *letter.groups]
-                case Refusal(if_common=True):
-                    self._failed_early.add(trial.id)
-                    reports = (step_of(one.last) for one in self.trials.values())
-                    if len(self._failed_early) >= _COMMON and not any(reports):
-                        self.refuse(f"{_COMMON} trials have failed before any has reported. {letter.reason}")
+                case Refusal(after_trials=int(limit)):
+                    self._failed_before_reporting(trial, letter.reason, limit)
                 case Refusal() if trial.request:  # The fault may lie in what the user changed.
                     self.request_stop(trial, letter.reason.rstrip("."))
                 case Refusal():
                     self.refuse(f"Trial {trial.id}: {letter.reason}")
         self.take_commits()
         self._join_late(trial)
+
+    def _failed_before_reporting(self, trial: Trial, reason: str, limit: int) -> None:
+        self._failed_early.add(trial.id)
+        has_reports = any(step_of(other.last) for other in self.trials.values())
+        if len(self._failed_early) >= limit and not has_reports:
+            self.refuse(f"No trial has reported, and {len(self._failed_early)} failed. {reason}")
 
     def _join_late(self, trial: Trial) -> None:
         attempt, ledger = self.attempts[trial.id], self.ledger

@@ -45,10 +45,13 @@ class Owned:
 
 @dataclass(frozen=True)
 class Refusal:
-    """No trial of this sweep can have a result. With ``if_common``, that holds only once several have said so."""
+    """No trial of this sweep can have a result.
+
+    With ``after_trials``, that holds only once so many trials have said so, and none has reported.
+    """
 
     reason: str
-    if_common: bool = False
+    after_trials: int | None = None
 
 
 Letter = Receipt | LateScore | Owned | Refusal

@@ -65,7 +65,7 @@ def test_a_failure_shows_the_end_of_a_log_that_reaches_other_storage(tmp_path):
     shown = str(caught.value).split()
     assert "\\x1b[2J100%" in shown and "10%" not in shown and "5" not in shown
     (log,) = tmp_path.glob("bucket/trial/output_*.log")
-    assert log.read_text().startswith("0\n1\n") and [letter.if_common for letter in trial.letters] == [True]
+    assert log.read_text().startswith("0\n1\n") and [letter.after_trials for letter in trial.letters] == [5]
 
 
 def test_a_program_that_is_missing_or_killed_says_so(tmp_path):
