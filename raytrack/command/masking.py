@@ -1,0 +1,99 @@
+"""Tell a secret from a setting, and mask it. What a sweep stores, prints or compares of a command passes through here.
+
+A setting that is taken for a secret could change unnoticed. So ``--pad_token`` and ``data.prompt_key`` are settings.
+"""
+
+import re
+from collections.abc import Sequence
+
+MASK = "***"
+
+_SECRET_WORDS = {"secret", "password", "passwd", "passphrase", "apikey", "credential", "credentials", "webhook", "dsn"}
+_SECRET_VARIABLE_WORDS = {"key", "pass", "pat", "auth", "cookie", "creds"}
+_OWNERS_OF_KEYS = {"api", "access", "secret", "private", "account", "license", "auth", "wandb", "openai", "hf"}
+_OWNERS_OF_TOKENS = _OWNERS_OF_KEYS | {"hub", "huggingface", "github", "gh", "session", "bearer", "bot", "slack"}
+_TOKENIZER_WORDS = {"pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop", "start", "end", "per", "special"}
+
+_ISSUED = re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|wandb_v1_\w+)")
+_URL_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:(?!\$)([^\s/@]+)(?=@)")
+_RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+/=-]{20,}")
+# ``name=value``, ``name: value`` or ``--name value``. It looks ahead, so that a value can begin the next match.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?=([\w.-]+(?=["']?[ \t]*[=:])|--[\w.-]+)["']?[ \t]*[=: ][ \t]*["']?([^\s"',;&}]+))"""
+)
+_NOT_A_SECRET = re.compile(r"[$<-].*|true|false|null|none|\d{1,5}|\*+", re.IGNORECASE)
+
+
+def is_secret_option(name: str, value: str) -> bool:
+    """Tell whether an option, or a key of a config, holds a secret."""
+    if not value or _NOT_A_SECRET.fullmatch(value):
+        return False
+    if _ISSUED.search(value):
+        return True
+    *before, last = _parts(name)
+    if last in _SECRET_WORDS:
+        return True
+    if last == "token":
+        return not before or before[-1] in _OWNERS_OF_TOKENS or bool(_RANDOM_LOOKING.fullmatch(value))
+    if last == "key":
+        return bool(_OWNERS_OF_KEYS.intersection(before[-1:]) or _RANDOM_LOOKING.fullmatch(value))
+    return False
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    """Tell whether an environment variable holds a secret. That is what most variables with such names are for."""
+    parts = _parts(name)
+    if _ISSUED.search(value) or parts[-1] in _SECRET_VARIABLE_WORDS or "access_key" in name.lower():
+        return True
+    if any(part.endswith("token") for part in parts) and _TOKENIZER_WORDS.isdisjoint(parts):
+        return True
+    return not _SECRET_WORDS.isdisjoint(parts)
+
+
+def secrets_in(text: str) -> set[str]:
+    """Find the secrets that are typed out in a command or a file."""
+    return {text[start:end] for start, end in _spans(text)}
+
+
+def masked(text: str) -> str:
+    """Mask each secret where it stands."""
+    pieces, position = [], 0
+    for start, end in sorted(_spans(text)):
+        if start >= position:
+            pieces += [text[position:start], MASK]
+        position = max(position, end)
+    return "".join(pieces) + text[position:]
+
+
+def masked_words(words: Sequence[str]) -> list[str]:
+    """Mask a command's words, among which a secret may follow its option."""
+    result = []
+    for previous, word in zip(["", *words], words, strict=False):
+        option, equals, value = word.partition("=")
+        if previous.startswith("-") and "=" not in previous and is_secret_option(previous, word):
+            result.append(MASK)
+        elif equals and " " not in option and is_secret_option(option, value) and not _has_several_words(value):
+            result.append(f"{option}={MASK}")
+        else:
+            result.append(masked(word))
+    return result
+
+
+def _has_several_words(text: str) -> bool:
+    return len(text.split()) > 1
+
+
+def _spans(text: str) -> list[tuple[int, int]]:
+    spans = [match.span() for match in _ISSUED.finditer(text)]
+    spans += [match.span(1) for match in _URL_PASSWORD.finditer(text)]
+    for match in _ASSIGNMENT.finditer(text):
+        name, value = match.groups()
+        if _ISSUED.search(value) or _NOT_A_SECRET.fullmatch(value):
+            continue
+        if is_secret_option(name, value) or (name.isupper() and is_secret_variable(name, value)):
+            spans.append(match.span(2))
+    return spans
+
+
+def _parts(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", name.lower()) or [""]

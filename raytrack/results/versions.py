@@ -1,0 +1,71 @@
+"""Which version of its program each trial of ``raytrack sweep`` ran. ``command/record.py`` stores the versions."""
+
+import json
+from bisect import bisect_right
+from dataclasses import dataclass
+from datetime import datetime
+
+from raytrack.engine.events import Started
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.store.location import RECORD, SWEEP
+
+_MOST_NAMED = 12
+
+
+@dataclass(frozen=True)
+class _Version:
+    time: float
+    changes: list[str]
+
+
+def trial_versions(stored: StoredSweep) -> dict[str, list[int]]:
+    """Number the versions that each trial's steps were trained by, from 1. It is empty if the sweep has only one."""
+    return _by_trial(stored, _read(stored))
+
+
+def version_lines(stored: StoredSweep) -> list[str]:
+    """Say which trials ran which version, if the program has changed since the sweep began."""
+    versions = _read(stored)
+    by_trial = _by_trial(stored, versions)
+    if not any(number > 1 for numbers in by_trial.values() for number in numbers):
+        return []
+    lines = []
+    for number, version in enumerate(versions, start=1):
+        trials = [trial_id for trial_id, numbers in by_trial.items() if number in numbers]
+        named = ", ".join(trials[:_MOST_NAMED]) or "no trial"
+        if len(trials) > _MOST_NAMED:
+            named += f" and {len(trials) - _MOST_NAMED} more"
+        what = "as the sweep began"
+        if number > 1:
+            what = f"which changed {', '.join(version.changes)}"
+        lines.append(f"Version {number} of {datetime.fromtimestamp(version.time):%Y-%m-%d %H:%M}, {what}, ran {named}.")
+    return lines
+
+
+def _read(stored: StoredSweep) -> list[_Version]:
+    try:
+        record = json.loads((stored.folder / SWEEP).read(RECORD))
+    except (FileNotFoundError, ValueError):
+        return []
+    return [_Version(version["time"], version["changes"]) for version in record.get("versions", [])]
+
+
+def _by_trial(stored: StoredSweep, versions: list[_Version]) -> dict[str, list[int]]:
+    if len(versions) < 2:
+        return {}
+    times = [version.time for version in versions]
+    by_trial = {}
+    for trial, starts in zip(stored.trials, stored.folder.each(_standing_starts, stored.trials), strict=True):
+        by_trial[trial.state.trial_id] = sorted({max(1, bisect_right(times, start.time)) for start in starts})
+    return by_trial
+
+
+def _standing_starts(trial: StoredTrial) -> list[Started]:
+    """List the starts of a trial's attempts, but for those whose steps a later attempt did again."""
+    starts: list[Started] = []
+    for event in trial.all_events():
+        if isinstance(event, Started):
+            starts = [start for start in starts if start.step < event.step]
+            starts.append(event)
+    return starts
