@@ -21,6 +21,14 @@ class ListCheckpoints:
 
 
 @dataclass(frozen=True)
+class Sync:
+    """Make new checkpoints safe from a power cut. The engine does not wait, and hears of the end through ``synced``."""
+
+    trial: str
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Store:
     """Add the events to the trial's journal, all or none."""
 
@@ -41,4 +49,4 @@ class Compact:
     trial: str
 
 
-Command = ListFiles | ListCheckpoints | Store | Delete | Compact
+Command = ListFiles | ListCheckpoints | Sync | Store | Delete | Compact

@@ -1,8 +1,8 @@
 """The engine. Tell it what happened, and ask it what to do.
 
 ``next_command`` is a function of the present state, so a command that fails is simply given again. For each trial
-the order is fixed: look at what was uploaded, choose what to evict, store the journal, delete, compact. Nothing is
-deleted while an event that it rests on could still be lost.
+the order is fixed: look at what was uploaded, sync it, choose what to evict, store the journal, delete, compact.
+Nothing is deleted while an event or a checkpoint that it rests on could still be lost.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from raytrack._log import logger
 from raytrack.engine import manifests
-from raytrack.engine.commands import Command, Compact, Delete, ListCheckpoints, ListFiles, Store
+from raytrack.engine.commands import Command, Compact, Delete, ListCheckpoints, ListFiles, Store, Sync
 from raytrack.engine.events import (
     Abandoned,
     Committed,
@@ -53,6 +53,8 @@ class _Trial:
     store_at: float | None = None  # None until the engine has been asked, and so knows the time.
     rank_unstored: bool = False  # A crash now could lose a checkpoint or a score of this trial.
     uploads: dict[str, _Upload] = field(default_factory=dict)
+    unsynced: set[str] = field(default_factory=set)  # A power cut could lose these checkpoints, so they displace none.
+    to_sync: set[str] = field(default_factory=set)  # Those of them whose sync has not begun.
     needs_survey: bool = False
     needs_check: bool = False
     to_check: str | None = None  # A checkpoint that another trial is about to start from.
@@ -192,6 +194,8 @@ class Engine:
         trial.needs_check = False
         if trial.to_check and trial.to_check in state.checkpoints:
             return ListFiles(key, trial.to_check)
+        if trial.to_sync:
+            return Sync(key, tuple(sorted(trial.to_sync)))
         if trial.needs_review:
             self._review(key)
         if trial.unstored:
@@ -202,7 +206,8 @@ class Engine:
         in_use = self.pins.in_use() if state.discarded else {}
         if name := next((name for name in state.discarded if (key, name) not in in_use), None):
             return Delete(key, name)
-        if state.state in ENDED and not (trial.compacted or trial.unstored or self._awaits_scores(state)):
+        is_settled = not (trial.unstored or trial.unsynced)
+        if state.state in ENDED and is_settled and not (trial.compacted or self._awaits_scores(state)):
             return Compact(key)
         if not (trial.unstored or trial.needs_review or state.discarded):
             self._busy.pop(key, None)
@@ -223,6 +228,8 @@ class Engine:
             case ListCheckpoints():
                 trial.needs_survey = False
                 self._survey(key, answer)
+            case Sync():
+                trial.to_sync.difference_update(command.names)
             case Store():
                 # Only now may this trial's checkpoints push out those of others.
                 trial.needs_review |= trial.rank_unstored and trial.retention.overall is not None
@@ -231,6 +238,17 @@ class Engine:
                 trial.state.apply(Deleted(command.name))
             case Compact():
                 trial.compacted = True
+
+    def synced(self, key: str, names: Collection[str]) -> None:
+        """These checkpoints would outlast a power cut, and may now displace others."""
+        trial = self._trials[key]
+        trial.unsynced.difference_update(names)
+        trial.needs_review = True
+        self._busy[key] = None
+
+    def sync_failed(self, key: str, names: Collection[str]) -> None:
+        self._trials[key].to_sync.update(names)
+        self._busy[key] = None
 
     def compaction_failed(self, key: str) -> None:
         self._trials[key].compacted, self._busy[key] = False, None
@@ -286,6 +304,10 @@ class Engine:
                 )
             self.record(key, commit)
             self.commits.append((key, state.checkpoints[name]))
+            trial = self._trials[key]
+            if trial.retention.limit:
+                trial.unsynced.add(name)
+                trial.to_sync.add(name)
 
     def _survey(self, key: str, present: Collection[str]) -> None:
         """What an attempt left is at the next indices, or under an abandoned name. Other folders are not ours."""
@@ -313,7 +335,10 @@ class Engine:
             self._contenders[key] = None
             # What a crash could still lose pushes out only its own trial's checkpoints, in the same record.
             keys = [other for other in self._contenders if other == key or not self._trials[other].rank_unstored]
-        groups = {other: self[other].candidates(other, retention.objective) for other in keys}
+        groups = {
+            other: self[other].candidates(other, retention.objective, without=self._trials[other].unsynced)
+            for other in keys
+        }
         everything = [one for group in groups.values() for one in group]
         kept, placed = retention.keep(everything), retention.placed(everything)
         evicted = []

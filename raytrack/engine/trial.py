@@ -1,6 +1,7 @@
 """What a trial's events add up to. The live sweep, a restore and every reader use this one fold."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -101,6 +102,14 @@ class TrialState:
             self.replay(event)
 
     @property
+    def number(self) -> float:
+        """Its place in the order in which the searcher made the trials. One that a user added comes after those."""
+        digits = self.tag.partition("_")[0]
+        if digits.isdecimal():
+            return int(digits)
+        return math.inf
+
+    @property
     def next_name(self) -> str:
         return checkpoint_name(self.last_index + 1)
 
@@ -126,9 +135,13 @@ class TrialState:
             return Life.COMMITTED
         return Life.SAVING if name in self.saving else self.discarded.get(name, Life.GONE)
 
-    def candidates(self, key: str, objective: Objective) -> list[Candidate]:
-        """The checkpoints that compete for a place."""
+    def candidates(self, key: str, objective: Objective, without: Collection[str] = ()) -> list[Candidate]:
+        """The checkpoints that compete for a place, as they would if the trial lacked those named in ``without``."""
         finished, latest, undoubted = self.state in ("finished", "replaced"), self.latest, self.latest_undoubted
+        if without:
+            points = [point for point in self._resume_points() if point.name not in without]
+            latest = _newest(points)
+            undoubted = _newest(point for point in points if point.doubt is None)
         return [
             Candidate(
                 key,
@@ -138,9 +151,10 @@ class TrialState:
                 one is latest or one is undoubted,
                 finished,
                 bool(one.doubt),
+                self.number,
             )
             for name, one in self.checkpoints.items()
-            if one.usable
+            if one.usable and name not in without
         ]
 
     def with_doubts(self, commit: Committed, rivals: Iterable[Checkpoint] = ()) -> Committed:

@@ -50,6 +50,8 @@ def compact(trial: Folder, last: int) -> None:
     files = journal.files()
     if File(last, ARCHIVE, f"{last:08d}{ARCHIVE}", sum(frames)) not in files:
         raise OSError(f"storage took {journal.folder.path}/{last:08d}{ARCHIVE}, and does not hold it")
+    tables = [name for name in trial.files() if name.endswith(".parquet")]
+    trial.sync([*tables, f"{JOURNAL}/{last:08d}{ARCHIVE}", f"{JOURNAL}/{last:08d}{SUMMARY}"])
     for run in journal.folder.folders():
         if run.isdigit() and int(run) <= last:
             journal.folder.delete_folder(run)

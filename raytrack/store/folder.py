@@ -11,6 +11,8 @@ from typing import IO, TypeVar
 
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, FSSpecHandler, SubTreeFileSystem
 
+from raytrack.store import disk
+
 PARTIAL = ".partial"
 _THREADS = 16
 _T = TypeVar("_T")
@@ -40,6 +42,11 @@ class Folder:
     @property
     def is_local(self) -> bool:
         return bool(self.filesystem.type_name == "local")
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether a power cut can lose what was written here. A bucket has a file for good once it has taken it."""
+        return disk.path_on_disk(self.filesystem, self.path) is not None
 
     @property
     def store(self) -> str:
@@ -96,6 +103,12 @@ class Folder:
             self.discard([name + PARTIAL])
             advice = "Free a few megabytes there, or move the experiment to a larger disk and resume it there"
             raise OSError(error.errno, f"No space left for {target}. {advice}") from error
+
+    def sync(self, names: Iterable[str]) -> None:
+        """Wait until these files and folders would outlast a power cut. Call it before deleting what they replace."""
+        root = disk.path_on_disk(self.filesystem, self.path)
+        if root is not None:
+            disk.sync(root, names)
 
     def delete_file(self, name: str) -> None:
         self.guard()

@@ -43,6 +43,7 @@ class Journal:
     def __init__(self, folder: Folder, last: int = 0) -> None:
         self.folder = folder
         self.last = last
+        self.newest_path = ""  # Of the record that ``append`` last stored.
         self._run: str | None = None
         self._created = False
         self._once = Once()
@@ -54,6 +55,7 @@ class Journal:
         if not self._created:
             folder.create()
         folder.write(number + RECORD, format.record(map(self._line, events)))
+        self.newest_path = f"{folder.path}/{number}{RECORD}"
         self.last, self._created, self._run = self.last + 1, self._run is not None, self._run or number
 
     def seal(self) -> int:

@@ -74,6 +74,8 @@ def reconcile(
         engine.record(key, event)
         events.append(event)
     protect_if_damaged(state)
+    if retention.limit and state.checkpoints:
+        folder.sync(state.checkpoints)  # The last driver may have died before it did. No trial is running yet.
     if not (contents.compacted and state.state == "finished") or state.next_name in present:
         engine.attempt_ended(key)
     return rows_of(events)

@@ -31,10 +31,14 @@ def save(experiment: Folder, files: Mapping[str, bytes]) -> None:
     folder = experiment / SWEEP
     folder.create()
     older = _zips(folder, _COPY) + _zips(folder, _ADDITION)
-    _write_zip(folder, _COPY, files)
+    copy = _write_zip(folder, _COPY, files)
+    if older:
+        folder.sync([copy])
     # The list of trials goes first: a searcher that is behind it repeats a trial, one that is ahead loses it.
     for name in sorted(files, key=lambda name: not name.startswith("experiment_state")):
         experiment.write(name, files[name])
+    if older:
+        experiment.sync(files)
     for name in older:
         folder.delete_file(name)
 
@@ -117,6 +121,7 @@ def mend(experiment: Folder) -> list[str]:
     for name in sorted(files, key=lambda name: name in torn):
         if _session(name) in map(_session, torn):
             aside.write(name, files[name])
+            aside.sync([name])
             if name in copy:
                 experiment.write(name, copy[name])
             else:
@@ -152,13 +157,19 @@ def _zips(folder: Folder, kind: str) -> list[str]:
     return [name for name in folder.files() if re.fullmatch(rf"{kind}-[0-9]{{8}}\.zip", name)]
 
 
-def _write_zip(folder: Folder, kind: str, files: Mapping[str, bytes]) -> None:
+def _write_zip(folder: Folder, kind: str, files: Mapping[str, bytes]) -> str:
+    """Store the files as the next archive of that kind, and return its name."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, data in files.items():
             archive.writestr(name, data)
     older = _zips(folder, kind)
-    folder.write(f"{kind}-{int(older[-1][-12:-4]) + 1 if older else 1:08d}.zip", buffer.getvalue())
+    number = 1
+    if older:
+        number = int(older[-1][-12:-4]) + 1
+    zip_name = f"{kind}-{number:08d}.zip"
+    folder.write(zip_name, buffer.getvalue())
+    return zip_name
 
 
 def _read_zips(folder: Folder, kind: str) -> Iterator[dict[str, bytes]]:

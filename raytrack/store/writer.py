@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from raytrack._log import logger
-from raytrack.engine.commands import Command, Compact, Delete, ListCheckpoints, ListFiles, Store
+from raytrack.engine.commands import Command, Compact, Delete, ListCheckpoints, ListFiles, Store, Sync
 from raytrack.engine.events import Abandoned
 from raytrack.engine.sweep import Engine
 from raytrack.store import plain_ray
@@ -18,6 +18,11 @@ from raytrack.store.folder import Folder, is_full
 from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease, LeaseLost
 from raytrack.store.location import JOURNAL
+from raytrack.store.syncs import Syncs
+
+_SYNC_SECONDS = 600.0  # The longest that a sweep's end waits for the disk. A resume or ``prune`` deletes what is left.
+# Each of these can take a round: a sync, an eviction, one in another trial, and the deletions after the next syncs.
+_ROUNDS = 5
 
 _DOING = {
     ListFiles: "list a checkpoint's files",
@@ -77,27 +82,40 @@ class Writer:
         self.retries = Retries(clock)
         self._clock = clock
         self._background = background or ThreadPoolExecutor(2, "raytrack-compaction")
+        self._syncs = Syncs(self.experiment, background or ThreadPoolExecutor(1, "raytrack-sync"))
+        self._awaiting_sync: set[str] = set()  # The trials whose next deletion waits for the journals' sync.
         self._journals: dict[str, Journal] = {}
         self._compacting: dict[str, Future[None]] = {}
 
     def journal(self, key: str) -> Journal:
         if key not in self._journals:
             self._journals[key] = Journal(self.experiment / key / JOURNAL)
+            self._syncs.journal_changed(f"{key}/{JOURNAL}")  # An earlier driver may have left records unsynced.
         return self._journals[key]
 
     def flush(self, key: str, now: float = math.inf) -> bool:
-        """Do all that there is to do for one trial. False if storage failed."""
+        """Do all that can be done for one trial without waiting for a sync. False if storage failed."""
         where = (self.experiment / key).path
-        while (command := self.engine.next_command(key, now)) is not None:
+        self._awaiting_sync.discard(key)
+        while key not in self._awaiting_sync:
+            command = self.engine.next_command(key, now)
+            if command is None:
+                break
             if isinstance(command, Compact):
                 return self._begin_compaction(command)
-            if not self.retries.attempt(_DOING[type(command)], where, partial(self._carry_out, command)):
+            if isinstance(command, Sync):
+                self._begin_sync(command)
+                succeeded = self._collect_syncs()
+            else:
+                succeeded = self.retries.attempt(_DOING[type(command)], where, partial(self._carry_out, command))
+            if not succeeded:
                 return False
         return True
 
     def step(self) -> None:
         """Do what is due, for all trials."""
         self._collect_compactions(wait=False)
+        self._collect_syncs()
         done: set[str] = set()
         # One trial's checkpoint can give another something to delete.
         while keys := [key for key in self.engine.busy if key not in done]:
@@ -109,12 +127,22 @@ class Writer:
     def drain(self) -> bool:
         """Do everything now, and wait for it. False if storage failed."""
         stored = self._collect_compactions(wait=True)
-        for _ in range(2):
-            for key in self.engine.busy:
-                stored &= self.flush(key)
+        stored &= self.settle(_SYNC_SECONDS)
         return self._collect_compactions(wait=True) and stored
 
+    def settle(self, seconds: float) -> bool:
+        """Flush every trial, and wait this long for the syncs that deletions need. False if storage failed."""
+        deadline = time.monotonic() + seconds
+        stored = True
+        for _ in range(_ROUNDS):
+            stored &= self._collect_syncs()
+            for key in self.engine.busy:
+                stored &= self.flush(key)
+            self._syncs.wait(max(0.0, deadline - time.monotonic()))
+        return stored
+
     def close(self) -> None:
+        self._syncs.close()
         self._background.shutdown(cancel_futures=True)
 
     def _carry_out(self, command: Command) -> None:
@@ -128,12 +156,17 @@ class Writer:
             case Store():
                 self._store(command)
             case Delete():
+                discarded = self.engine[command.trial].discarded
+                if folder.is_on_disk and not self._syncs.may_delete(command.trial, command.name, discarded):
+                    self._awaiting_sync.add(command.trial)
+                    return
                 folder.delete_folder(command.name)
         self.engine.done(command, answer)
 
     def _store(self, command: Store) -> None:
+        journal = self.journal(command.trial)
         try:
-            self.journal(command.trial).append(command.events)
+            journal.append(command.events)
         except OSError as error:
             # A save that filled the disk leaves no room to record its end. Its folder stays, so its name is not reused.
             for event in command.events if is_full(error) else ():
@@ -141,6 +174,26 @@ class Writer:
                     folder = self.experiment / command.trial / event.name
                     folder.discard(folder.sizes())
             raise
+        self._syncs.journal_changed(journal.newest_path.removeprefix(f"{self.experiment.path}/"))
+
+    def _begin_sync(self, command: Sync) -> None:
+        self.engine.done(command)
+        if self.experiment.is_on_disk:
+            self._syncs.begin_checkpoints(command.trial, command.names)
+        else:
+            self.engine.synced(command.trial, command.names)
+
+    def _collect_syncs(self) -> bool:
+        """Tell the engine of the checkpoints whose syncs have ended. False if one failed."""
+        succeeded = True
+        for sync in self._syncs.take_checkpoints():
+            where = (self.experiment / sync.trial).path
+            if self.retries.attempt("sync a checkpoint", where, sync.future.result):
+                self.engine.synced(sync.trial, sync.names)
+            else:
+                self.engine.sync_failed(sync.trial, sync.names)
+                succeeded = False
+        return succeeded
 
     def _begin_compaction(self, command: Compact) -> bool:
         if command.trial not in self._compacting:
