@@ -17,8 +17,9 @@ import torch.distributed as dist
 from pyarrow.fs import FileSystem
 from torch.distributed.checkpoint import DefaultLoadPlanner
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
-from raytrack.state import fingerprints, hyperparameters
+from raytrack.state import fingerprints, hyperparameters, precision
 from raytrack.state.layout import (
     DICT,
     LAYOUT,
@@ -108,6 +109,7 @@ class _Loader:
         self._stored = self._metadata.state_dict_metadata
         self._targets: dict[str, Any] = {}
         self._places: dict[Within, list[Callable[[], None]]] = {within: [] for within in Within}
+        self._resizable: set[str] = set()  # The parts of modules whose shapes the modules' own code is the judge of.
         self.ready: list[Any] = []  # The tensors, arrays and objects that need no further copy.
         names = [name for name in self._stored if re.fullmatch(rf"(_raytrack\.rank\d+\.)?{NOTES}", name)]
         self.all_notes = self._unpickled(names)
@@ -142,6 +144,8 @@ class _Loader:
         self._reader.read_data(planner.create_local_plan(), planner).wait()
 
     def match(self, node: Node, current: Any, where: str, within: Within) -> Finish:
+        if where in self._resizable:
+            within = Within.OBJECT
         if access := accessors(current):
             return self._object(node, current, access, where)
         if node[0] == OBJECT:
@@ -235,6 +239,8 @@ class _Loader:
         if isinstance(current, torch.optim.Optimizer) and saved_shapes is not None:
             _require_shapes(current, saved_shapes, where)
             places = {**places, "state": self._optimizer_places(current, places.get("state", {}), contents)}
+        if is_module and isinstance(places, dict):
+            self._resizable.update(f"{where}.{key}" for key in _resizable_keys(current, places))
         finish_contents = self.match(contents, places, where, Within.MODULE if is_module else Within.OBJECT)
         self.ready.append(current)
 
@@ -244,7 +250,7 @@ class _Loader:
                 _widen_buffers(current, saved)
             access.set(saved)
             if isinstance(current, torch.optim.Optimizer):
-                _undo_casts(current, saved, self.notes["fingerprint"].get(where, {}))
+                precision.undo_casts(current, saved, self.notes["fingerprint"].get(where, {}))
             return current
 
         return finish
@@ -276,21 +282,24 @@ def _under_own_names(contents: Node, places: dict[str, Any], where: str) -> Node
     return DICT, contents[1], {names[key]: node for key, node in contents[2].items()}
 
 
+def _resizable_keys(module: torch.nn.Module, state: dict[str, Any]) -> list[str]:
+    """Find the keys that ``load_state_dict`` can give another shape: extra state, and buffers that a module grows."""
+    growing = set()
+    for prefix, part in module.named_modules():
+        has_loader = type(part)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
+        if has_loader or part._load_state_dict_pre_hooks:
+            buffers = part.named_buffers(prefix, recurse=False)
+            growing.update(plain_name(name) for name, buffer in buffers if not is_lazy(buffer) and not buffer.numel())
+    keys = map(str, state)
+    return [key for key in keys if key.endswith("_extra_state") or plain_name(key) in growing]
+
+
 def _widen_buffers(module: torch.nn.Module, saved: dict[str, Any]) -> None:
     """A buffer that starts as ``tensor(0)`` would cut 0.73 down to 0."""
     types = {plain_name(key): one.dtype for key, one in saved.items() if is_tensor(one)}
     for key, buffer in module.named_buffers():
         if not torch.can_cast(dtype := types.get(plain_name(key), buffer.dtype), buffer.dtype):
             buffer.data = buffer.to(dtype)
-
-
-def _undo_casts(optimizer: torch.optim.Optimizer, saved: Any, samples: dict[str, fingerprints.Sample]) -> None:
-    """torch casts an optimizer's state to its parameter's type, which spoils float32 moments of bfloat16 weights."""
-    for at, parameter in enumerate(parameters(optimizer)):
-        for key, value in saved.get("state", {}).get(at, {}).items():
-            own, sample = optimizer.state.get(parameter, {}).get(key), samples.get(f"state.{at}.{key}")
-            if sample and sample[1] == str(parameter.dtype) and is_tensor(own) and own.dtype != value.dtype:
-                optimizer.state[parameter][key] = value.to(own.device)
 
 
 def _children(node: Node) -> dict[Any, Node]:
