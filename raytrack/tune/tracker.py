@@ -45,6 +45,8 @@ from raytrack.tune.run import TuneRun
 from raytrack.tune.scores import ScoreAdvice
 from raytrack.tune.signals import Signals
 
+_SYNC_SECONDS = 2.0  # An interrupted sweep waits this long for the disk. Its resume deletes what is left.
+
 
 class Tracker:
     def __init__(
@@ -139,6 +141,7 @@ class Tracker:
             run.answer_criteria(own)
         self._driver.reported(own, result, run.note, run.outcomes)
         self._advice.result(trial.trial_id, result)
+        self._signals.reported(trial.trial_id, run.note)
 
     def saved(self, trial: Trial) -> None:
         """Ray has the answer to a save. It counts every one, even PBT's second of the same folder."""
@@ -177,11 +180,16 @@ class Tracker:
         self.notices.step()
 
     def step_ended(self) -> None:
-        self._signals.step()
+        try:
+            self._signals.step()
+        except (KeyboardInterrupt, SystemExit):  # A second Ctrl-C, after which Ray calls no hook.
+            self._complete = False
+            self.finish(sync_seconds=0)
+            raise
         self._files.store_if_due()
         self._complete = self._run.controller.tune.is_finished()
 
-    def finish(self) -> None:
+    def finish(self, sync_seconds: float = _SYNC_SECONDS) -> None:
         """Ray has ended every actor, and calls all trials terminated even if the sweep was interrupted."""
         if self._finished:
             return
@@ -197,8 +205,8 @@ class Tracker:
             evaluations.cancel()
             for key in list(driver.attempts):
                 driver.end(driver.trials[key], stays_running=True)
-            for key in self._engine.busy:
-                self.flush(key)
+            with suppress(LeaseLost):
+                self._writer.settle(sync_seconds)
             self._writer.close()
             self._lease.release()
             self._signals.close()
