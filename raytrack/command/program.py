@@ -2,47 +2,54 @@
 
 import json
 import os
-import re
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from concurrent import futures
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import datetime, timezone
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from raytrack._log import logger, printable
-from raytrack.command import takeover
-from raytrack.command.words import Command, as_json
-from raytrack.engine.mailbox import Note, Refusal
-from raytrack.session.links import Link
+import yaml
+
+from raytrack._log import logger
+from raytrack.command import arrival, endings, takeover
+from raytrack.command.output import Output
+from raytrack.command.spelling import as_json
+from raytrack.command.witness import Witness
+from raytrack.command.words import Command
+from raytrack.engine.mailbox import Refusal
+from raytrack.inside import notes
+from raytrack.inside.process import checksum
+from raytrack.inside.wandb_hooks import Terms
+from raytrack.integrations.wandb.program_run import ProgramRun
+from raytrack.session.links import Link, in_a_thread
 from raytrack.session.program import TRIAL_ID, as_variables
 from raytrack.session.remote import Server
-from raytrack.store.folder import Folder
+from raytrack.store.requests import ADDED_ID, Requests
 
 _GRACE_SECONDS = 3.0  # For a program to end by itself, at its next report.
 _KEEPER_SECONDS = 25.0
-_UPLOAD_SECONDS = 10.0
-_LAST_LINES, _LAST_BYTES = 60, 16_000  # torchrun puts 30 lines of its own after a rank's error.
+_POLL_SECONDS = 0.05
+# One trial that fails before its first report may have a bad config. This many, with no report from any trial, point to
+# the program. So does one that ran for this long and ended well, as that was a whole training.
+_FAILED_TRIALS, _TRAINING_SECONDS = 5, 120.0
 # Those of the job that started Ray would make the program take itself for one rank of several.
 _NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "PET_NNODES")
 _WAYS_TO_REPORT = (
-    "Give --trainer (trainer= in as_command) if it trains with TRL, verl, transformers or Lightning, or else call "
-    "raytrack.session.report in its loop."
+    "Give --trainer if it trains with TRL, verl, transformers or Lightning. Otherwise it must call wandb.log or "
+    "raytrack.session.report."
 )
-_UNSEEN = (
-    "raytrack saw no trainer of {} in it. It needs the PYTHONPATH that it sets, so a command may add to that, but not "
-    "replace it. A loop of your own calls raytrack.session.report."
-)
+_PYTHONPATH = "raytrack sees the program through the PYTHONPATH that it sets, so add to that and do not replace it."
 
 
 class ProgramFailed(RuntimeError):
-    """It exited with an error."""
+    """It did not end well, so the trial is retried."""
 
 
 class Unfit(ValueError):
@@ -60,135 +67,210 @@ class Program:
         """Returns once all its processes have ended. They are ended when the attempt is ``over``."""
         if not os.path.isdir(self.folder):
             raise Unfit(f"{socket.gethostname()} does not have {self.folder}, the folder that the program runs in.")
-        watched: Any = _Watched(link)
-        server, resumes = Server(watched, "127.0.0.1"), link.checkpoint() is not None
         # A Ray that the program starts has its sockets in there, and their paths must be short.
         with tempfile.TemporaryDirectory(prefix="raytrack-", dir=os.environ.get("RAY_TMPDIR") or None) as scratch:
-            log = _Log(link.folder, scratch)
-            try:
-                words, variables = self._prepare(config, Path(scratch))
-                variables |= as_variables(server.address, gpus) | {TRIAL_ID: trial_id}
-                with log.path.open("ab") as output:
-                    keeper = subprocess.Popen(
-                        [sys.executable, Path(__file__).with_name("keeper.py"), *words],
-                        cwd=self.folder,
-                        env=variables,
-                        stdin=subprocess.PIPE,
-                        stdout=output,
-                        stderr=output,
-                        start_new_session=True,
-                    )
-                code = _wait(keeper, server, over, log)
-            finally:
-                server.close()
-            log.store()
-            ending = log.ending()
-        if over.is_set():
+            _Run(self, trial_id, config, link, Path(scratch), over).run(gpus)
+
+
+class _Run:
+    def __init__(
+        self, program: Program, trial_id: str, config: dict[str, Any], link: Link, scratch: Path, over: threading.Event
+    ) -> None:
+        self._program, self._trial_id, self._config = program, trial_id, config
+        self._link, self._scratch, self._over = link, scratch, over
+        self._experiment = replace(link.folder, path=link.folder.path.rpartition("/")[0])
+        self._resumes = link.checkpoint() is not None
+        self._witness = Witness(link, scratch, self._check_arrival, self._note_wandb_run)
+        port = _free_port()
+        self._words, self._variables = self._make_words(port), self._make_variables(port)
+        has_secrets = any(program.command.without_secrets(word) != word for word in self._words)
+        self._output = Output(link.folder, scratch, program.command.without_secrets if has_secrets else None)
+
+    def run(self, gpus: list[Any]) -> None:
+        began, exited = time.monotonic(), threading.Event()
+        following = _in_background(self._witness.follow, exited)
+        try:
+            code = self._run_processes(gpus, following)
+        finally:
+            exited.set()
+        self._output.store()
+        self._wait_for(following)
+        failure = self._failure(code)
+        if failure is None:
+            self._wait_for(_in_background(self._witness.conclude))
+        if self._over.is_set():
             return
+        if self._witness.problem:
+            raise Unfit(self._witness.problem)
+        if failure is not None:
+            self._fail(failure, _FAILED_TRIALS)
+        if script := endings.idle_second_run(list(self._witness.members.values()), self._scratch):
+            raise Unfit(
+                f"The command runs {script} twice. The second run resumed from the checkpoint of the first, and "
+                "trained nothing. A trial is one training, so make what differs between the two a parameter."
+            )
+        if not (self._witness.has_reported or (self._resumes and self._witness.members)):
+            was_a_training = time.monotonic() - began > _TRAINING_SECONDS and not self._output.last_error()
+            self._fail(f"The program ended without a report. {self._advice()}", 1 if was_a_training else _FAILED_TRIALS)
+
+    def _run_processes(self, gpus: list[Any], following: "Future[None]") -> int:
+        """Returns the command's exit code."""
+        server = Server(self._witness, "127.0.0.1")  # type: ignore[arg-type]
+        self._variables |= as_variables(server.address, gpus)
+        try:
+            with self._output.path.open("ab") as output:
+                keeper = subprocess.Popen(
+                    [sys.executable, Path(__file__).with_name("keeper.py"), *self._words],
+                    cwd=self._program.folder,
+                    env=self._variables,
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+            assert keeper.stdin is not None
+            with keeper.stdin:  # The keeper ends the program when this closes.
+                while keeper.poll() is None and not (self._witness.problem or self._over.wait(_POLL_SECONDS)):
+                    self._output.store_if_due()
+                    if following.done():
+                        following.result()
+                server.close()
+                (self._scratch / notes.OVER).touch()
+                with suppress(subprocess.TimeoutExpired):
+                    keeper.wait(_GRACE_SECONDS)
+            return keeper.wait(_KEEPER_SECONDS)
+        finally:
+            server.close()
+
+    def _wait_for(self, work: "Future[None]") -> None:
+        """A report waits for Tune's answer, and the last one of an attempt that is over may never get one."""
+        while not self._over.is_set():
+            if futures.wait([work], _POLL_SECONDS).done:
+                return work.result()
+
+    def _failure(self, code: int) -> str | None:
         if code:
-            failure = f"{ending}The program {_exit_of(code)}.{_cause_in(ending)}"
-            if not watched.has_reported:
-                link.post(Refusal(failure, after_trials=5))
-                link.flush()
-            raise ProgramFailed(failure)
-        if not (watched.has_reported or resumes):
-            advice = _UNSEEN.format(self.takeover["trainer"]) if self.takeover else _WAYS_TO_REPORT
-            raise Unfit(f"{ending}The program ended without a report. {advice}")
+            return f"The program {endings.how_it_exited(code)}."
+        return endings.hidden_failure(list(self._witness.members.values()), self._scratch)
 
-    def _prepare(self, config: dict[str, Any], scratch: Path) -> tuple[list[str], dict[str, str]]:
-        import yaml
+    def _fail(self, problem: str, hopeless_after: int) -> None:
+        explained = self._output.explain(problem)
+        if not self._witness.has_reported:
+            self._link.post(Refusal(explained, after_trials=hopeless_after))
+            self._link.flush()
+        raise ProgramFailed(explained)
 
-        with socket.create_server(("", 0)) as free:
-            port = str(free.getsockname()[1])
-        (scratch / "config.json").write_text(text := as_json(config))
-        for_wandb = {name: {"value": value} for name, value in json.loads(text).items()}
-        (scratch / "config.yaml").write_text(yaml.safe_dump(for_wandb))
-        words = self.command.words(config, str(scratch / "config.json"))
+    def _advice(self) -> str:
+        if self._output.last_error():  # A shell has hidden that error's exit code.
+            return ""
+        if self._program.takeover:
+            return f"raytrack saw no trainer of {self._program.takeover['trainer']} in it. {_PYTHONPATH}"
+        return f"{_WAYS_TO_REPORT} {_PYTHONPATH}"
+
+    def _check_arrival(self, witness: Witness) -> str | None:
+        """Say which swept values did not reach the program, if any."""
+        if not self._config or not witness.members:
+            return None
+        inputs = None
+        if not witness.reads_wandb_config:
+            if problem := self._sure_loss():
+                return problem
+            inputs = arrival.inputs_of(next(iter(witness.members.values())).joined, self._variables, self._scratch)
+        try:
+            return self._compare_arrivals(arrival.of_trial(self._trial_id, self._config, witness.settings, inputs))
+        except OSError as error:
+            logger.warning(f"Trial {self._trial_id} could not compare its settings with the other trials': {error}")
+            return None
+
+    def _sure_loss(self) -> str | None:
+        """For a program that does not read ``wandb.config``: say why no value can have reached it, if that is plain."""
+        lost = f"so the program never gets {', '.join(self._config)}, and every trial would train the same"
+        if not self._program.command.passes_config:
+            return f"The command has no ${{args}} and the program does not read wandb.config, {lost}. Add ${{args}}."
+        if script := arrival.script_that_ignores_arguments(self._words, self._program.folder):
+            return f'{script} does not use its arguments, {lost}. Pass them on, as in: python train.py "$@".'
+        return None
+
+    def _compare_arrivals(self, this: arrival.Arrival) -> str | None:
+        """A user's own addition may be at fault by itself, so it never voids the sweep."""
+        arrivals, was_added = arrival.Arrivals(self._experiment), ADDED_ID.fullmatch(self._trial_id)
+        if not was_added:
+            arrivals.store(this)
+        for other in arrivals.others(self._trial_id):
+            if lost := arrival.lost_between(this, other):
+                problem = (
+                    f"The swept value of {', '.join(lost)} does not reach the training: trial {other.trial_id} has "
+                    "another, and both got the same settings. Pass it on, and see that nothing overrules it."
+                )
+                if not was_added:
+                    arrivals.void_sweep(problem)
+                return problem
+        return None
+
+    def _note_wandb_run(self, note: notes.RunBegan | notes.StopPressed) -> None:
+        try:
+            if isinstance(note, notes.StopPressed):
+                Requests(self._experiment).stop(self._trial_id)
+            else:
+                ProgramRun(note.run_id, note.project, note.entity, note.online).store(self._link.folder)
+        except OSError as error:
+            logger.warning(f"Trial {self._trial_id} could not store what happened to its W&B run: {error}")
+
+    def _make_words(self, port: int) -> list[str]:
+        config_file = self._scratch / "config.json"
+        config_file.write_text(as_json(self._config))
+        words = self._program.command.words(self._config, str(config_file))
         # accelerate takes a port from its arguments alone. One that the user gives comes later, and so counts.
-        if at := next((at for at in range(1, len(words)) if _is_accelerate(words[at - 1], words[at])), None):
-            words.insert(at + 1, f"--main_process_port={port}")
-        variables = {"PYTHONUNBUFFERED": "1"} | {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
-        variables |= {
-            "PWD": self.folder,
+        for at in range(1, len(words)):
+            if _is_accelerate(words[at - 1], words[at]):
+                words.insert(at + 1, f"--main_process_port={port}")
+                break
+        return words
+
+    def _make_variables(self, port: int) -> dict[str, str]:
+        wandb_config = self._scratch / "config.yaml"
+        values = json.loads(as_json(self._config))
+        wandb_config.write_text(yaml.safe_dump({name: {"value": value} for name, value in values.items()}))
+        # Another sweep may have a trial of this id in the same project, but not in a folder of this name.
+        run_id = f"{self._trial_id}-{checksum(self._link.folder.name):08x}"
+        has_trainer = self._program.takeover is not None
+        terms = Terms(run_id, self._experiment.name, not self._resumes, has_trainer, **self._program.wandb or {})
+        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        return {
+            "PYTHONUNBUFFERED": "1",
+            **inherited,
+            "PWD": self._program.folder,
             "PATH": os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)]),
             "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": port,
-            "PET_MASTER_PORT": port,  # torchrun's.
-            "WANDB_SWEEP_PARAM_PATH": str(scratch / "config.yaml"),  # It fills ``wandb.config``.
+            "MASTER_PORT": str(port),
+            "PET_MASTER_PORT": str(port),  # torchrun's.
+            "WANDB_SWEEP_PARAM_PATH": str(wandb_config),  # It fills ``wandb.config``.
+            notes.SCRATCH: str(self._scratch),
+            TRIAL_ID: self._trial_id,
+            **terms.as_variables(),
+            **takeover.variables(self._program.takeover, str(self._scratch)),
         }
-        return words, variables | (takeover.variables(self.takeover, str(scratch)) if self.takeover else {})
 
 
-class _Watched:
-    """A link that notes whether it has carried a report."""
+def _in_background(work: Any, *arguments: Any) -> "Future[None]":
+    """An executor's thread would keep the worker from exiting, if the work waits for an answer that never comes."""
+    outcome: Future[None] = Future()
 
-    def __init__(self, link: Link) -> None:
-        self._link, self.has_reported = link, False
+    def run() -> None:
+        try:
+            outcome.set_result(work(*arguments))
+        except Exception as error:  # It is raised on the trial's own thread.
+            outcome.set_exception(error)
 
-    def deliver(self, metrics: dict[str, Any], note: Note) -> None:
-        self.has_reported = True
-        self._link.deliver(metrics, note)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._link, name)
-
-
-class _Log:
-    """A bucket's file cannot grow, so there the log is written locally and sent again now and then."""
-
-    def __init__(self, folder: Folder, scratch: str) -> None:
-        self._folder, self._name = folder, f"output_{datetime.now(timezone.utc):%Y-%m-%d_%H-%M-%S.%f}.log"
-        self.path = Path(folder.path if folder.is_local else scratch, self._name)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.due, self._stored = time.monotonic() + _UPLOAD_SECONDS, 0
-
-    def store(self) -> None:
-        began = time.monotonic()
-        if not self._folder.is_local and (size := self.path.stat().st_size) > self._stored:
-            try:
-                with self.path.open("rb") as file:
-                    self._folder.create()
-                    self._folder.write(self._name, file)
-                self._stored = size
-            except OSError as error:
-                logger.warning(f"The program's log could not be stored in {self._folder.path}: {error}")
-        self.due = time.monotonic() + max(_UPLOAD_SECONDS, 50 * (time.monotonic() - began))
-
-    def ending(self) -> str:
-        with self.path.open("rb") as file:
-            file.seek(max(0, self.path.stat().st_size - _LAST_BYTES))
-            lines = re.sub(r"\x1b\[[\d;]*m", "", file.read().decode(errors="replace")).split("\n")  # Without colours.
-        # Of a progress bar, only its last state.
-        shown = [printable(line.rstrip().rpartition("\r")[2]) for line in lines if line.strip()][-_LAST_LINES:]
-        if not shown:
-            return ""
-        return "".join([f"{self._folder.path}/{self._name} ends with:\n", *(f"    {line}\n" for line in shown)])
+    in_a_thread(run)
+    return outcome
 
 
-def _wait(keeper: "subprocess.Popen[bytes]", server: Server, over: threading.Event, log: _Log) -> int:
-    assert keeper.stdin is not None
-    with keeper.stdin:
-        while keeper.poll() is None and not over.wait(0.05):
-            if time.monotonic() >= log.due:
-                log.store()
-        server.close()
-        with suppress(subprocess.TimeoutExpired):
-            keeper.wait(_GRACE_SECONDS)
-    return keeper.wait(_KEEPER_SECONDS)
+def _free_port() -> int:
+    with socket.create_server(("", 0)) as free:
+        return int(free.getsockname()[1])
 
 
 def _is_accelerate(word: str, following: str) -> bool:
     launcher = os.path.basename(word)
     return (launcher, following) == ("accelerate", "launch") or following == "accelerate.commands.launch"
-
-
-def _cause_in(ending: str) -> str:
-    """The program's own last error. A launcher follows it with one that says only that a child has failed."""
-    errors = re.findall(r"^ +(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", ending, re.MULTILINE)
-    own = [one for one in errors if not re.match(r"[\w.]*(ChildFailed|CalledProcess)Error", one)]
-    return f" {own[-1]}" if own else ""
-
-
-def _exit_of(code: int) -> str:
-    names = {128 + one.value: one.name for one in signal.Signals}
-    return f"was ended by {names[code]}" if code in names else f"exited with code {code}"

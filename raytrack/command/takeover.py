@@ -1,4 +1,4 @@
-"""``trainer=``: in the program, a trainer's own ``train`` or ``fit`` becomes raytrack's."""
+"""What the start-up hook takes over in a program: W&B, and with ``trainer=`` a trainer's ``train`` or ``fit``."""
 
 import inspect
 import json
@@ -9,20 +9,28 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from raytrack.inside import notes, process
 from raytrack.metrics.checks import whole_number
 from raytrack.session import loop
 
-_VARIABLE = "RAYTRACK_TRAINER"  # startup/sitecustomize.py reads it too.
-_HUGGING_FACE, _FIT = {"transformers.trainer": ("Trainer.train", "train")}, ("Trainer.fit", "train")
-_METHODS = {  # By module: the name in it that is taken over, and the function below that is called in its place.
+_VARIABLE, _HOOKS = "RAYTRACK_TRAINER", "RAYTRACK_HOOKS"  # startup/sitecustomize.py reads the second.
+# By module: the name in it that is taken over, and the function that is called in its place.
+_WANDB = {
+    "wandb.sdk.wandb_init": ("init", "raytrack.inside.wandb_hooks.init"),
+    "wandb.sdk.wandb_login": ("login", "raytrack.inside.wandb_hooks.login"),
+}
+_HUGGING_FACE = {"transformers.trainer": ("Trainer.train", f"{__name__}.train")}
+_FIT = ("Trainer.fit", f"{__name__}.train")
+_METHODS = {
     "trl": _HUGGING_FACE,
     "transformers": _HUGGING_FACE,
     "lightning": {"lightning.pytorch.trainer.trainer": _FIT, "pytorch_lightning.trainer.trainer": _FIT},
     "verl": {
-        "verl.trainer.constants_ppo": ("get_ppo_ray_runtime_env", "launch_verl"),
-        "verl.trainer.ppo.v1": ("get_trainer_cls", "verl_trainer"),
+        "verl.trainer.constants_ppo": ("get_ppo_ray_runtime_env", f"{__name__}.launch_verl"),
+        "verl.trainer.ppo.v1": ("get_trainer_cls", f"{__name__}.verl_trainer"),
     },
 }
+_TRAINED = "trained"  # A file in the attempt's scratch folder, once a training has run to its end.
 _has_trained = False
 
 
@@ -39,20 +47,26 @@ def settings(trainer: str | None, **options: Any) -> dict[str, Any] | None:
         given["k"] = whole_number("k", k)
     if not isinstance(given.get("reward", ""), str):
         raise TypeError(f"reward must be the name of one of the program's reward functions, got {given['reward']!r}")
-    return None if trainer is None else {"trainer": trainer, "methods": _METHODS[trainer], "options": given}
+    return None if trainer is None else {"trainer": trainer, "options": given}
 
 
-def variables(own: dict[str, Any], scratch: str) -> dict[str, str]:
+def variables(takeover: dict[str, Any] | None, scratch: str) -> dict[str, str]:
+    """``takeover`` is what ``settings`` gave."""
     path = filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
-    # verl starts a Ray. It must not join the sweep's, nor leave its files among that one's.
-    own_ray = {"RAY_ADDRESS": "local", "RAY_TMPDIR": scratch} if own["trainer"] == "verl" else {}
-    return {_VARIABLE: json.dumps(own), "PYTHONPATH": os.pathsep.join(path)} | own_ray
+    found = {"PYTHONPATH": os.pathsep.join(path), _HOOKS: json.dumps(_WANDB)}
+    if takeover is None:
+        return found
+    found |= {_VARIABLE: json.dumps(takeover), _HOOKS: json.dumps(_WANDB | _METHODS[takeover["trainer"]])}
+    if takeover["trainer"] == "verl":  # It starts a Ray, which must not join the sweep's, nor leave its files there.
+        found |= {"RAY_ADDRESS": "local", "RAY_TMPDIR": scratch}
+    return found
 
 
 def launch_verl(runtime_env: Callable[..., Any], config: Any = None) -> Any:
     """verl asks for its runtime environment just before it starts Ray."""
     from raytrack.integrations.verl import launch
 
+    process.join()  # The trainer runs in an actor, whose errors end this process.
     launch.prepare(config)
     return runtime_env(config)
 
@@ -66,23 +80,33 @@ def verl_trainer(registered: Callable[[str], type], name: str) -> type:
 def train(method: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
     """Called in place of ``method``, which is the library's own."""
     global _has_trained
-    own = json.loads(os.environ[_VARIABLE])
-    callbacks = getattr(trainer, "callback_handler", trainer).callbacks
-    if any(type(one).__module__.startswith("raytrack.integrations.") for one in callbacks):
-        return method(trainer, *arguments, **options)  # The program has called our ``fit`` itself.
-    if _has_trained:
+    takeover = json.loads(os.environ[_VARIABLE])
+    if _is_not_the_training(trainer):
+        return method(trainer, *arguments, **options)
+    if _has_trained or (notes.scratch() / _TRAINED).exists():
         loop.current().refuse(
-            "The program trains a second time, and that would resume from the checkpoints of the first. Leave the "
-            "trainer option out, and call raytrack's fit for the training that is the trial."
+            "The program trains a second time, and that would resume from the checkpoints of the first. A trial is one "
+            "training, so make what differs between the two a parameter. Or leave --trainer out, and log the score "
+            "with wandb.log."
         )
     _has_trained = True
-    fit = import_module(f"raytrack.integrations.{own['trainer']}").fit
+    fit = import_module(f"raytrack.integrations.{takeover['trainer']}").fit
     _, *named = inspect.signature(method).bind(trainer, *arguments, **options).arguments.items()
     given = dict(named)
-    module = [given.pop("model")] if own["trainer"] == "lightning" else []
+    module = [given.pop("model")] if takeover["trainer"] == "lightning" else []
     # A subclass's method is running already, and must not be entered again.
     setattr(trainer, method.__name__, partial(method, trainer))
     try:
-        return fit(trainer, *module, **given, **own["options"])
+        result = fit(trainer, *module, **given, **takeover["options"])
     finally:
         delattr(trainer, method.__name__)
+    (notes.scratch() / _TRAINED).touch()
+    return result
+
+
+def _is_not_the_training(trainer: Any) -> bool:
+    """Whether the program has called our ``fit`` itself, or Lightning's ``Tuner`` is trying rates or batch sizes."""
+    for callback in getattr(trainer, "callback_handler", trainer).callbacks:
+        if type(callback).__module__.startswith("raytrack.integrations.") or getattr(callback, "_early_exit", False):
+            return True
+    return False

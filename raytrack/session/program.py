@@ -3,12 +3,15 @@
 import os
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from raytrack._ranks import DEFAULT_TIMEOUT, Ranks
 from raytrack.engine.mailbox import Note
+from raytrack.inside import notes, process, wandb_hooks, wandb_rows
+from raytrack.metrics.shape import flatten
 from raytrack.session.checkpoints import Save
 from raytrack.session.remote import Address, RemoteLink
 from raytrack.session.trial_loop import TrialEnded, TrialLoop
@@ -32,21 +35,50 @@ def current() -> "ProgramLoop | None":
 @cache
 def _loop_of(pid: int) -> "ProgramLoop":
     host, port, key = os.environ[VARIABLE].split()
-    link = RemoteLink(Address(host, int(port), bytes.fromhex(key)))
-    own = ProgramLoop(link, threading.main_thread(), rank_timeout=DEFAULT_TIMEOUT)
-    own.command_trial = os.environ[TRIAL_ID]
-    # ``atexit`` is too late: thread pools refuse an upload's work by then. And multiprocessing's children skip it.
-    threading._register_atexit(lambda: own.finish() if os.getpid() == pid else None)  # type: ignore[attr-defined]
-    return own
+    loop = ProgramLoop(RemoteLink(Address(host, int(port), bytes.fromhex(key))))
+    process.join().at_exit(loop.finish)
+    return loop
 
 
 class ProgramLoop(TrialLoop):
+    def __init__(self, link: RemoteLink) -> None:
+        super().__init__(link, threading.main_thread(), rank_timeout=DEFAULT_TIMEOUT)
+        self.command_trial = os.environ[TRIAL_ID]
+        self._process, self._logs = process.join(), wandb_rows.current()
+        self._logs.are_held = True
+        self._has_trainer = self._has_reported = False
+
+    def checkpoint(self) -> Any:
+        if self.looked:
+            notes.write(notes.Looked(self._process.pid))
+        return super().checkpoint()
+
+    def trainer_begins(self) -> None:
+        self._has_trainer = True
+
+    def take_logged(self) -> dict[str, Any]:
+        return self._logs.take()
+
+    def check_settings(self, settings: Mapping[str, Any]) -> None:
+        notes.write(notes.Settings(dict(settings)))
+
+    def was_signalled(self) -> bool:
+        return self._process.was_signalled()
+
     def hand_over(self, metrics: dict[str, Any], note: Note, save: Save | None, ranks: Ranks | None) -> float:
         if ranks is None and (rank := os.environ.get("RANK", "0")) != "0":
             self.refuse(
                 f"Rank {rank} reports outside a process group, so each step would count once for every rank. Report "
                 "between torch.distributed's init_process_group and destroy_process_group."
             )
+        if not self._has_reported:
+            self._has_reported = True
+            notes.write(notes.Reported(self._process.pid))
+        if not self._has_trainer:
+            self._logs.take()  # Nothing tells whether they belong to this report or to the one before.
+        if wandb_hooks.mirrors():
+            is_scored = self.brief is not None and self.brief.keeping.objective.score(metrics) is not None
+            wandb_hooks.mirror(wandb_rows.scalars(flatten(metrics)), is_scored)
         return super().hand_over(metrics, note, save, ranks)
 
     def finish(self) -> None:

@@ -68,6 +68,14 @@ def test_a_failure_shows_the_end_of_a_log_that_reaches_other_storage(tmp_path):
     assert log.read_text().startswith("0\n1\n") and [letter.after_trials for letter in trial.letters] == [5]
 
 
+def test_a_secret_that_the_program_echoes_reaches_neither_its_log_nor_its_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_abcdefghijklmnop")
+    with pytest.raises(ProgramFailed, match="--hub_token=") as caught:
+        Trial(tmp_path).run(command=["sh", "-c", 'echo "$0"; exit 1', "--hub_token=${envvar:HF_TOKEN}"])
+    (log,) = tmp_path.glob("trial/output_*.log")
+    assert "--hub_token=" in log.read_text() and "abcdef" not in log.read_text() + str(caught.value)
+
+
 def test_a_program_that_is_missing_or_killed_says_so(tmp_path):
     with pytest.raises(ProgramFailed, match="'no-such-program' could not be started"):
         Trial(tmp_path).run(command=["no-such-program"])
@@ -75,14 +83,6 @@ def test_a_program_that_is_missing_or_killed_says_so(tmp_path):
         Trial(tmp_path).run(command=["sh", "-c", "kill -9 $$"])
     with pytest.raises(Unfit, match="does not have"):
         Trial(tmp_path / "gone").run(command=["true"])
-
-
-def test_only_a_resumed_program_may_end_without_a_report(tmp_path):
-    trial = Trial(tmp_path)
-    with pytest.raises(Unfit, match="ended without a report"):
-        trial.run(command=["true"])
-    trial.latest = "checkpoint_000000"
-    assert trial.run(command=["true"]) == []
 
 
 def test_a_rank_that_reports_outside_its_group_stops_the_sweep(tmp_path):
@@ -174,13 +174,6 @@ def test_ranks_report_as_one_and_save_at_a_notice(launcher, tmp_path):
     rows = trial.run(script, [*launcher, "train.py"])
     assert rows == [{"global_step": step, "ranks": 2, "port": True} for step in (1, 2)]
     assert [bool(letter.manifest) for letter in trial.letters] == [True, True]
-
-
-@pytest.mark.slow
-@pytest.mark.ray
-def test_wandb_config_has_the_trials_config(tmp_path):
-    script = "import wandb; run = wandb.init(config={'lr': 1.0}); session.report(dict(run.config)); run.finish()"
-    assert Trial(tmp_path).run(script, ["${interpreter}", "train.py"], {"lr": 1e-5}) == [{"lr": 1e-5}]
 
 
 def test_the_start_up_hook_leaves_the_installations_own_in_force(tmp_path, monkeypatch):

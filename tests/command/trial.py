@@ -12,6 +12,8 @@ from raytrack.command import takeover
 from raytrack.command.program import Program
 from raytrack.command.words import Command
 from raytrack.engine.mailbox import Brief
+from raytrack.policy.objective import Objective
+from raytrack.policy.retention import Keeping
 from raytrack.store.folder import Folder
 
 
@@ -20,17 +22,25 @@ class Trial:
 
     plan = None
 
-    def __init__(self, root, folder=None, stop_at=None):
+    def __init__(self, root, folder=None, stop_at=None, metric=None, trial_id="t1", wandb=None):
         self.root, self.folder = root, folder or Folder(LocalFileSystem(), str(root / "trial"))
-        self.brief, self.stop_at, self.over = Brief("stamp"), stop_at, threading.Event()
-        self.rows, self.letters, self.saves, self.latest = [], [], [], None
+        self.brief = Brief("stamp", keeping=Keeping(Objective(metric)))
+        self.id, self.wandb, self.stop_at, self.over = trial_id, wandb, stop_at, threading.Event()
+        self.rows, self.notes, self.letters, self.saves, self.latest = [], [], [], [], None
 
     def run(self, script=None, command=("${interpreter}", "train.py", "${args}"), config=None, gpus=(), **trainer):
+        """A ``script`` becomes train.py, with ``session`` imported."""
         if script:
-            (self.root / "train.py").write_text("from raytrack import session\n" + textwrap.dedent(script))
-        own = takeover.settings(trainer.pop("trainer", None), **trainer)
-        Program(Command(command), str(self.root), own).run("t1", config or {}, self, list(gpus), self.over)
+            self.write("train.py", "from raytrack import session\n" + textwrap.dedent(script))
+        name = trainer.pop("trainer", None)
+        settings = takeover.settings(name, **trainer)
+        program = Program(Command(command, trainer=name), str(self.root), settings, self.wandb)
+        program.run(self.id, config or {}, self, list(gpus), self.over)
         return self.rows
+
+    def write(self, name, text):
+        (self.root / name).write_text(textwrap.dedent(text))
+        return self
 
     def checkpoint(self):
         if self.latest is not None:
@@ -47,6 +57,7 @@ class Trial:
 
     def deliver(self, metrics, note):
         self.rows.append(metrics)
+        self.notes.append(note)
         if len(self.rows) == self.stop_at:
             self.over.set()
 

@@ -1,1 +1,1 @@
-"""This folder goes on the path of a program that runs with ``trainer=``."""
+"""This folder goes on the Python path of a command's program."""

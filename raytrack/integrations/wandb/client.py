@@ -35,12 +35,20 @@ def mode_of(options: dict[str, Any]) -> str:
     return "offline" if mode in ("offline", "dryrun") else "disabled" if mode == "disabled" else "online"
 
 
-def require_key(options: dict[str, Any]) -> None:
+def has_key(options: dict[str, Any]) -> bool:
     """It asks no server, which may be down."""
-    host = options["settings"].get("base_url") or wandb.setup().settings.base_url
-    if not (
-        options["settings"].get("api_key") or wbauth.authenticate_session(host=host, source="raytrack", prompt=False)
-    ):
+    if options["settings"].get("api_key"):
+        return True
+    return bool(wbauth.authenticate_session(host=_host_of(options), source="raytrack", prompt=False))
+
+
+def _host_of(options: dict[str, Any]) -> str:
+    return str(options["settings"].get("base_url") or wandb.setup().settings.base_url)
+
+
+def require_key(options: dict[str, Any]) -> None:
+    if not has_key(options):
+        host = _host_of(options)
         raise ValueError(
             f"there is no W&B API key for {host}. Run `wandb login`, set WANDB_API_KEY, or give WandbCallback an "
             "api_key. Or log with mode='offline', and send the runs later with `raytrack sync`."

@@ -139,6 +139,10 @@ class Runs:
     def close(self, trial_id: str, rows: int | None, summary: Row, failed: bool) -> None:
         self._logger.calls.put(partial(self._close, trial_id, rows, summary, failed))
 
+    def annotate(self, run_id: str, summary: Row) -> None:
+        """Add to the summary of a run that another process has logged."""
+        self._logger.calls.put(partial(self._annotate, run_id, summary))
+
     def wait(self, busy: Callable[[], object], patience: Callable[[], float], limit: Callable[[], float]) -> bool:
         """Wait while ``busy``. False after ``patience`` seconds without progress, or ``limit`` seconds in all."""
         began = progressed = looked = time.monotonic()
@@ -333,6 +337,13 @@ class Runs:
             alive = {key: pair for key, pair in self._finishing.items() if pair[0].is_alive()}
             self._finishing = alive | {trial_id: (thread, entry.run)}
             del self._open[trial_id]
+
+    def _annotate(self, run_id: str, summary: Row) -> None:
+        # Without the sweep's group, which would replace the run's own.
+        options = {name: value for name, value in self.options.items() if name != "group"}
+        run = self._connect({"dir": self._scratch, "reinit": "create_new", **options, "id": run_id, "resume": "allow"})
+        run.summary.update(summary)
+        run.finish()
 
     def _finish(self, entry: _Open, summary: Row, failed: bool) -> None:
         uploaded = not any(done.exception() for done in futures.wait(entry.uploads).done)

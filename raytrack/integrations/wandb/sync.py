@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raytrack.integrations.wandb import client
+from raytrack.integrations.wandb.program_run import ProgramRun
 from raytrack.integrations.wandb.receipts import Receipt, stored_settings
 from raytrack.integrations.wandb.rows import Shown, best_of, results_in, summary
 from raytrack.integrations.wandb.runs import Runs, Subject
@@ -51,6 +52,9 @@ def send(
     may_have_a_run: bool = False,
 ) -> bool:
     """False if its receipt shows that W&B has it all. ``hold`` keeps a checkpoint until what it returns is called."""
+    program_run = ProgramRun.of(trial.folder)
+    if program_run and program_run.online and program_run.project == runs.options["project"]:
+        return False
     state, results = trial.state, list(results_in(trial.all_events()))
     kept = [tracked(trial.folder, state.trial_id, one) for one in state.checkpoints.values() if one.usable]
     names = [one.path.rpartition("/")[2] for one in kept] if uploads else []
