@@ -41,7 +41,7 @@ FEATURES = {
         "_checkpoint_results _latest_checkpoint_result",
         "ray.tune.impl.out_of_band_serialize_dataset:": "out_of_band_serialize_dataset",
         "ray.tune.schedulers:": "ASHAScheduler.__init__>_max_t ASHAScheduler.__init__>_time_attr "
-        "HyperBandScheduler.__init__>_max_t_attr",
+        "ASHAScheduler.__init__>_mode HyperBandScheduler.__init__>_max_t_attr",
         "ray.experimental.internal_kv:": "_internal_kv_put _internal_kv_get _internal_kv_del",
     },
     "a resume": {

@@ -86,6 +86,9 @@ class Controller:
         tune._has_errored = any(trial.status == Trial.ERROR for trial in tune.get_trials())
         tune._max_pending_trials = max(concurrent or 0, tune._max_pending_trials)
 
+    def set_checkpoint_config(self, config: Any) -> None:
+        self.tune._trial_checkpoint_config = config
+
     def stop_forced_snapshots(self) -> None:
         """With ``num_to_keep``, Ray rewrites the snapshot every few checkpoints, lest it name a deleted one."""
         self.tune._checkpoint_manager._sync_every_n_trial_checkpoints = None

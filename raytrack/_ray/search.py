@@ -100,6 +100,11 @@ def base_of(scheduler: Any) -> Any:
     return getattr(scheduler, "_base_scheduler", scheduler)
 
 
+def mode_of(owner: Any) -> Any:
+    """The mode of one of Ray's schedulers or searchers, if it has one."""
+    return getattr(owner, "_mode", None)
+
+
 def max_t_of(scheduler: Any) -> dict[str, Any]:
     """The ``max_t`` and ``time_attr`` of ASHA or HyperBand."""
     max_t = getattr(scheduler, "_max_t", None) or getattr(scheduler, "_max_t_attr", None)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from rich.console import Group
 from rich.live import Live
 
 from raytrack._log import printable
@@ -18,19 +19,20 @@ from raytrack.cli import terminal
 from raytrack.cli.cost import ShownBill
 from raytrack.cli.terminal import show, show_json
 from raytrack.policy.retention import Retention
-from raytrack.results import adding, comparison, completions, pairs, stopping
+from raytrack.results import adding, comparison, completions, pairs, stopping, versions
 from raytrack.results import prune as budget
 from raytrack.results.costs import bill
 from raytrack.results.experiment import load, open_sweep
 from raytrack.results.failures import failures_of
-from raytrack.results.leaderboard import Leaderboard, leaderboard, ranking
+from raytrack.results.leaderboard import leaderboard, ranking
 from raytrack.results.phases import phases
-from raytrack.results.seeds import Seeds, by_config
+from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.verdicts import Verdicts
+from raytrack.results.winner import best_checkpoint
 from raytrack.store import format, snapshots
 from raytrack.store.lease import LeaseHeld, LeaseLost
-from raytrack.store.location import locate
+from raytrack.store.location import locate, without_key
 
 _COUNT = click.IntRange(min=1)
 experiment_argument = click.argument("path", metavar="EXPERIMENT")
@@ -96,25 +98,33 @@ def status(
     if watch and as_json:
         raise click.UsageError("--watch draws a table, and cannot be combined with --json")
 
-    def look() -> tuple[Leaderboard, Seeds]:
+    def look() -> tuple[Group, bool]:
         sweep = StoredSweep.for_leaderboard(locate(path), metric)
         board = leaderboard(sweep, metric, mode)
-        return board, by_config(sweep, board, seed)
+        notes = map(terminal.line, versions.version_lines(sweep))
+        return Group(terminal.status(board, by_config(sweep, board, seed), top), *notes), board.finished
 
-    board, seeds = look()
     if as_json:
+        sweep = StoredSweep.for_leaderboard(locate(path), metric)
+        board = leaderboard(sweep, metric, mode)
+        seeds = by_config(sweep, board, seed)
         trials = [{k: v for k, v in asdict(entry).items() if k != "curve"} for entry in board.trials[:top]]
         by_seeds = {"configs": seeds.configs[:top] if seeds.repeated else [], "lucky_trial": seeds.lucky}
-        show_json(vars(board) | {"trials": trials} | by_seeds)
-    elif watch:
-        with Live(terminal.status(board, seeds, top), auto_refresh=False) as live:
-            while not board.finished:
-                live.refresh()
-                time.sleep(interval)
-                board, seeds = look()
-                live.update(terminal.status(board, seeds, top))
-    else:
-        show(terminal.status(board, seeds, top))
+        fields = vars(board) | {"trials": trials, "versions": versions.trial_versions(sweep)} | by_seeds
+        if not board.ranked:
+            fields |= {"metric": None, "mode": None}
+        show_json(fields)
+        return
+    shown, finished = look()
+    if not watch:
+        show(shown)
+        return
+    with Live(shown, auto_refresh=False) as live:
+        while not finished:
+            live.refresh()
+            time.sleep(interval)
+            shown, finished = look()
+            live.update(shown)
 
 
 @main.command()
@@ -144,11 +154,13 @@ def add(path: str, changes: tuple[str, ...], like: str | None, fork: str | None)
 def best(path: str, metric: str | None, mode: str | None, as_json: bool) -> None:
     """Print the path of the best checkpoint, for scripts."""
     sweep = open_sweep(path)
+    if sweep.by_command and not leaderboard(sweep, metric, mode).ranked:
+        raise ValueError("the trials of this sweep are not ranked, so there is no best checkpoint. Give --metric.")
     objective = ranking(sweep, metric, mode)
-    winner = sweep.best(objective)
+    winner = best_checkpoint(sweep, objective)
     where = winner.path
     if "://" in path and not path.startswith("file:"):
-        where = f"{path.partition('://')[0]}://{where}" + "".join(path.partition("?")[1:])
+        where = without_key(f"{path.partition('://')[0]}://{where}" + "".join(path.partition("?")[1:]))
     if as_json:
         details = {"trial_id": winner.trial_id, "step": winner.step, "config": winner.config}
         details["global_step"] = winner.global_step
@@ -167,7 +179,7 @@ def checkpoints(path: str, metric: str | None, as_json: bool) -> None:
     sweep = open_sweep(path)
     objective = sweep.objectives.choose(metric)
     if metric is not None:
-        sweep.best(objective)
+        best_checkpoint(sweep, objective)
     found = budget.holdings(sweep, sweep.retention, objective.metric)
     for one in found:
         one.why = one.why or "PBT offers it for cloning, or no report has had the score's name"
@@ -229,7 +241,7 @@ def timing(path: str, trial: str | None, as_json: bool) -> None:
     if as_json:
         show_json([asdict(phase) | {"slow_rank": phase.slow_rank} for phase in found])
     elif not found:
-        show("No timings were reported. Pass a raytrack.Timer to session.report.")
+        show(terminal.no_timings(sweep.by_command))
     else:
         rows = [
             [p.trial_id, p.name, p.seconds, p.share and f"{p.share:.0%}", p.quickest, p.slowest, p.slow_rank]
@@ -272,12 +284,14 @@ def prune(
         raise click.UsageError("give one of --keep and --keep-overall")
 
     def judge(sweep: StoredSweep) -> list[budget.Holding]:
+        if sweep.by_command and not sweep.finished:
+            raise ValueError(f"{sweep.folder.path} has not run to its end. {terminal.how_to_resume(by_command=True)}")
         if not sweep.finished or snapshots.ran_without_raytrack(sweep.folder) or not sweep.tracked:
             raise ValueError(
                 f"{sweep.folder.path} did not run to its end with TrackingCallback; resume it with that first"
             )
         budget.refuse_if_unsure(sweep)
-        sweep.best(ranking(sweep, metric, mode))  # Nothing is deleted by a name that scores nothing.
+        best_checkpoint(sweep, ranking(sweep, metric, mode))  # Nothing is deleted by a name that scores nothing.
         return budget.holdings(sweep, Retention(ranking(sweep, metric, mode, guess=False), keep, keep_overall))
 
     sweep = open_sweep(path)
@@ -394,7 +408,10 @@ def demo(storage_path: str, name: str | None, workers: int | None, steps: int) -
     sweep.folder.write("report.html", render(sweep))
     board = leaderboard(sweep)
     show("", terminal.status(board, by_config(sweep, board)), "", f"Winner on fresh rollouts: {winner}")
-    show(f"Report: {sweep.folder.path}/report.html", f"Best checkpoint: {winner.checkpoint.path}")
+    show(
+        f"Report: {sweep.folder.path}/report.html",
+        f"Best checkpoint: {best_checkpoint(sweep, ranking(sweep, None, None)).path}",
+    )
 
 
 def _holdings_table(found: list[budget.Holding]) -> Any:

@@ -16,12 +16,13 @@ from raytrack.metrics.shape import flatten
 from raytrack.policy import importance
 from raytrack.results.adding import origin
 from raytrack.results.advice import advise
-from raytrack.results.answer import answer, best_checkpoints, finalist_ties, reported_k
+from raytrack.results.answer import answer, finalist_ties, reported_k
 from raytrack.results.costs import bill
 from raytrack.results.leaderboard import Leaderboard, leaderboard
 from raytrack.results.phases import phases
 from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.versions import version_lines
 from raytrack.store.table import is_number
 
 # What shows a trial's training, in order of preference. After these, anything under ``train``.
@@ -58,6 +59,7 @@ def render(
     page = environment.get_template("report.html.jinja").render(
         title=sweep.folder.name,
         board=board,
+        versions=version_lines(sweep),
         answer=found,
         seeds=seeds,
         advice=advice,
@@ -69,7 +71,6 @@ def render(
         parameters=parameters,
         titles=titles,
         origins={one.state.trial_id: origin(sweep, one.state.added) for one in sweep.trials if one.state.added},
-        checkpoints=best_checkpoints(sweep, board),
         finalists=sweep.finalists[-1] if sweep.finalists else [],
         finalist_ties=finalist_ties(sweep),
         entries={entry.trial_id: entry for entry in board.trials},

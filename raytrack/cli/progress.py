@@ -1,6 +1,5 @@
 """What ``raytrack sweep`` shows while the sweep runs, and when it has ended."""
 
-import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,7 @@ from rich.live import Live
 from raytrack._log import printable
 from raytrack.cli import terminal
 from raytrack.cli.terminal import show
-from raytrack.results.leaderboard import leaderboard
+from raytrack.results.leaderboard import Entry, Leaderboard, leaderboard
 from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store.folder import Folder
@@ -45,28 +44,47 @@ def showing(folder: Folder) -> Iterator[None]:
 
 
 def conclude(stored: StoredSweep, scheme: str, errors: list[Exception], needs_winner: bool) -> None:
+    """Show the closing lines and write the report. A sweep that has no result to show is an error."""
     from raytrack.cli.page import render
 
     if not stored.finished:
         raise click.ClickException("The sweep was interrupted. The same command resumes it.")
     try:
         board = leaderboard(stored)
-        show(terminal.status(board, by_config(stored, board), _TOP), "")
-        winner = next((entry for entry in board.trials if entry.best and math.isfinite(entry.best.score)), None)
-        if winner is None or winner.best is None:
-            raise ValueError(f"no trial has a finite {board.metric!r}.")
+        if needs_winner and not board.ranked:
+            board = leaderboard(stored, board.metric)  # The file names it, so it should have been reported.
     except ValueError as error:
-        why = f". The last failure:\n{error_lines(errors[-1])}" if errors else f": {printable(error)}"
-        raise click.ClickException(f"There is no winner{why}") from error
+        raise _no_winner(printable(error), errors) from error
+    show(terminal.status(board, by_config(stored, board), _TOP), "")
+    if not board.states.get("finished"):
+        raise _no_winner("no trial finished.", errors)
+
+    if not board.ranked and not needs_winner:
+        show("The sweep file names no metric. To rank the trials, give `raytrack status` a --metric.")
+    elif board.leader is None:
+        raise _no_winner(f"no trial has a finite {board.metric!r}.", errors)
+    else:
+        _show_winner(board, board.leader, scheme)
+    stored.folder.write("report.html", render(stored))
+    show(f"Report: {scheme}{stored.folder.path}/report.html")
+
+
+def _show_winner(board: Leaderboard, winner: Entry, scheme: str) -> None:
+    assert winner.best is not None
     config = " ".join(f"{name}={value}" for name, value in winner.config.items())
     score = f"{board.metric} {terminal.point(winner.best)} at step {winner.best.shown_step}"
     show(f"Winner: trial {winner.trial_id}, with {score}. {config}")
-    try:
-        show(f"Best checkpoint: {scheme}{stored.best(stored.objectives.choose()).path}")
-    except ValueError as error:
-        show(f"There is no best checkpoint: {error}")
-    stored.folder.write("report.html", render(stored))
-    show(f"Report: {scheme}{stored.folder.path}/report.html")
+    if winner.checkpoint:
+        show(f"Best checkpoint: {scheme}{winner.checkpoint}")
+    else:
+        show("There is no best checkpoint, as the sweep holds none with a score.")
+
+
+def _no_winner(why: str, errors: list[Exception]) -> click.ClickException:
+    message = f"There is no winner: {why}"
+    if errors:
+        message += f" The last failure:\n{error_lines(errors[-1])}"
+    return click.ClickException(message)
 
 
 def error_lines(error: Exception) -> str:

@@ -15,8 +15,9 @@ from rich.text import Text
 from raytrack._log import printable
 from raytrack.engine.rows import Row
 from raytrack.results.completions import SideBySide
+from raytrack.results.curves import Point
 from raytrack.results.failures import SharedError
-from raytrack.results.leaderboard import Entry, Leaderboard, Point
+from raytrack.results.leaderboard import Entry, Leaderboard
 from raytrack.results.seeds import Config, Seeds
 
 _MOST_ERRORS = 10
@@ -102,16 +103,51 @@ def size(count: float) -> str:
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
+def how_to_resume(by_command: bool) -> str:
+    if by_command:
+        return "To resume it, run the same `raytrack sweep` command again."
+    return 'To resume it, run its script again with raytrack.fit_or_resume(tuner), or with resume="AUTO" in tune.run.'
+
+
+def no_timings(by_command: bool) -> str:
+    if by_command:
+        return "No timings were reported. Under --trainer, a sweep times the trainer's phases."
+    return "No timings were reported. Pass a raytrack.Timer to session.report."
+
+
+def not_ranked(board: Leaderboard) -> str:
+    if board.finished:
+        return "The trials are not ranked"
+    return "The trials are not ranked yet"
+
+
+def leader_note(board: Leaderboard) -> str | None:
+    """Say why the leader does not have the best score that was seen, if it does not."""
+    leader, better = board.leader, board.better_unsaved
+    if leader and leader.finalist:
+        return f"Trial {leader.trial_id} leads as the winner on fresh rollouts, with {leader.finalist.score:.4g}."
+    if better and better.peak:
+        return (
+            f"A better validation has no checkpoint: {better.peak.score:.4g} at step {better.peak.shown_step} of "
+            f"trial {better.trial_id}."
+        )
+    return None
+
+
+def best_cell(board: Leaderboard, entry: Entry) -> str:
+    """Show a trial's score, and mark it if it ranks below the others for want of a checkpoint."""
+    if entry.best and entry.checkpoint is None and board.leader and board.leader.checkpoint:
+        return f"{point(entry.best)}, no checkpoint"
+    return point(entry.best)
+
+
 def headline(board: Leaderboard) -> str:
     counts = {state: f"{count} {state}" for state, count in board.states.items()}
     if early := sum(entry.stopped_early and entry.state == "finished" for entry in board.trials):
         counts["finished"] += f" ({early} stopped early)"
     states = ", ".join(counts.values()) or "no trials yet"
     if board.dead:
-        return (
-            f"{states}. The sweep is dead: no driver is running it. To resume it, run its script again with "
-            'raytrack.fit_or_resume(tuner), or with resume="AUTO" in tune.run.'
-        )
+        return f"{states}. The sweep is dead: no driver is running it. {how_to_resume(board.by_command)}"
     if board.finished or not board.states.keys() - {"finished", "failed", "replaced"}:
         return f"{states}."
     return f"{states}. Time left: {'not known yet' if board.seconds_left is None else duration(board.seconds_left)}."
@@ -155,30 +191,51 @@ def configs(board: Leaderboard, seeds: Seeds, top: int | None) -> list[Renderabl
         [place, settings(one.config, board.varied) + fork(one), one.seeds, one.mean, interval(one)]
         for place, one in enumerate(seeds.configs[:top], 1)
     ]
-    title = f"Configs, by the mean of the best scores over {' and '.join(seeds.keys)}:"
+    title = f"Configs, by the mean of the best validations over {' and '.join(seeds.keys)}:"
     shown = table(["#", "config", "seeds", "mean", "95% interval"], rows)
     return ["", line(title), shown, *map(line, filter(None, [luck(board, seeds)]))]
 
 
-def status(board: Leaderboard, seeds: Seeds, top: int | None = None) -> Group:
-    shown = board.trials[:top]
+def _shown_state(entry: Entry) -> str:
+    if entry.stopped_early:
+        return "stopped"
+    return entry.state
+
+
+def _ranked_table(board: Leaderboard, shown: list[Entry]) -> Table:
     rows = [
         [
             "=" if entry.tied else place,
             entry.trial_id,
             settings(entry.config, entry.config) + fork(entry),
-            point(entry.best),
+            best_cell(board, entry),
             entry.best and entry.best.shown_step,
             point(entry.last),
             entry.shown_step,
-            "stopped" if entry.stopped_early else entry.state,
+            _shown_state(entry),
         ]
         for place, entry in enumerate(shown, 1)
     ]
-    parts: list[RenderableType] = [
-        line(f"{board.metric} ({board.mode}): {headline(board)}"),
-        table(["#", "trial", "config", "best", "at step", "last", "step", "state"], rows),
+    return table(["#", "trial", "config", "best", "at step", "last", "step", "state"], rows)
+
+
+def _unranked_table(shown: list[Entry]) -> Table:
+    rows = [
+        [entry.trial_id, settings(entry.config, entry.config) + fork(entry), entry.shown_step, _shown_state(entry)]
+        for entry in shown
     ]
+    return table(["trial", "config", "step", "state"], rows)
+
+
+def status(board: Leaderboard, seeds: Seeds, top: int | None = None) -> Group:
+    shown = board.trials[:top]
+    parts: list[RenderableType]
+    if board.ranked:
+        parts = [line(f"{board.metric} ({board.mode}): {headline(board)}"), _ranked_table(board, shown)]
+    else:
+        parts = [line(f"{not_ranked(board)}: {headline(board)}"), _unranked_table(shown)]
+    if note := leader_note(board):
+        parts.append(line(note))
     if any(entry.tied for entry in shown):
         parts.append(line(tie_rule(board)))
     if len(shown) < len(board.trials):

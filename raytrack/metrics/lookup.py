@@ -59,7 +59,7 @@ def ambiguity(name: str, metrics: Any, delimiter: str = "/") -> str | None:
 
 
 def as_score(value: Any) -> float | None:
-    """A value as something to rank by; ``None`` if it is missing, NaN or not one number."""
+    """A value as something to rank by; ``None`` if it is missing, NaN, infinite or not one number."""
     if getattr(value, "shape", None) in ((), (1,)):
         value = value.item()
     elif isinstance(value, list) and len(value) == 1:  # What a tensor of shape (1,) is reported as.
@@ -67,9 +67,12 @@ def as_score(value: Any) -> float | None:
     if not isinstance(value, Real):
         return None
     try:
-        return None if math.isnan(value) else float(value)
+        number = float(value)
     except OverflowError:
-        return math.inf if int(value) > 0 else -math.inf  # type: ignore[call-overload]
+        return None
+    if not math.isfinite(number):
+        return None
+    return number
 
 
 def score(name: str | None, metrics: Mapping[Any, Any]) -> float | None:

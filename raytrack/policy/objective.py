@@ -1,5 +1,6 @@
 """What "best" means in a sweep."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,10 +8,26 @@ from typing import Any
 from raytrack.metrics.checks import sign_of
 from raytrack.metrics.lookup import score, sibling
 
+TrialOrder = tuple[float, str]  # A trial's number in the sweep, and its folder's name.
+Precedence = tuple[bool, float, TrialOrder, float]
+
 
 def rank(score: float | None, mode: str, saved_at: float = 0.0) -> tuple[bool, float, float]:
-    """A sort key that puts the best last. Unscored is worst in either mode, and ties go to the newer."""
-    return (False, 0.0, saved_at) if score is None else (True, sign_of(mode) * score, saved_at)
+    """Make a sort key that puts a trial's best last. Ties go to the newer, and no finite score is worst of all."""
+    if score is None or not math.isfinite(score):
+        return False, 0.0, saved_at
+    return True, sign_of(mode) * score, saved_at
+
+
+def precedence(score: float | None, mode: str, trial: TrialOrder, saved_at: float = 0.0) -> Precedence:
+    """Make a sort key that puts the best of a whole sweep first.
+
+    Of equal scores, the trial that was made first wins, however the trials were timed. Within a trial the newer does.
+    """
+    scored, merit, _ = rank(score, mode)
+    if not scored:
+        return True, 0.0, (0, ""), -saved_at
+    return False, -merit, trial, -saved_at
 
 
 @dataclass(frozen=True)
@@ -38,11 +55,15 @@ class Objective:
         if k is None or k == self.k:
             return self
         if self.k is not None:
-            raise ValueError(
-                f"{self.metric!r} had k={self.k} and now has k={k:g}, so its scores cannot be compared. Without k=, "
-                f"score_rollouts takes the number of rollouts for k; pass k={self.k} to it."
-            )
+            raise _changed_k(self.metric, self.k, k)
         return replace(self, k=int(k))
+
+
+def _changed_k(metric: str, first: int, now: float) -> ValueError:
+    return ValueError(
+        f"{metric!r} had k={first} and now has k={now:g}, so its scores cannot be compared. Without k=, "
+        f"score_rollouts takes the number of rollouts for k; pass k={first} to it."
+    )
 
 
 @dataclass(frozen=True)
@@ -87,17 +108,25 @@ class OneK:
 
     def __init__(self) -> None:
         self._first: dict[str, dict[str, int]] = {}  # By metric: each trial's first k.
+        self._mixed: set[str] = set()  # The metrics whose k changed within a trial before this run.
 
     def see(self, trial: str, metrics: Mapping[str, Any], ranked: Iterable[str], stored: bool = False) -> None:
-        """A ``ValueError`` for a trial with another k, unless what was ``stored`` has such trials already."""
+        """A ``ValueError`` for a report with another k, unless what was ``stored`` has such reports already."""
         for metric in ranked:
             firsts = self._first.setdefault(metric, {})
-            if trial in firsts or (k := Objective(metric).seen_in(metrics).k) is None:
+            k = Objective(metric).seen_in(metrics).k
+            if k is None or firsts.get(trial) == k:
+                continue
+            if trial in firsts:
+                if stored:
+                    self._mixed.add(metric)
+                if metric not in self._mixed:
+                    raise _changed_k(metric, firsts[trial], k)
                 continue
             if not stored and len(others := set(firsts.values())) == 1 and k not in others:
                 other = others.pop()
                 raise ValueError(
                     f"{metric!r} has k={k} in trial {trial} and k={other} in trial {next(iter(firsts))}, so their "
-                    f"scores cannot be ranked together. Pass k={other} to fit or score_rollouts, and resume the sweep."
+                    f"scores cannot be ranked together. Give them all k={other}, and resume the sweep."
                 )
             firsts[trial] = k

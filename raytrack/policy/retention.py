@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from raytrack.policy.objective import Objective, rank
+from raytrack.policy.objective import Objective, Precedence, precedence, rank
 
 
 class Candidate(NamedTuple):
@@ -15,6 +15,10 @@ class Candidate(NamedTuple):
     latest: bool = False
     finished: bool = False
     doubted: bool = False  # It may lack files, so it takes no place from one that does not.
+    trial_number: float = 0
+
+    def precedence(self, mode: str) -> Precedence:
+        return precedence(self.score, mode, (self.trial_number, self.trial), self.saved_at)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Retention:
         """Those that rank within the limit, each with its place."""
         places = {}
         ahead: dict[str, tuple[int, int]] = {}  # In each scope: how many rank higher, and how many of them are sound.
-        for one in sorted(candidates, key=lambda one: rank(one.score, self.objective.mode, one.saved_at), reverse=True):
+        for one in sorted(candidates, key=lambda candidate: candidate.precedence(self.objective.mode)):
             scope = "" if self.overall else one.trial
             everything, sound = ahead.get(scope, (0, 0))
             ahead[scope] = everything + 1, sound + (not one.doubted)

@@ -1,6 +1,7 @@
 """Ask a sweep's driver to add trials, and see whether it has."""
 
 import ast
+import hashlib
 import itertools
 import json
 import math
@@ -11,10 +12,11 @@ from contextlib import suppress
 from typing import Any
 
 from raytrack.engine.events import Added
+from raytrack.engine.pins import place_of
 from raytrack.engine.ports import Clock
 from raytrack.engine.rows import Row, global_step_of
 from raytrack.engine.steering import ORIGIN_GONE
-from raytrack.engine.trial import Checkpoint
+from raytrack.engine.trial import ENDED, Checkpoint
 from raytrack.metrics.lookup import score, suggest
 from raytrack.metrics.shape import flatten, is_plain, merged
 from raytrack.results.leaderboard import leaderboard
@@ -23,15 +25,19 @@ from raytrack.results.stopping import ANSWER_SECONDS, not_taken, require_tracked
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.store.lease import is_held
-from raytrack.store.requests import ADDED_ID, Requests, new_trial_id
+from raytrack.store.requests import ADDED_ID, Requests
 
 MOST_TRIALS = 100  # Of one command.
 _CHECKPOINT = re.compile(r"(?:.*/)?([^/]+)/(checkpoint_[0-9]+)/?(?:\?.*)?", re.DOTALL)
+_LETTERS = "bcdfghjkmnpqrstvwxz"
 Path = tuple[Any, ...]
 
 
 def additions(sweep: StoredSweep, words: Sequence[str], like: str | None, fork: str | None) -> list[Added]:
-    """The requests that the command's arguments make. Nothing is stored yet."""
+    """The requests that the command's arguments make. Nothing is stored yet.
+
+    Where the same request still waits, that one is given in place of a new one.
+    """
     require_tracked(sweep)
     if not (words or like or fork):
         raise ValueError("give NAME=VALUE, --like or --from")
@@ -50,22 +56,54 @@ def additions(sweep: StoredSweep, words: Sequence[str], like: str | None, fork: 
     values = _values(config, words, base.state.trial_id)
     if (count := math.prod(map(len, values.values()))) > MOST_TRIALS:
         raise ValueError(f"these values make {count:,} trials, and one command adds up to {MOST_TRIALS}")
+    stored = Requests(sweep.folder).look()
+    waiting = _waiting(sweep, stored)
     now, requests = time.time(), []
     for at, chosen in enumerate(itertools.product(*values.values())):
         changes: Row = {}
         for path, value in zip(values, chosen, strict=True):
             changes = merged(changes, _nested(path, value))
-        own = merged(config, changes)
-        requests.append(Added(new_trial_id(), base.state.trial_id, own, changes, now + at * 1e-6, source))
+        # The id follows from the words alone, as the leader and a trial's newest checkpoint change with time.
+        ids = _trial_ids(repr([sweep.folder.name, like, fork, sorted(flatten(changes).items())]))
+        trial_id = next(name for name in ids if name in waiting or name not in stored.asked)
+        request = Added(trial_id, base.state.trial_id, merged(config, changes), changes, now + at * 1e-6, source)
+        twins = [other for other in waiting.values() if other.trial_id == trial_id or _is_same(other, request)]
+        requests.append(twins[0] if twins else request)
     return requests
+
+
+def _waiting(sweep: StoredSweep, requests: Requests) -> dict[str, Added]:
+    """Find the requests whose trials have yet to start, and still will."""
+    over = set(requests.stops)
+    for trial in sweep.trials:
+        state = trial.state
+        if state.added and (state.started_at or state.stop or state.state in ENDED):
+            over.add(state.added.trial_id)
+    return {request.trial_id: request for request in requests.additions if request.trial_id not in over}
+
+
+def _trial_ids(command: str) -> Iterator[str]:
+    """Generate the ids of the first trial that a command adds, of the second, and so on."""
+    for repeat in itertools.count():
+        digest = hashlib.sha256(ascii((command, repeat)).encode()).digest()
+        yield "added_" + "".join(_LETTERS[byte % len(_LETTERS)] for byte in digest[:6])
+
+
+def _is_same(first: Added, second: Added) -> bool:
+    sources = [request.source and place_of(request.source) for request in (first, second)]
+    configs = [repr(sorted(flatten(request.config).items())) for request in (first, second)]
+    return sources[0] == sources[1] and configs[0] == configs[1]
 
 
 def add(sweep: StoredSweep, wanted: list[Added], clock: Clock = time) -> Iterator[str]:
     """Says what becomes of the requests. An error if a driver refuses one, or runs and does not take it."""
-    requests = Requests(sweep.folder)
-    for one in wanted:
-        requests.add(one)
-        yield f"Trial {one.trial_id}: {origin(sweep, one)}."
+    requests = Requests(sweep.folder).look()
+    for request in wanted:
+        if request.trial_id in requests.asked:
+            yield f"Trial {request.trial_id} is waiting already, and is not added twice: {origin(sweep, request)}."
+        else:
+            requests.add(request)
+            yield f"Trial {request.trial_id}: {origin(sweep, request)}."
     them = "them" if wanted[1:] else "it"
     if (source := wanted[0].source) and (spent := _at_max_t(sweep, source)):
         yield f"{spent}, so resume with a larger one."
@@ -148,7 +186,11 @@ def _at_max_t(sweep: StoredSweep, source: Row) -> str | None:
     max_t, attr = sweep.session.scheduler.get("max_t"), sweep.session.scheduler.get("time_attr", "training_iteration")
     by_loop = global_step_of(source["metrics"]) if attr == "training_iteration" else None
     t = min(math.inf if by_loop is None else by_loop, score(attr, source["metrics"]) or 0)
-    return f"{source['name']} is at max_t={max_t:g}" if max_t and t >= max_t else None
+    if not max_t or t < max_t:
+        return None
+    if sweep.by_command:
+        return f"{source['name']} is at --max-steps {max_t:g}"
+    return f"{source['name']} is at max_t={max_t:g}"
 
 
 def _values(config: Row, words: Sequence[str], trial_id: str) -> dict[Path, list[Any]]:

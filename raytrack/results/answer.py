@@ -1,13 +1,11 @@
 """What a finished sweep found: its winner, how sure that is, and what training did to it."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
-from raytrack.engine.events import Revalidated
 from raytrack.engine.rows import Row
 from raytrack.metrics.checks import sign_of
 from raytrack.metrics.lookup import score, sibling
@@ -16,16 +14,18 @@ from raytrack.policy.objective import Objective
 from raytrack.results.checkpoint import TrackedCheckpoint
 from raytrack.results.comparison import Comparison, paired
 from raytrack.results.completions import SideBySide, side_by_side
-from raytrack.results.leaderboard import Entry, Leaderboard, Point, inside, paired_or_none, validation_of
-from raytrack.results.pairs import runner_up
+from raytrack.results.curves import Point
+from raytrack.results.leaderboard import Entry, Leaderboard, inside, paired_or_none, validation_of
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
+from raytrack.results.winner import Standing, runner_up, standings
 from raytrack.store import outcomes, settings
 
 
 @dataclass
 class Contender:
     entry: Entry
+    standing: Standing
     point: Point
     config: Row
     checkpoint: TrackedCheckpoint | None  # None if the sweep has no scored checkpoint.
@@ -72,37 +72,26 @@ class Answer:
 
 
 def answer(sweep: StoredSweep, board: Leaderboard) -> Answer | None:
-    if not board.trials or board.trials[0].best is None:
+    if board.leader is None:
         return None
-    trials = {one.state.trial_id: one for one in sweep.trials}
-    pair, finalists = _contenders(sweep, board)
+    pair = _contenders(sweep, board)
     winner = pair[0]
-    progress = _progress(trials[winner.entry.trial_id], board.metric, winner)
+    progress = _progress(winner.standing.trial, board.metric, winner)
     if len(pair) == 1:
         return Answer(winner, progress)
     second = pair[1]
-    table, k = settings.fresh_outcomes(sweep.folder, finalists[0]) if second.fresh else (None, None)
+    table, k = settings.fresh_outcomes(sweep.folder, second.standing.finalist) if second.fresh else (None, None)
     if k:
         comparison = paired_or_none(*((outcomes.at(table, one.entry.trial_id, one.point.step), k) for one in pair))
     else:
-        validations = (validation_of(trials[one.entry.trial_id], board.metric, one.point.step) for one in pair)
+        validations = (validation_of(one.standing, board.metric) for one in pair)
         comparison = paired_or_none(*validations)
-    during = (point for point in winner.entry.curve if point.step == winner.point.step)
-    compared_at = next(during, None) if winner.fresh and not second.fresh else None
+    compared_at = winner.standing.point if winner.fresh and not second.fresh else None
     own = compared_at or winner.point
     can_tell = own.low is not None or own.score == second.point.score
     tied = comparison.tied if comparison else inside(own, second.point) if can_tell else None
     lead = comparison.difference if comparison else own.score - second.point.score
     return Answer(winner, progress, second, comparison, bool(k), tied, sign_of(board.mode) * lead > 0, compared_at)
-
-
-def best_checkpoints(sweep: StoredSweep, board: Leaderboard) -> dict[str, TrackedCheckpoint]:
-    """Each trial's best that is still kept."""
-    found: dict[str, TrackedCheckpoint] = {}
-    with suppress(ValueError):  # There is none.
-        for one in sweep.ranked(Objective(board.metric, board.mode)):
-            found.setdefault(one.trial_id, one)
-    return found
 
 
 def reported_k(sweep: StoredSweep, board: Leaderboard) -> int | None:
@@ -122,22 +111,27 @@ def finalist_ties(sweep: StoredSweep) -> list[bool]:
     return [paired(own[0], own[at], k).tied if k else one.tied for at, one in enumerate(finalists)]
 
 
-def _contenders(sweep: StoredSweep, board: Leaderboard) -> tuple[list[Contender], list[Revalidated]]:
-    """The winner and the runner-up, and the round of ``revalidate`` that chose the winner, if one did."""
-    objective, entries = Objective(board.metric, board.mode), {entry.trial_id: entry for entry in board.trials}
-    try:
-        best = sweep.best(objective)
-    except ValueError:
-        configs = {trial.state.trial_id: trial.state.config for trial in sweep.trials}
-        return [Contender(one, one.best, configs[one.trial_id], None) for one in board.trials[:2] if one.best], []
-    finalists, pair = sweep.round_won_by(best, objective), []
-    for one in filter(None, [best, runner_up(sweep, objective, best)]):
-        entry, own = entries[one.trial_id], objective.score(one.metrics) or 0.0
-        fresh = next((f for f in finalists if (f.trial_id, f.step) == (one.trial_id, one.step)), None)
-        found = fresh or next((p for p in entry.curve if (p.step, p.score) == (one.step, own)), None)
-        figures = (found.score, found.low, found.high) if found else (own, None, None)
-        pair.append(Contender(entry, Point(one.step, one.global_step, *figures), one.config, one, fresh is not None))
-    return pair, finalists
+def _contenders(sweep: StoredSweep, board: Leaderboard) -> list[Contender]:
+    """Describe the winner, and the runner-up if there is one."""
+    objective = Objective(board.metric, board.mode)
+    entries = {entry.trial_id: entry for entry in board.trials}
+    curves = {trial: entries[trial.state.trial_id].curve for trial in sweep.trials}
+    leaders = standings(sweep, objective, curves)[:2]
+    if leaders[0].saved:
+        second = runner_up(sweep, objective, leaders[0].trial.state.trial_id)
+        leaders[1:] = [second] if second else []
+    contenders = []
+    for standing in leaders:
+        point, fresh, state = standing.point, standing.finalist, standing.trial.state
+        if point is None:
+            continue
+        if fresh:
+            point = Point(point.step, point.global_step, fresh.score, fresh.low, fresh.high)
+        contender = Contender(entries[state.trial_id], standing, point, state.config, None, fresh is not None)
+        if standing.saved:
+            contender.config, contender.checkpoint = standing.saved.config, standing.checkpoint
+        contenders.append(contender)
+    return contenders
 
 
 def _progress(trial: StoredTrial, metric: str, winner: Contender) -> Progress | None:

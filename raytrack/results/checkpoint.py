@@ -49,7 +49,7 @@ class TrackedCheckpoint:
         return self.checkpoint.as_directory()
 
     def score(self, name: str) -> float | None:
-        """A metric's value, or ``None`` if it is missing, NaN or not a number.
+        """A metric's value, or ``None`` if it is missing, NaN, infinite or not a number.
 
         Args:
             name: Such as ``val/pass_k``.

@@ -12,6 +12,7 @@ from raytrack.metrics.checks import whole_number
 from raytrack.passk.estimators import pass_at_k
 from raytrack.passk.paired import paired_interval
 from raytrack.results.checkpoint import TrackedCheckpoint
+from raytrack.results.stored_sweep import is_by_command
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import outcomes, settings
 from raytrack.store.folder import Folder
@@ -98,6 +99,8 @@ def outcomes_of(checkpoint: TrackedCheckpoint, metric: str) -> tuple[pa.Table, i
         stored = StoredTrial(Folder(checkpoint.filesystem, trial))
         metric = outcomes.group_of(metric, stored.state.counted)
         table, kept = stored.outcomes(metric, checkpoint.step, name), outcomes.advice(metric, stored.state.counted)
+        if not stored.state.counted and is_by_command(Folder(checkpoint.filesystem, trial.rpartition("/")[0])):
+            kept = "Sweeps under --trainer trl and verl keep them."
         k = int(checkpoint.score(f"{metric}/k".lstrip("/")) or 0)
     if not len(table):
         raise ValueError(f"{checkpoint.path} has no outcomes of {metric!r}. {kept}")
@@ -114,7 +117,7 @@ def paired(a: pa.Table, b: pa.Table, k: int | None) -> Comparison:
     if len(only_a) == len(ids):
         raise ValueError(
             f"the two have no prompt in common: one has ids such as {ids[0].as_py()!r:.60}, and the other such as "
-            f"{others[0].as_py()!r:.60}. Give score_rollouts the same prompt_ids in both."
+            f"{others[0].as_py()!r:.60}. Validate both on the same prompts, under the same ids."
         )
     a, b = a.filter(where.is_valid()), b.take(where.drop_null())
     n, passes = (np.array([a[name].to_numpy(), b[name].to_numpy()]) for name in ("n", "passes"))

@@ -13,6 +13,7 @@ from raytrack.results import costs, seeds
 from raytrack.results.checkpoint import TrackedCheckpoint
 from raytrack.results.leaderboard import leaderboard
 from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.winner import best_checkpoint
 from raytrack.store.location import locate
 
 
@@ -89,13 +90,14 @@ class Experiment:
     def best(self, metric: str, mode: str | None = None) -> TrackedCheckpoint:
         """The best checkpoint over all trials and steps; a ``ValueError`` if none has that score.
 
-        After ``revalidate``, the best is its winner.
+        After ``revalidate``, the best is its winner. NaN and infinite scores do not count. Of equal scores, the trial
+        that was made first wins, with its newest checkpoint.
 
         Args:
             metric: The score's name.
             mode: ``"max"`` or ``"min"``. By default the sweep's own for this metric, else ``"max"``.
         """
-        best = self._sweep.best(self._sweep.objectives.choose(metric, mode))
+        best = best_checkpoint(self._sweep, self._sweep.objectives.choose(metric, mode))
         best.score(metric)  # Warns if the name fits two of its values.
         return best
 

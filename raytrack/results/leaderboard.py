@@ -4,60 +4,49 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import pyarrow as pa
 
+from raytrack.engine.events import Revalidated
 from raytrack.engine.rows import Row, global_step_of, step_of
-from raytrack.metrics.lookup import find, score, sibling, suggest
+from raytrack.metrics.lookup import suggest
 from raytrack.metrics.shape import flatten
 from raytrack.policy.objective import Objective, rank
+from raytrack.results import winner
 from raytrack.results.comparison import Comparison, paired
+from raytrack.results.curves import AtStep, Point, curve_of
 from raytrack.results.failures import SharedError, shared_errors
-from raytrack.results.overview import curve_columns
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.results.time_left import time_left
 from raytrack.results.verdicts import Verdicts
+from raytrack.results.winner import Standing
 from raytrack.store import outcomes
 from raytrack.store.table import is_number
 
 _RAYS_OWN = re.compile(
     r"config/|time_|(done|pid|timestamp|should_checkpoint|training_iteration|iterations_since_restore)$"
 )
+_DEFAULT_METRIC = "val/pass_k"  # That of a sweep file which names none.
 
 
 @dataclass
-class _AtStep:
-    step: Any  # Ray's training_iteration.
-    global_step: int | None
-
-    @property
-    def shown_step(self) -> Any:
-        return self.step if self.global_step is None else self.global_step
-
-
-@dataclass
-class Point(_AtStep):
-    score: float
-    low: float | None
-    high: float | None
-
-
-@dataclass
-class Entry(_AtStep):
+class Entry(AtStep):
     trial_id: str
     name: str
     state: str
     reason: str | None
     stopped_early: bool
     config: Row  # Only the values that differ between trials.
-    best: Point | None
+    best: Point | None  # What it is ranked by: its best checkpoint's score, or without one its best validation.
     last: Point | None
     tied: bool = False  # With the leader.
     paired: bool = False  # Whether their outcomes decided that, and not the leader's interval.
     curve: list[Point] = field(default_factory=list)
     fork_of: str | None = None  # The checkpoint that it began at, as ``raytrack add --from`` names it.
+    checkpoint: str | None = field(default=None, compare=False)  # The path of the one that scored ``best``.
+    peak: Point | None = None  # Its best validation, saved or not.
+    finalist: Revalidated | None = None  # That checkpoint's fresh score, if ``revalidate`` chose the winner.
 
 
 @dataclass
@@ -71,6 +60,27 @@ class Leaderboard:
     trials: list[Entry]
     dead: bool = False
     errors: list[SharedError] = field(default_factory=list)
+    by_command: bool = False  # Whether ``raytrack sweep`` began it.
+    ranked: bool = True  # False for a sweep file that names no metric, while its trials report no default one.
+
+    @property
+    def leader(self) -> Entry | None:
+        """The trial that is winning, if any has a score."""
+        if self.trials and self.trials[0].best:
+            return self.trials[0]
+        return None
+
+    @property
+    def better_unsaved(self) -> Entry | None:
+        """The trial with the best validation of all, if that beats the leader's checkpoint and has none itself."""
+        leader = self.leader
+        if leader is None or leader.best is None or leader.finalist:
+            return None
+        found, to_beat = None, rank(leader.best.score, self.mode)
+        for entry in self.trials:
+            if entry.peak and rank(entry.peak.score, self.mode) > to_beat:
+                found, to_beat = entry, rank(entry.peak.score, self.mode)
+        return found
 
     @property
     def varied(self) -> list[str]:
@@ -94,71 +104,99 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
     errors = shared_errors(sweep)
     # Where the trials failed before they could report, the errors are all there is to show.
     unreported = bool(errors) and not any(trial.state.last_row for trial in sweep.trials)
-    objective = sweep.objectives.choose(metric, mode) if unreported else ranking(sweep, metric, mode)
-    metric, mode = objective.metric or "score", objective.mode
-    trials = sweep.trials
-    configs = [flatten(trial.state.config) for trial in trials]
-    varied = [
-        name
-        for name in dict.fromkeys(name for config in configs for name in config)
-        if len({repr(config.get(name)) for config in configs if config}) > 1
-    ]
-    entries, dead, verdicts = [], sweep.driver_is_gone, Verdicts(sweep)
-    for trial, config in zip(trials, configs, strict=True):
-        state, curve = trial.state, curve_of(trial, metric)
-        entries.append(
-            Entry(
-                trial_id=state.trial_id,
-                name=state.name or trial.folder.name,
-                state="interrupted" if dead and state.state == "running" else state.state,
-                step=step_of(state.last_row or {}),
-                reason=verdicts.reason(state, state.stop) if state.stop else None,
-                stopped_early=verdicts.stopped_early(state),
-                config={name: config[name] for name in varied if name in config},
-                best=max(curve, key=lambda point: rank(point.score, mode, point.step), default=None),
-                last=curve[-1] if curve else None,
-                curve=curve,
-                global_step=global_step_of(state.last_row or {}),
-                fork_of=sweep.name_of(state.added.source) if state.added and state.added.source else None,
-            )
-        )
-    entries.sort(key=lambda entry: rank(entry.best.score if entry.best else None, mode), reverse=True)
-    if entries and entries[0].best is None and not unreported:
-        _check_name(sweep, metric, bool(errors))
-    _mark_ties(sweep, entries, metric)
+    objective = sweep.objectives.choose(metric, mode)
+    if objective.metric is None and not unreported and not sweep.by_command:
+        objective = ranking(sweep, metric, mode)
+    name = objective.metric or "score"
+    curves: dict[StoredTrial, list[Point]] = {trial: [] for trial in sweep.trials}
+    if objective.metric is not None:
+        curves = {trial: curve_of(trial, name) for trial in sweep.trials}
+    standings = winner.standings(sweep, objective, curves)
+    entries = _entries(sweep, standings, curves, objective.mode)
+    _mark_ties(sweep, standings, entries, name)
+
     states = Counter(entry.state for entry in entries)
     if sweep.unstarted and not sweep.finished:
         states["queued"] += sweep.unstarted
-    left = 0.0 if sweep.finished else None if dead else time_left(sweep)
-    return Leaderboard(sweep.folder.path, metric, mode, sweep.finished, dict(states), left, entries, dead, errors)
+    board = Leaderboard(sweep.folder.path, name, objective.mode, sweep.finished, dict(states), None, entries)
+    board.dead, board.errors, board.by_command = sweep.driver_is_gone, errors, sweep.by_command
+    if sweep.finished:
+        board.seconds_left = 0.0
+    elif not board.dead:
+        board.seconds_left = time_left(sweep)
+
+    if board.leader is None:
+        board.ranked = metric is not None or not _lacks_a_metric(sweep, objective)
+        if board.ranked and entries and not unreported:
+            _check_name(sweep, name, bool(errors))
+    return board
 
 
-def curve_of(trial: StoredTrial, metric: str) -> list[Point]:
-    # The interval that score_rollouts gives is also that of pass@<k> for the largest k.
-    columns = curve_columns(metric)
-    bounds, spare = columns[1:3], columns[3:]
-    table = trial.history(columns)
-    if metric in table.column_names and is_number(table[metric].type):
-        rows = table.filter(table[metric].is_valid()).to_pylist()
-    elif metric in table.column_names or any(part.lstrip("-").isdigit() for part in metric.split("/")):
-        rows = trial.rows  # A column of mixed types has lost them, and an element of a list has no column.
-    else:
-        rows = []
-    curve = []
-    for row in rows:
-        if (value := score(metric, row)) is not None:
-            low, high = spare[:2] if metric == sibling(metric, f"pass@{find(spare[2], row)}") else bounds
-            curve.append(Point(step_of(row), global_step_of(row), value, score(low, row), score(high, row)))
-    return curve
+def _lacks_a_metric(sweep: StoredSweep, objective: Objective) -> bool:
+    """Tell whether a sweep file's trials have nothing to be ranked by."""
+    if not sweep.by_command:
+        return False
+    if objective.metric is None:
+        return True
+    return objective.metric == _DEFAULT_METRIC and _DEFAULT_METRIC not in sweep.history([_DEFAULT_METRIC]).column_names
 
 
-def validation_of(trial: StoredTrial, metric: str, step: Any) -> tuple[pa.Table, int] | None:
+def _entries(
+    sweep: StoredSweep, standings: list[Standing], curves: dict[StoredTrial, list[Point]], mode: str
+) -> list[Entry]:
+    configs = {trial: flatten(trial.state.config) for trial in sweep.trials}
+    varied = [
+        name
+        for name in dict.fromkeys(name for config in configs.values() for name in config)
+        if len({repr(config.get(name)) for config in configs.values() if config}) > 1
+    ]
+    verdicts = Verdicts(sweep)
+    entries = []
+    for standing in standings:
+        trial, state = standing.trial, standing.trial.state
+        config, curve = configs[trial], curves[trial]
+        entry = Entry(
+            trial_id=state.trial_id,
+            name=state.name or trial.folder.name,
+            state=state.state,
+            step=step_of(state.last_row or {}),
+            global_step=global_step_of(state.last_row or {}),
+            reason=None,
+            stopped_early=verdicts.stopped_early(state),
+            config={name: config[name] for name in varied if name in config},
+            best=standing.point,
+            last=curve[-1] if curve else None,
+            curve=curve,
+            peak=winner.peak(curve, mode) or standing.point,
+            finalist=standing.finalist,
+        )
+        if state.state == "running" and sweep.driver_is_gone:
+            entry.state = "interrupted"
+        if state.stop:
+            entry.reason = verdicts.reason(state, state.stop)
+        if state.added and state.added.source:
+            entry.fork_of = sweep.name_of(state.added.source)
+        if standing.saved:
+            entry.checkpoint = standing.checkpoint.path
+        entries.append(entry)
+    return entries
+
+
+def validation_of(standing: Standing, metric: str) -> tuple[pa.Table, int] | None:
     """The outcomes behind a score, with its k. There are none unless the score is a pass@k over all their prompts."""
-    if (group := outcomes.group_of(metric, trial.state.counted)) == metric:
+    trial = standing.trial
+    group = outcomes.group_of(metric, trial.state.counted)
+    if group == metric or standing.point is None:
         return None
-    table, column = trial.outcomes(group, step), f"{group}/k".lstrip("/")
-    rows = (row for row in trial.history([column]).to_pylist() if step_of(row) == step)
-    k = outcomes.k_in(metric) or next((row.get(column) for row in rows), None)
+    step, column = standing.point.step, f"{group}/k".lstrip("/")
+    if standing.saved:
+        table = trial.outcomes(group, step, standing.saved.name)
+        reported_k = standing.checkpoint.score(column)
+    else:
+        table = trial.outcomes(group, step)
+        rows = (row for row in trial.history([column]).to_pylist() if step_of(row) == step)
+        reported_k = next((row.get(column) for row in rows), None)
+    k = outcomes.k_in(metric) or reported_k
     return (table, int(k)) if len(table) and k else None
 
 
@@ -168,20 +206,21 @@ def paired_or_none(a: tuple[pa.Table, int] | None, b: tuple[pa.Table, int] | Non
     return None
 
 
-def _mark_ties(sweep: StoredSweep, entries: list[Entry], metric: str) -> None:
+def _mark_ties(sweep: StoredSweep, standings: list[Standing], entries: list[Entry], metric: str) -> None:
     if len(entries) < 2 or (best := entries[0].best) is None:
         return
-    trials = {trial.state.trial_id: trial for trial in sweep.trials}
-    leader = validation_of(trials[entries[0].trial_id], metric, best.step)
+    leader = validation_of(standings[0], metric)
 
-    def mark(entry: Entry) -> None:
+    def mark(place: int) -> None:
+        entry = entries[place]
         entry.tied = inside(best, entry.best)
         # Where the two intervals are far apart the paired test agrees, and reading the outcomes can be spared.
         if leader and entry.best and (entry.best.high or 1) + 0.1 >= (best.low or 0):
-            found = paired_or_none(leader, validation_of(trials[entry.trial_id], metric, entry.best.step))
-            entry.tied, entry.paired = found.tied if found else entry.tied, found is not None
+            found = paired_or_none(leader, validation_of(standings[place], metric))
+            if found is not None:
+                entry.tied, entry.paired = found.tied, True
 
-    list(sweep.folder.each(mark, entries[1:]))
+    list(sweep.folder.each(mark, range(1, len(entries))))
 
 
 def inside(leader: Point | None, other: Point | None) -> bool:

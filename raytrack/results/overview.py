@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from raytrack._log import logger
 from raytrack.engine.events import Event
-from raytrack.engine.rows import GLOBAL_STEP, Row, step_of
-from raytrack.metrics.lookup import sibling
+from raytrack.engine.rows import Row, step_of
 from raytrack.policy.objective import Objective, Objectives
+from raytrack.results.curves import curve_columns
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import format, outcomes, table
 from raytrack.store.folder import Folder
@@ -24,12 +24,6 @@ from raytrack.store.location import JOURNAL, SWEEP
 
 OVERVIEW = "overview.zip"
 _SMALL = 64_000  # A Parquet file of up to this many bytes is copied whole.
-
-
-def curve_columns(metric: str) -> list[str]:
-    """A score, its interval, the interval and k that ``score_rollouts`` gives beside it, and the loop's step."""
-    beside = [sibling(metric, leaf) for leaf in ("pass_k_low", "pass_k_high", "k")]
-    return [metric, f"{metric}_low", f"{metric}_high", *beside, GLOBAL_STEP]
 
 
 def write(experiment: Folder, objectives: Objectives) -> None:
@@ -92,10 +86,14 @@ def read(
 
 
 def _read_best_outcomes(trial: StoredTrial, rows: list[Row], objective: Objective) -> None:
-    """Those of its best step, by which ``status`` marks ties."""
+    """Read the outcomes of its best checkpoint, or else of its best step. ``status`` marks ties by them."""
     group = outcomes.group_of(objective.metric or "", trial.state.counted)
-    if rows and group in trial.state.counted:
-        trial.outcomes(group, step_of(max(rows, key=lambda row: objective.rank(row, step_of(row)))))
+    if not rows or group not in trial.state.counted:
+        return
+    saved = [checkpoint.metrics for checkpoint in trial.state.usable]
+    scored = [metrics for metrics in saved if objective.score(metrics) is not None]
+    best = max(scored or rows, key=lambda row: objective.rank(row, step_of(row)))
+    trial.outcomes(group, step_of(best))
 
 
 def _record(events: list[Event]) -> bytes:

@@ -8,6 +8,7 @@ from raytrack.policy.objective import Objective
 from raytrack.results.checkpoint import TrackedCheckpoint
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
+from raytrack.results.winner import best_checkpoint, runner_up
 from raytrack.store.folder import Folder
 from raytrack.store.location import JOURNAL, locate
 from raytrack.store.settings import REVALIDATE
@@ -32,18 +33,9 @@ def chosen(paths: Sequence[str], metric: str) -> list[TrackedCheckpoint]:
     if len(paths) == 3:
         return [_best(sweep, metric, find_trial(sweep, wanted).state.trial_id) for wanted in paths[1:]]
     winner = _best(sweep, metric)
-    if (second := runner_up(sweep, _objective(sweep, metric), winner)) is None:
+    if (second := runner_up(sweep, _objective(sweep, metric), winner.trial_id)) is None:
         raise ValueError(f"only trial {winner.trial_id} has a scored checkpoint; name a second path to compare it with")
-    return [winner, second]
-
-
-def runner_up(sweep: StoredSweep, objective: Objective, winner: TrackedCheckpoint) -> TrackedCheckpoint | None:
-    """The best checkpoint of another trial. If ``revalidate`` chose the winner, its finalists come first."""
-    others = (one for one in sweep.ranked(objective) if one.trial_id != winner.trial_id)
-    places = {(one.trial_id, one.step): at for at, one in enumerate(sweep.round_won_by(winner, objective))}
-    if not places:
-        return next(others, None)
-    return min(others, key=lambda one: places.get((one.trial_id, one.step), len(places)), default=None)
+    return [winner, second.checkpoint]
 
 
 def _at(folder: Folder, metric: str) -> TrackedCheckpoint:
@@ -72,9 +64,4 @@ def _objective(sweep: StoredSweep, metric: str) -> Objective:
 
 
 def _best(sweep: StoredSweep, metric: str, trial_id: str | None = None) -> TrackedCheckpoint:
-    objective = _objective(sweep, metric)
-    best = sweep.best(objective)
-    for one in (best, *(sweep.ranked(objective) if trial_id not in (None, best.trial_id) else ())):
-        if trial_id in (None, one.trial_id):
-            return one
-    raise ValueError(f"trial {trial_id} has no checkpoint with a {objective.metric!r}")
+    return best_checkpoint(sweep, _objective(sweep, metric), trial_id)

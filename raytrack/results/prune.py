@@ -1,17 +1,19 @@
 """Why each checkpoint is kept, and what a smaller budget would delete."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from raytrack.engine.events import Evicted
 from raytrack.metrics.lookup import score
 from raytrack.policy.retention import Retention
+from raytrack.results import overview
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store import plain_ray, settings
 from raytrack.store.folder import Folder, is_full
 from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease, is_held
-from raytrack.store.location import JOURNAL
+from raytrack.store.location import JOURNAL, SWEEP
 
 
 @dataclass
@@ -64,6 +66,8 @@ def delete(experiment: Folder, judge: Callable[[StoredSweep], list[Holding]]) ->
 
     def doomed(sweep: StoredSweep) -> set[str]:
         found = judge(sweep)
+        for trial in sweep.trials:  # What stays must outlast a power cut before anything goes.
+            trial.folder.sync([JOURNAL, *trial.state.checkpoints])
         judged.update({one.path: one for one in found})
         return {one.path for one in found if one.why is None}
 
@@ -71,7 +75,15 @@ def delete(experiment: Folder, judge: Callable[[StoredSweep], list[Holding]]) ->
         try:
             with Lease(experiment, "raytrack prune") as lease:
                 sweep = StoredSweep(lease.folder)
-                _evict(sweep, doomed(sweep) | freed)
+                paths = doomed(sweep) | freed
+                # The overview names checkpoints, and must not outlive them.
+                outdated = bool(paths) and (sweep.folder / SWEEP).has(overview.OVERVIEW)
+                if outdated:
+                    (sweep.folder / SWEEP).delete_file(overview.OVERVIEW)
+                _evict(sweep, paths)
+                if outdated:
+                    with suppress(OSError):  # It is only a copy.
+                        overview.write(sweep.folder, sweep.objectives)
                 return list(judged.values())
         except OSError as error:
             if not is_full(error) or is_held(experiment) or not (left := doomed(StoredSweep(experiment)) - freed):
@@ -87,5 +99,7 @@ def _evict(sweep: StoredSweep, paths: set[str]) -> None:
             Journal(trial.folder / JOURNAL, trial.contents.last).append(map(Evicted, names))
         if trial.state.discarded:  # An earlier prune may have stored an eviction, and failed to delete.
             names += trial.state.discarded.keys() & plain_ray.checkpoint_folders(trial.folder)
+        if names:
+            trial.folder.sync([JOURNAL])
         for name in names:
             trial.folder.delete_folder(name)

@@ -3,7 +3,6 @@
 import math
 import re
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
@@ -13,7 +12,7 @@ from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import suggest
 from raytrack.metrics.shape import flatten
 from raytrack.passk.paired import students_t
-from raytrack.policy.objective import Objective, rank
+from raytrack.policy.objective import rank
 from raytrack.results.leaderboard import Leaderboard
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store import table
@@ -67,7 +66,7 @@ def by_config(sweep: StoredSweep, board: Leaderboard, seed: str | None = None) -
     for entry in board.trials:
         if entry.trial_id in flat and entry.state != "replaced":
             groups[repr(sorted(_without(flat[entry.trial_id], keys).items())), entry.fork_of].append(entry.trial_id)
-    scores, configs = {one.trial_id: one.best.score for one in board.trials if one.best}, []
+    scores, configs = {entry.trial_id: entry.peak.score for entry in board.trials if entry.peak}, []
     for (_, fork_of), trials in groups.items():
         # Two runs of one seed are one draw. Without a seed, each run is its own.
         draws: dict[str, list[float]] = defaultdict(list)
@@ -79,11 +78,10 @@ def by_config(sweep: StoredSweep, board: Leaderboard, seed: str | None = None) -
         configs.append(Config(_without(flat[trials[0]], keys), trials, len(means), *figures, fork_of))
     configs.sort(key=lambda one: rank(one.mean, board.mode), reverse=True)
     found = Seeds(keys, configs)
-    if found.repeated:
-        with suppress(ValueError):  # There is no scored checkpoint.
-            winner = sweep.best(Objective(board.metric, board.mode)).trial_id
-            if (place := found.place_of(winner)) and configs[place].mean != configs[0].mean:
-                found.lucky = winner
+    if found.repeated and board.leader and board.leader.checkpoint:
+        place = found.place_of(board.leader.trial_id)
+        if place and configs[place].mean != configs[0].mean:
+            found.lucky = board.leader.trial_id
     return found
 
 

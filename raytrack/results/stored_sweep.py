@@ -1,7 +1,7 @@
 """A sweep as it stands in storage. ``Experiment``, the commands and ``revalidate`` all read it through this."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
@@ -12,8 +12,6 @@ from raytrack.engine.events import Added, Event, Revalidated, SessionBegan, Stat
 from raytrack.engine.pins import FORKED, Pins, Place, clone_sources, place_of
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import Checkpoint
-from raytrack.metrics.lookup import MISSING, find, names, suggest
-from raytrack.policy.objective import Objective
 from raytrack.results import overview, untracked
 from raytrack.results.checkpoint import TrackedCheckpoint, tracked
 from raytrack.results.listed import Listed, listed_trials
@@ -22,7 +20,7 @@ from raytrack.store import outcomes, settings, snapshots, table
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Contents, Journal
 from raytrack.store.lease import is_held
-from raytrack.store.location import JOURNAL, SWEEP
+from raytrack.store.location import JOURNAL, RECORD, SWEEP
 from raytrack.store.requests import Requests
 
 Held = tuple[StoredTrial, Checkpoint]
@@ -38,6 +36,7 @@ class StoredSweep:
         known: tuple[list[Event], dict[str, StoredTrial]] | None = None,
     ) -> None:
         self.folder = folder
+        self.from_overview = known is not None
         events, trials = known or (_sweep_events(folder), {})
         sessions = [event for event in events if isinstance(event, SessionBegan)]
         self.tracked = bool(sessions)
@@ -78,6 +77,11 @@ class StoredSweep:
         """Some versions of Ray keep a trial's folder only in a pickle. Its name then holds the trial's id."""
         listed = self._listed[0]
         return listed.get(key) or next((one for one in listed.values() if f"_{one.trial_id}_" in f"{key}_"), None)
+
+    @cached_property
+    def by_command(self) -> bool:
+        """Whether ``raytrack sweep`` began it, so that advice names the command and no Python."""
+        return is_by_command(self.folder)
 
     @cached_property
     def driver_is_gone(self) -> bool:
@@ -134,31 +138,6 @@ class StoredSweep:
         verdicts = self.folder.each(lambda held: held[0].is_whole(held[1]), everything)
         return [_tracked(held) for held, whole in zip(everything, verdicts, strict=True) if whole]
 
-    def ranked(self, objective: Objective) -> Iterator[TrackedCheckpoint]:
-        """The whole checkpoints that have a score, best first. A ``ValueError`` says why if there is none."""
-        return map(_tracked, self._ranked(objective))
-
-    def best(self, objective: Objective) -> TrackedCheckpoint:
-        """The winner of ``revalidate`` if there is one, unless the best score was saved after that was chosen."""
-        best = next(self._ranked(objective))
-        places = [
-            place
-            for won, place in self.winners.items()
-            if (won.metric, won.mode) == (objective.metric, objective.mode) and best[1].time <= won.time
-        ]
-        for trial, checkpoint in self.committed():
-            if (trial.folder.name, checkpoint.name) in places and trial.is_whole(checkpoint):
-                best = trial, checkpoint
-        if best[1].doubt:
-            logger.warning(f"The best checkpoint, {_tracked(best).path}, may be incomplete: {best[1].doubt}.")
-        return _tracked(best)
-
-    def round_won_by(self, winner: TrackedCheckpoint, objective: Objective) -> list[Revalidated]:
-        """The finalists of the newest ``revalidate`` on this objective, if this checkpoint is its winner."""
-        rounds = [one for one in self.finalists if (one[0].metric, one[0].mode) == (objective.metric, objective.mode)]
-        won = rounds and (rounds[-1][0].trial_id, rounds[-1][0].step) == (winner.trial_id, winner.step)
-        return rounds[-1] if won else []
-
     def history(
         self,
         columns: Sequence[str] | None = None,
@@ -198,27 +177,9 @@ class StoredSweep:
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1) if self.folder.is_local else 16) as pool:
             return list(pool.map(read, trials))
 
-    def _ranked(self, objective: Objective) -> Iterator[Held]:
-        scored = [held for held in self.committed() if objective.score(held[1].metrics) is not None]
-        scored.sort(key=lambda held: objective.rank(held[1].metrics, held[1].time), reverse=True)
-        found = False
-        for trial, checkpoint in scored:
-            if trial.is_whole(checkpoint):
-                found = True
-                yield trial, checkpoint
-        if not found:
-            why = self._why_unscored(str(objective.metric))
-            raise ValueError(f"no scored checkpoint for {objective.metric!r} in {self.folder.path}. {why}")
 
-    def _why_unscored(self, metric: str) -> str:
-        everything = self.whole()
-        if not everything:
-            return "There are no checkpoints."
-        if any(find(metric, one.metrics) is not MISSING for one in everything):
-            return "Its values are all NaN or not numbers."
-        if metric in (known := self.history().column_names):
-            return "It was reported only at steps that saved no checkpoint."
-        return suggest(metric, {*known, *names(everything[-1].metrics)})
+def is_by_command(experiment: Folder) -> bool:
+    return (experiment / SWEEP).has(RECORD)
 
 
 def _tracked(held: Held) -> TrackedCheckpoint:

@@ -29,7 +29,7 @@ def time_left(sweep: StoredSweep) -> float | None:
         return 0.0
 
     scheduler = sweep.session.scheduler
-    if "rungs" in scheduler and scheduler["max_t"] < NO_END:
+    if "rungs" in scheduler and "validation_rungs" not in scheduler and scheduler["max_t"] < NO_END:
         alive_at, ended_at = ([score(scheduler["time_attr"], row) or 0.0 for row in rows] for rows in (alive, ended))
         if not (trained := sum(alive_at) + sum(ended_at)):
             return None

@@ -14,6 +14,8 @@ from raytrack.policy.ladder import scored_as
 from raytrack.policy.objective import rank
 from raytrack.results.stored_sweep import StoredSweep
 
+_WENT_ON = ("promote", "continue")  # A trial that cannot pause continues without a verdict.
+
 
 class Verdicts:
     def __init__(self, sweep: StoredSweep) -> None:
@@ -24,6 +26,7 @@ class Verdicts:
                     self._rungs[decision.rung][trial.state.trial_id] = decision
         self._max_t = sweep.session.scheduler.get("max_t")
         self._time_attr = sweep.session.scheduler.get("time_attr", "training_iteration")
+        self._unit = "validation" if "validation_rungs" in sweep.session.scheduler else "rung"
         mode = sweep.session.scheduler.get("mode") or "max"
         self._orders = {rung: _best_first(entrants, mode) for rung, entrants in self._rungs.items()}
 
@@ -41,11 +44,11 @@ class Verdicts:
         if decision.cause != "rung" or decision.rung is None or decision.action not in ("stop", "promote"):
             return decision.reason
         entrants, order = self._rungs[decision.rung], self._orders[decision.rung]
-        promoted = sum(one.action == "promote" for one in entrants.values())
-        waiting = sum(one.action not in ("stop", "promote") for one in entrants.values())
+        promoted = sum(entrant.action in _WENT_ON for entrant in entrants.values())
+        waiting = sum(entrant.action not in ("stop", *_WENT_ON) for entrant in entrants.values())
         place = order.index(trial.trial_id)
         reason = (
-            f"{scored_as(decision.score, decision.allowance)} ranks {place + 1} of {len(order)} at rung "
+            f"{scored_as(decision.score, decision.allowance)} ranks {place + 1} of {len(order)} at {self._unit} "
             f"{decision.rung:g}, where {promoted} went on"
         )
         if waiting:
@@ -55,6 +58,8 @@ class Verdicts:
         tied = [key for key in order if (entrants[key].action, entrants[key].score, entrants[key].allowance) == alike]
         if decision.action == "stop" and any(entrants[key].action == "promote" for key in order[place:]):
             reason += ". Lower ones had gone on before it arrived, and taken the places"
+        elif decision.action == "stop" and any(entrants[key].action == "continue" for key in order[place:]):
+            reason += ". Lower ones had trained on before that was certain"
         elif decision.action == "promote" and any(entrants[key].action == "stop" for key in order[:place]):
             reason += ". Higher ones had been stopped, and left it a place"
         elif tied:

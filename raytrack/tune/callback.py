@@ -30,21 +30,25 @@ class TrackingCallback(Callback):
     It reads the limit and the score from the sweep's own ``CheckpointConfig`` or ``tune.run`` arguments. It works for
     function and class trainables, and for one experiment a call.
 
-    Ties between checkpoints go to the newer one. Until some report has the score's name, nothing is deleted, as the
-    name may be misspelt. Metric names are found by ``unflattened_lookup``, and a metric may be missing from most
-    reports. Ray's own schedulers, plateau stoppers and searchers get only the reports that have it, so ASHA checks its
-    ``max_t`` only at validations.
+    Of equal scores, the trial that was made first wins, with its newest checkpoint. NaN and infinite scores rank last.
+    Until some report has the score's name, nothing is deleted, as the name may be misspelt.
+
+    Metric names are found by ``unflattened_lookup``, and a metric may be missing from most reports. Ray's own
+    schedulers, plateau stoppers and searchers get only the reports that have it, so ASHA checks its ``max_t`` only at
+    validations.
 
     The metric that ranks a sweep is the checkpoints' score attribute, else the sweep's ``metric``, else that of
-    raytrack's scheduler. Where two of them name one metric with different modes, ``"min"`` holds, with a warning.
+    raytrack's scheduler. With ``mode="min"`` the lowest scores are kept, as a ``checkpoint_score_order`` of ``"max"``
+    is only Ray's default. An order of ``"min"`` with ``mode="max"`` is an error.
 
     With ``tune.report`` or a class, raytrack cannot know which files a checkpoint should have. A checkpoint that lacks
     a file of the one before it is in doubt: it is kept, and displaces no whole one. It is resumed from only if it has
     some new file, or if the trial has saved that set of files before. A partial first checkpoint may go unnoticed.
 
-    After a SIGTERM the driver exits with status 143, and after a SIGUSR1 the sweep's call returns. A second signal does
-    not wait. Signals are handled only when Tune runs on the main thread. Your own handler still runs if you install it
-    after any ``ray.init`` of your own, and before you make the callback.
+    After a SIGTERM, a SIGUSR1 or Ctrl-C, trials save and pause. Then the driver exits with status 143 after a SIGTERM,
+    and the sweep's call returns after the other two. A second signal does not wait. Signals are handled only when Tune
+    runs on the main thread. Your own handler still runs if you install it after any ``ray.init`` of your own, and
+    before you make the callback.
 
     For ``notices``, ``AWS_EC2_METADATA_SERVICE_ENDPOINT`` and ``GCE_METADATA_HOST`` name another metadata address.
 
@@ -52,8 +56,8 @@ class TrackingCallback(Callback):
         keep_overall: Keep the best this many checkpoints of the whole sweep, and each unfinished trial's
             resume point. It replaces ``num_to_keep``.
         evaluators: Functions, or ``Evaluator`` objects, that score each checkpoint while training goes on.
-        grace_seconds: After a SIGTERM or SIGUSR1, the driver lets trials save, and ends within this time. Saves
-            in flight get as long when the sweep is halted.
+        grace_seconds: After a SIGTERM, a SIGUSR1 or Ctrl-C, the driver lets trials save, and ends within this time.
+            Saves in flight get as long when the sweep is halted.
         notices: Where each node that the sweep uses learns of its preemption: ``"aws"``, ``"gcp"``, or a function that
             is called on the node every second and gives the seconds left, or ``None``. Without it, none is asked.
     """
@@ -160,8 +164,8 @@ def fit_or_resume(tuner: Tuner) -> ResultGrid:
     A resume applies a changed checkpoint config, ``keep_overall``, metric, mode, ``max_failures``, ``fail_fast``,
     ``reuse_actors``, resources and ``stop`` dict. ``max_concurrent_trials`` applies to the trials that are yet to be
     made. A changed stopper or time budget starts afresh, and trials that it halted go on. A larger ``num_samples`` or
-    grid adds trials, and a larger ``max_t`` or ``budget`` of raytrack's schedulers extends the sweep. A constant in the
-    config keeps its old value, with a warning. A change that cannot be applied is an error.
+    grid adds trials, and a larger ``max_t`` or ``budget`` of raytrack's schedulers extends the sweep. Any other change,
+    such as to a constant in the config, is an error.
 
     Reports without a checkpoint are stored every 5 seconds or 256 reports. A crash loses at most those, and the resume
     runs their steps again. It also rewrites ``result.json`` with each step once.

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from raytrack.passk.outcomes import storable_ids
 from raytrack.policy.finalists import play_off
 from raytrack.results.checkpoint import TrackedCheckpoint
 from raytrack.results.experiment import open_sweep
+from raytrack.results.winner import top_scores
 from raytrack.store import outcomes
 from raytrack.store.settings import store_round
 from raytrack.tune import tasks
@@ -99,7 +99,7 @@ def revalidate(
     """
     sweep = open_sweep(experiment)
     objective = sweep.objectives.choose(metric, mode)
-    entrants = list(islice(sweep.ranked(objective), max(1, whole_number("finalists", finalists, least=0))))
+    entrants = top_scores(sweep, objective, max(1, whole_number("finalists", finalists, least=0)))
     if not finalists:
         best, names = entrants[0], (sibling(metric, "pass_k_low"), sibling(metric, "pass_k_high"))
         low, high = (math.nan if (value := best.score(name)) is None else value for name in names)

@@ -124,7 +124,7 @@ def test_a_fork_at_max_t_needs_a_larger_one(tmp_path, finished, said):
 
 def test_the_command_says_what_the_driver_made_of_it(root):
     def outcome(meanwhile):
-        wanted = adding.additions(sweep := open_sweep(root), ["lr=1"], None, "t_1")
+        wanted = adding.additions(sweep := open_sweep(root), [f"seed={len(asked(root))}"], None, "t_1")
         return list(adding.add(sweep, wanted, Clock(lambda: meanwhile(wanted[0]))))[-1]
 
     def take(request, *events):
@@ -153,3 +153,27 @@ def test_a_request_that_is_damaged_misnamed_or_points_outside_the_sweep_is_skipp
     (folder / "added_cccccc.add").write_bytes((folder / "added_bbbbbb.add").read_bytes())
     (folder / "added_dddddd.add").write_bytes(b"\x80\x04.")
     assert [one.trial_id for one in asked(root)] == ["added_bbbbbb"] and caplog.text.count("It is skipped") == 3
+
+
+def test_the_same_add_makes_one_trial_while_the_first_waits(root):
+    run("add", root, "seed=1")
+    assert "waiting already" in run("add", root, "seed=1")
+    assert "waiting already" in run("add", root, "--like", "2", "seed=1")
+    trial(root, "t_3", CONFIG | {"lr": 0.3}).scores(9).finish()
+    assert "waiting already" in run("add", root, "seed=1")  # Although another trial leads now.
+    (request,) = asked(root)
+
+    queued = Loop(local(root / request.trial_id), by("score"))
+    queued.record(request)
+    queued.flush()
+    assert "waiting already" in run("add", root, "seed=1")
+    queued.start()
+    run("add", root, "seed=1")
+    assert len(asked(root)) == 2
+
+
+def test_a_waiting_trial_that_was_stopped_can_be_added_again(root):
+    run("add", root, "seed=1")
+    run("stop", root, asked(root)[0].trial_id)
+    run("add", root, "seed=1")
+    assert len(asked(root)) == 2

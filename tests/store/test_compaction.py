@@ -54,7 +54,7 @@ def test_a_finished_sweeps_leaderboard_takes_as_many_requests_for_many_trials(tm
         Loop(local(root / f"t{trial}")).start().report({"score": trial, "loss": -trial}).finish()
     describe(root, by("score"))
     overview.write(local(root), Objectives(("score", "max")))
-    assert (board(), board("loss")) == (3, 3 if small else 3 + 8)
+    assert (board(), board("loss")) == (5, 5 if small else 5 + 8)
     Loop(local(root / "t0")).start().scores(99).finish()
     describe(root, by("score"))
     assert board() > 8

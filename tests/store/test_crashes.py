@@ -129,7 +129,8 @@ def test_retention_matches_a_naive_model(reports, mode, keep, overall):
             loops[trial].scores(score)
             history.append((trial, loops[trial].step, score))
             newest_first = history[::-1]
-            scored = [one for one in newest_first if one[2] in (-math.inf, 1, 2)]
+            scored = [one for one in newest_first if one[2] in (1, 2)]
+            scored.sort(key=lambda report: report[0])  # Of equal scores, the first trial wins.
             ranked = sorted(scored, key=lambda one: one[2], reverse=mode == "max")
             ranked += [one for one in newest_first if one not in scored]
             for name, loop in loops.items():

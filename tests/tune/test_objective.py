@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ray import tune
-from ray.tune.schedulers import HyperBandForBOHB, ResourceChangingScheduler
+from ray.tune.schedulers import ASHAScheduler, HyperBandForBOHB, ResourceChangingScheduler
 from ray.tune.search import Searcher
 from ray.tune.stopper import TrialPlateauStopper
 
@@ -35,6 +35,44 @@ def test_the_sweeps_mode_ranks_checkpoints_finalists_and_best(tmp_path, said):
     winner = raytrack.revalidate(analysis, lambda one, n: np.full((9, n), one.step > 1), "loss", k=1, finalists=2)
     assert [one.checkpoint.step for one in (winner, *winner.others)] == [2, 1]
     assert raytrack.load(analysis).best("loss").step == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"metric": "loss", "mode": "max"},
+        {"mode": "max"},
+        {"scheduler": PassKScheduler("loss", mode="max")},
+        {"scheduler": ASHAScheduler(metric="loss", mode="max")},
+    ],
+)
+def test_an_order_of_min_with_a_mode_of_max_is_refused_before_any_trial(tmp_path, options):
+    lowest = keeping(1, "loss", checkpoint_score_order="min")
+    with pytest.raises(ValueError, match="disagree on 'loss'"):
+        sweep(scripted([[{"loss": 1}]]), tmp_path, checkpoint_config=lowest, **options)
+    assert not list(tmp_path.glob("sweep/*/journal/*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"mode": "min"}, {"scheduler": ASHAScheduler(metric="loss", mode="min")}])
+def test_rays_default_order_yields_to_a_mode_of_min(tmp_path, options):
+    train = scripted([[{"loss": loss} for loss in (0.1, 0.8, 0.9)]])
+    analysis = sweep(train, tmp_path, checkpoint_config=keeping(1, "loss"), **options)
+    assert on_disk(analysis.trials[0]) == [1, 3] and raytrack.load(analysis).best("loss").step == 1
+
+
+@pytest.mark.slow
+def test_a_sweep_that_was_stored_with_both_modes_resumes_under_min(tmp_path, monkeypatch):
+    def run():
+        train = scripted([[{"loss": loss} for loss in (0.1, 0.5, 0.9, 0.8)]], fail_at=3, log=tmp_path / "log")
+        lowest = keeping(1, "loss", checkpoint_score_order="min")
+        options = {"metric": "loss", "mode": "max", "resume": "AUTO+ERRORED", "raise_on_failed_trial": False}
+        return sweep(train, tmp_path, checkpoint_config=lowest, **options)
+
+    with monkeypatch.context() as release:
+        release.setattr("raytrack.tune.resume.opening.settle_score_order", lambda run, previous: None)
+        run()
+    assert on_disk(run().trials[0]) == [1, 4]
 
 
 @pytest.mark.slow

@@ -1,11 +1,25 @@
 """What a resume does with settings that have changed."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 from ray import tune
 
 import raytrack
 from raytrack import TrackingCallback
-from tests.loops import by_index, keeping, last_steps, notes, on_disk, scripted, sweep, vals
+from tests.loops import (
+    KillDriver,
+    by_index,
+    keeping,
+    last_steps,
+    notes,
+    on_disk,
+    run_until_killed,
+    scripted,
+    sweep,
+    vals,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -46,7 +60,7 @@ def test_a_resume_onto_a_new_score_says_that_the_old_checkpoints_can_go(tmp_path
     assert said("None of the 2 checkpoints", "'new'", "can be deleted")
 
 
-def test_what_cannot_change_is_named_and_more_samples_are_run(tmp_path, said):
+def test_what_cannot_change_is_named_and_more_samples_are_run(tmp_path):
     def run(grid=(0,), **options):
         config = {"i": tune.grid_search(list(grid)), "note": options.pop("note", "old")}
         return sweep(scripted([vals(1)] * 2), tmp_path, config=config, resume="AUTO", **options)
@@ -56,7 +70,48 @@ def test_what_cannot_change_is_named_and_more_samples_are_run(tmp_path, said):
         run(grid=(1,))
     with pytest.raises(ValueError, match="num_samples from 3 to 2"):
         run(num_samples=2)
-    assert last_steps(run(num_samples=4, note="new")) == [1] * 4 and said("note='old'")
+    with pytest.raises(ValueError, match="the config's 'note' from 'old' to 'new'"):
+        run(num_samples=4, note="new")
+    assert last_steps(run(num_samples=4)) == [1] * 4
+
+
+def test_a_tuners_constants_cannot_change_but_may_grow_and_may_be_objects(tmp_path):
+    def fit(**changes):
+        space = {"i": 0, "lr": 0.1, "data": Path("a"), "model": object(), "hooks": [{"on_step": lambda: 0}]}
+        run = tune.RunConfig("sweep", str(tmp_path), verbose=0)
+        return raytrack.fit_or_resume(tune.Tuner(scripted([vals(1)]), param_space=space | changes, run_config=run))
+
+    fit()
+    for name, value in (("lr", 0.2), ("data", Path("b")), ("new", 1)):
+        with pytest.raises(ValueError, match=f"a resume cannot change the config's '{name}'"):
+            fit(**{name: value})
+    assert sorted(result.config["lr"] for result in fit(lr=tune.grid_search([0.1, 0.2]))) == [0.1, 0.2]
+
+
+@pytest.mark.slow
+def test_the_results_of_a_resume_after_a_crash_name_only_checkpoints_that_exist(tmp_path):
+    def fit():
+        callbacks = [TrackingCallback(keep_overall=1), KillDriver(tmp_path / "killed", 1, 3, after="result")]
+        tuner = tune.Tuner(
+            scripted([vals(1, 2, 3), vals(4, 5, 6, 0), vals(0, 0)]),
+            param_space={"i": tune.grid_search([0, 1, 2])},
+            tune_config=tune.TuneConfig(max_concurrent_trials=1, reuse_actors=True),
+            run_config=tune.RunConfig(
+                "sweep", str(tmp_path), checkpoint_config=keeping(None), callbacks=callbacks, verbose=0
+            ),
+        )
+        return raytrack.fit_or_resume(tuner)
+
+    def named(results):
+        checkpoints = [checkpoint for result in results for checkpoint, _ in result.best_checkpoints]
+        checkpoints += [result.checkpoint for result in results if result.checkpoint]
+        return {Path(checkpoint.path) for checkpoint in checkpoints}
+
+    run_until_killed(fit)
+    assert named(fit()) == set(tmp_path.glob("sweep/*/checkpoint_*"))
+    (best,) = tmp_path.glob("sweep/*/checkpoint_*")
+    shutil.rmtree(best)
+    assert named(fit()) == set()
 
 
 @pytest.mark.slow

@@ -73,12 +73,22 @@ def results_in(events: Iterable[Event]) -> Iterator[Row]:
 
 
 def summary(objective: Objective, best: Row | None, kept: Iterable[tuple[str, Row]], stop_reason: str) -> Row:
-    """``kept`` has the path and metrics of each checkpoint."""
+    """Describe a trial's best: its best checkpoint, or its ``best`` row if no checkpoint has a score.
+
+    ``kept`` has the path and metrics of each checkpoint. ``results/winner.py`` ranks a trial by the same rule.
+    """
     found: Row = {"stop_reason": stop_reason}
+    # Folders are numbered as they are saved. Steps are not, as a resume can go back.
+    newest_first = sorted(kept, key=lambda pair: pair[0], reverse=True)
+    if newest_first:
+        path, metrics = max(newest_first, key=lambda pair: objective.rank(pair[1]))
+        is_scored = objective.score(metrics) is not None
+        if is_scored or best is None:
+            found |= {"best/checkpoint": path, "best/checkpoint_step": step_of(metrics)}
+        if is_scored:
+            best = metrics
     if best is not None:
         found |= {"best/metric": objective.metric, "best/score": objective.score(best), "best/step": step_of(best)}
-    if checkpoint := max(kept, key=lambda pair: objective.rank(pair[1], step_of(pair[1])), default=None):
-        found |= {"best/checkpoint": checkpoint[0], "best/checkpoint_step": step_of(checkpoint[1])}
     return found
 
 

@@ -9,6 +9,7 @@ from raytrack._ray.search import max_t_of, set_samples
 from raytrack.engine.events import SessionBegan
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
+from raytrack.results.stored_sweep import is_by_command
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.tune.resume.settings import Settings, refusal
 from raytrack.tune.run import TuneRun
@@ -53,16 +54,21 @@ def _check_scheduler(run: TuneRun, before: Row) -> None:
     changed = [name for name in now if name != "name" and now[name] != before.get(name, now[name])]
     if not changed:
         return
+    max_t, rungs = "max_t", "the rungs, which grace_period and reduction_factor set,"
+    if is_by_command(run.folder):
+        max_t, rungs = "--max-steps", "the rungs, which --first-rung and --max-steps set,"
     folders = [trials.folder_of(trial) for trial in run.trials.values()]
     states = [trial.state for trial in run.folder.each(StoredTrial, folders)]
     if any(decision.cause == "rung" for state in states for decision in state.decisions):
         for name in {"metric", "mode", "time_attr"}.intersection(changed):
             raise refusal(f"the scheduler's {name}", before[name], now[name])
+        if "validation_rungs" in changed:
+            raise refusal("the rungs of early_terminate", before["validation_rungs"][:3], now["validation_rungs"][:3])
         old, new = (
             [t for t in one.get("rungs", ()) if t < min(before["max_t"], now["max_t"])] for one in (before, now)
         )
         if old != new:
-            raise refusal("the rungs, which grace_period and reduction_factor set,", old, new)
+            raise refusal(rungs, old, new)
     if now["max_t"] > before["max_t"]:
         leaders = list(filter(scheduler.outgrows, states))
         unfinished = run.search.total_samples > len(run.search.made) or any(
@@ -71,11 +77,11 @@ def _check_scheduler(run: TuneRun, before: Row) -> None:
         if not (unfinished or any(state.latest for state in leaders)):
             why = "the trials that reached it have no checkpoint" if leaders else "no trial was stopped by it"
             raise ValueError(
-                f"a resume cannot raise max_t from {before['max_t']:g} to {now['max_t']:g}, as {why}. Resume with "
+                f"a resume cannot raise {max_t} from {before['max_t']:g} to {now['max_t']:g}, as {why}. Resume with "
                 "the old value, or start an experiment of another name. Nothing was changed."
             )
         for state in leaders:
             if state.latest is None:
-                logger.warning(f"Trial {state.trial_id} has no checkpoint, so it cannot go on to the new max_t.")
+                logger.warning(f"Trial {state.trial_id} has no checkpoint, so it cannot go on to the new {max_t}.")
     for name in changed:
         logger.info(f"This resume changes the scheduler's {name} from {before[name]!r} to {now[name]!r}.")

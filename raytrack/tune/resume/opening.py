@@ -17,6 +17,7 @@ from raytrack.store.lease import Lease
 from raytrack.store.location import JOURNAL, SWEEP
 from raytrack.store.settings import objectives_in, retention_fields
 from raytrack.tune.resume.extending import apply_changes, describe
+from raytrack.tune.resume.modes import settle_score_order
 from raytrack.tune.resume.rebuild import rebuild
 from raytrack.tune.resume.settings import Settings
 from raytrack.tune.resume.snapshot import Snapshot
@@ -53,6 +54,7 @@ def open_session(run: TuneRun, lease: Lease, keep_overall: int | None, evaluator
         current = {trial.relative_logdir for trial in run.trials.values()}
         replaced = sorted({*snapshot.listed, *(previous.replaced if previous else ())} - current)
 
+    settle_score_order(run, previous)
     objectives = _objectives(run, previous)
     retention = _retention(run, objectives, keep_overall)
     metric, mode = objectives.sweep
@@ -99,10 +101,5 @@ def _retention(run: TuneRun, objectives: Objectives, keep_overall: int | None) -
         metric, limit = objectives.choose().metric, None
     if metric is None:
         return Retention(Objective(), limit)
-    if len(objectives.modes(metric)) > 1:
-        logger.warning(
-            f"checkpoint_score_order and the sweep's or the scheduler's mode disagree on {metric!r}. 'min' is used, as "
-            "'max' is Ray's default. Set them alike."
-        )
     run.names.expect(metric, "the checkpoints' score")
     return Retention(objectives.choose(metric), limit, keep_overall)

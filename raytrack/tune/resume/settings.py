@@ -16,7 +16,7 @@ from raytrack._ray import search, trials
 from raytrack.engine.events import SessionBegan
 from raytrack.engine.rows import Row
 from raytrack.metrics.shape import flatten, is_plain
-from raytrack.tune.resume import grids
+from raytrack.tune.resume import constants, grids
 from raytrack.tune.run import Restart, TuneRun
 
 _FIXED = ("restore", "export_formats", "log_to_file")
@@ -117,8 +117,10 @@ class Settings:
                     f"the search space of {name.removesuffix('/grid_search')!r}", before.get(name), now.get(name)
                 )
         if changed:
-            shown = ", ".join(f"{name}={before.get(name)} (not {now.get(name)})" for name in changed[:5])
-            logger.warning(f"A resume cannot change the config. All trials keep {shown}.")
+            name = changed[0]
+            raise refusal(f"the config's {name!r}", before.get(name, "nothing"), now.get(name, "nothing"))
+        for change in constants.changed_objects(self._run):
+            raise refusal(f"the config's {change.name!r}", change.before, change.now)
 
     def _set_samples(self, old: Row, samples: int) -> None:
         if samples in (1, before := old["num_samples"]):
@@ -174,7 +176,11 @@ def _shown_space(space: Row) -> dict[str, str]:
 def _shown(value: Any) -> str:
     if isinstance(value, Domain):
         return f"tune.{type(value).__name__}{value.domain_str}"
-    return f"[{', '.join(map(_shown, value))}]" if isinstance(value, list | tuple) else repr(value)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_shown, value))}]"
+    if isinstance(value, dict):
+        return str(sorted(_shown_space(value).items()))
+    return constants.shown(value)
 
 
 def _limits(stopper: Any) -> list[tuple[str, object]]:
