@@ -2,7 +2,8 @@
 
 import math
 import shlex
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
@@ -10,12 +11,23 @@ from click.core import ParameterSource
 from raytrack._log import printable
 from raytrack.cli.progress import conclude, error_lines, showing
 from raytrack.cli.terminal import show, show_json
-from raytrack.command import entries, sweep_file
+from raytrack.cli.wording import log_reworded, reworded
+from raytrack.command import entries, record, sweep_file
+from raytrack.command.again import Action, Verdict
 from raytrack.command.entries import Entry
-from raytrack.command.flags import Flags, written_in
+from raytrack.command.flags import REMEMBERED, Flags, kept, spelt, sweep_name, written_in
+from raytrack.command.record import Record
+from raytrack.command.storage import Storage
 from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.versions import version_lines
+from raytrack.store.location import without_key
+
+if TYPE_CHECKING:
+    from raytrack.command.claim import Claim
+    from raytrack.command.sweep import Sweep
 
 _COUNT, _AMOUNT = click.IntRange(min=1), click.FloatRange(min=0)
+_REMEMBERED = click.Choice([name.replace("_", "-") for name in REMEMBERED])
 
 
 @click.command(context_settings={"show_default": True})
@@ -35,67 +47,160 @@ _COUNT, _AMOUNT = click.IntRange(min=1), click.FloatRange(min=0)
 @click.option("--reward", help="With --trainer trl or verl: the reward that decides a pass.")
 @click.option("--threshold", type=float, help="With --trainer trl or verl: the least reward that passes.")
 @click.option("--notices", type=click.Choice(["aws", "gcp"]), help="Save when this cloud is about to take a machine.")
-@click.option("--grace-seconds", type=_AMOUNT, default=Flags.grace_seconds, help="From a SIGTERM to the sweep's end.")
+@click.option("--grace-seconds", type=_AMOUNT, default=Flags.grace_seconds, help="From a SIGTERM or Ctrl-C to the end.")
+@click.option("--accept-changes", is_flag=True, help="Resume although the program or its files have changed.")
+@click.option("--forget", type=_REMEMBERED, multiple=True, metavar="FLAG", help="Drop a stored flag, such as trainer.")
 @click.option("--rehearse", is_flag=True, help="Only try the first config for a few steps, and say what is wrong.")
-@click.option("--dry-run", is_flag=True, help="Only print each trial's command.")
+@click.option("--dry-run", is_flag=True, help="Only print the commands that would run.")
 @click.option("--json", "as_json", is_flag=True, help="With --dry-run, print JSON.")
 @click.pass_context
-def sweep(context: click.Context, file: str, as_json: bool, **given: Any) -> None:
+def sweep(context: click.Context, file: str, as_json: bool, forget: tuple[str, ...], **options: Any) -> None:
     """Start or resume the sweep that a W&B sweep file describes.
 
     It joins the Ray at RAY_ADDRESS, or starts one. A flag can also stand in FILE, under the key raytrack.
+    In a resume, a flag that is left out keeps its value.
     """
+    sys.argv[1:] = map(without_key, sys.argv[1:])  # W&B's client stores the command line.
     top = entries.read(file)
-    described = sweep_file.read(top, _flags(context, given, written_in(top)))
-    flags = described.flags
+    given = _given(context, options, written_in(top))
+    flags = Flags(**given)
     if as_json and not flags.dry_run:
         raise click.UsageError("--json is for --dry-run")
     if flags.rehearse and flags.dry_run:
         raise click.UsageError("give --rehearse or --dry-run, not both")
+
+    storage, before = _open(top, flags)
+    if before is not None:
+        flags = _with_stored(given, before, forget)
+    _check(flags)
+    described = sweep_file.read(top, flags, first_rules=before is not None and before.first_rules)
+
     import raytrack
+    from raytrack.command.claim import Claim
     from raytrack.command.sweep import Sweep
 
-    planned = Sweep(described)
-    if flags.dry_run and described.method in ("bayes", "plan"):
-        planned.remarks.append("Once there are scores to learn from, the configs will differ from these.")
-    for remark in planned.remarks:
-        click.echo(printable(remark), err=True)
-    if flags.dry_run:
-        return show_json(planned.commands()) if as_json else show(*map(shlex.join, planned.commands()))
+    planned = Sweep(described, storage)
+    claim = Claim(planned, top, before)
     if flags.rehearse:
-        context.exit(1 if raytrack.rehearse(planned.tuner()).problems else 0)
-    planned.claim()
-    tuner, folder = planned.tuner(), planned.folder
-    scheme = "" if folder.is_local else f"{planned.storage.partition('://')[0]}://"
-    show(f"Sweeping {planned.trials} trials in {scheme}{folder.path}. The same command resumes the sweep.")
-    with showing(folder):
-        results = _fit(tuner)
-    conclude(StoredSweep(folder), scheme, results.errors, described.needs_winner)
+        _remark(*planned.remarks)
+        tuner = planned.tuner()
+        with planned.storage.key_shared():
+            problems = raytrack.rehearse(tuner).problems
+        context.exit(int(bool(problems)))
+    elif flags.dry_run:
+        _dry_run(planned, claim.look(), as_json)
+    else:
+        _run(planned, claim)
 
 
-def _flags(context: click.Context, given: dict[str, Any], written: dict[str, Entry]) -> Flags:
-    options = {option.name: option for option in context.command.params}
-    for spelt, entry in written.items():
-        name = spelt.replace("-", "_")
+def _given(context: click.Context, options: dict[str, Any], written: dict[str, Entry]) -> dict[str, Any]:
+    """Collect the flags that this run sets. The command line comes before the file's ``raytrack`` key."""
+    types = {option.name: option.type for option in context.command.params}
+    given = {}
+    for key, entry in written.items():
+        name = key.replace("-", "_")
         try:
-            value = options[name].type.convert(entry.text(), None, context)
+            given[name] = types[name].convert(entry.text(), None, context)
         except click.BadParameter as error:
             raise entry.error(f"cannot be used: {error.message}") from None
-        if context.get_parameter_source(name) is ParameterSource.DEFAULT:
+    for name, value in options.items():
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             given[name] = value
-    if odd := [name for name, value in given.items() if isinstance(value, float) and not math.isfinite(value)]:
-        raise click.UsageError(f"--{odd[0]} must be a finite number")
-    if given["gpus"] and given["gpus"] > 1 and given["gpus"] % 1:
-        raise click.UsageError("--gpus must be a whole number, or a part of one GPU")
-    if not (given["cpus"] or given["gpus"]):
-        raise click.UsageError("with --cpus 0, give --gpus")
-    return Flags(**given)
+    return given
 
 
-def _fit(tuner: Any) -> Any:
-    from raytrack import fit_or_resume
-
+def _open(top: Entry, flags: Flags) -> tuple[Storage, Record | None]:
+    """Open storage, and read the sweep's record. A dry run needs no access to a bucket."""
+    name = sweep_name(top, flags)
     try:
-        return fit_or_resume(tuner)
+        storage = Storage.open(flags.storage)
+        return storage, record.read(storage.root / name, top)
+    except OSError as error:
+        if not flags.dry_run:
+            raise
+        _remark(f"Storage cannot be read, so these are the commands of a new sweep: {without_key(str(error))}")
+        return Storage.empty(), None
+
+
+def _with_stored(given: dict[str, Any], before: Record, forget: tuple[str, ...]) -> Flags:
+    stored = kept(before.flags, given, [name.replace("-", "_") for name in forget])
+    unusual = [spelt(name, value) for name, value in stored.items() if value != getattr(Flags, name)]
+    if unusual:
+        _remark(f"As in the last run: {' '.join(unusual)}. To drop one, give --forget and its name.")
+    return Flags(**stored, **given)
+
+
+def _check(flags: Flags) -> None:
+    for name, value in vars(flags).items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise click.UsageError(f"{spelt(name)} must be a finite number")
+    if flags.gpus and flags.gpus > 1 and flags.gpus % 1:
+        raise click.UsageError("--gpus must be a whole number, or a part of one GPU")
+    if not (flags.cpus or flags.gpus):
+        raise click.UsageError("with --cpus 0, give --gpus")
+
+
+def _dry_run(planned: "Sweep", verdict: Verdict, as_json: bool) -> None:
+    commands = planned.commands(verdict.stored)
+    _remark(*planned.remarks, *verdict.remarks)
+    if verdict.action in (Action.RESTART, Action.REPLACE):
+        _remark(f"The trials in {_where(planned)} would be set aside, and the sweep would start afresh.")
+    elif verdict.stored is not None and not commands:
+        _remark(f"The sweep in {_where(planned)} has finished, so nothing would run.")
+    elif verdict.stored is not None:
+        _remark(f"The sweep in {_where(planned)} would be resumed, with these trials.")
+    if commands and planned.file.method in ("bayes", "plan"):
+        _remark("Once there are scores to learn from, the configs will differ from these.")
+    if as_json:
+        show_json(commands)
+    else:
+        show(*map(shlex.join, commands))
+
+
+def _run(planned: "Sweep", claim: "Claim") -> None:
+    verdict = claim.look()  # A refusal comes before anything is written, even a lease.
+    errors = []
+    if verdict.action is not Action.NOTHING:
+        with claim.held() as verdict:
+            _remark(*planned.remarks, *verdict.remarks)
+            errors = _fit(planned, verdict)
+    stored = StoredSweep(planned.folder)
+    if verdict.stored is not None and stored.finished and _last_start(stored) == _last_start(verdict.stored):
+        show(f"The sweep in {_where(planned)} had already finished, so nothing ran. For a new one, give a new --name.")
+    show(*version_lines(stored))
+    conclude(stored, planned.storage.scheme, errors, planned.file.needs_winner)
+
+
+def _fit(planned: "Sweep", verdict: Verdict) -> list[Exception]:
+    """Run the sweep, and return the errors of its failed trials."""
+    from raytrack import fit_or_resume
+    from raytrack.tune.signals import exit_on_ctrl_c
+
+    exit_on_ctrl_c()
+    tuner = planned.tuner()
+    if verdict.stored is None:
+        show(f"Sweeping {planned.trials} trials in {_where(planned)}. The same command resumes the sweep.")
+    else:
+        finished = sum(trial.state.state == "finished" for trial in verdict.stored.trials)
+        show(f"Resuming the sweep in {_where(planned)}, with {finished} of its trials done.")
+    try:
+        with planned.storage.key_shared(), showing(planned.folder), log_reworded():
+            return list(fit_or_resume(tuner).errors)
     except ValueError as error:  # A program's last lines keep their breaks.
-        raise click.ClickException(error_lines(error)) from error
+        raise click.ClickException(reworded(error_lines(error))) from error
+    except SystemExit:
+        _remark("The sweep was interrupted. The same command resumes it.")
+        raise
+
+
+def _last_start(stored: StoredSweep) -> float:
+    return max((trial.state.started_at for trial in stored.trials), default=0.0)
+
+
+def _where(planned: "Sweep") -> str:
+    return planned.storage.scheme + planned.folder.path
+
+
+def _remark(*remarks: str) -> None:
+    for remark in remarks:
+        click.echo(printable(remark), err=True)

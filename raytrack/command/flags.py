@@ -1,8 +1,10 @@
 """The flags of ``raytrack sweep``, and those that a sweep file holds under its ``raytrack`` key."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from raytrack.command.entries import Entry
 
@@ -27,6 +29,35 @@ class Flags:
     grace_seconds: float = 30
     rehearse: bool = False
     dry_run: bool = False
+    accept_changes: bool = False
+
+
+_FOR_ONE_RUN = ("storage", "name", "rehearse", "dry_run", "accept_changes")
+REMEMBERED = tuple(field.name for field in fields(Flags) if field.name not in _FOR_ONE_RUN)
+SCORING = ("k", "reward", "threshold")
+
+
+def remembered(flags: Flags) -> dict[str, Any]:
+    """Select the flags that a sweep stores."""
+    return {name: value for name, value in asdict(flags).items() if name in REMEMBERED}
+
+
+def kept(stored: dict[str, Any], given: dict[str, Any], forgotten: Collection[str] = ()) -> dict[str, Any]:
+    """Select the stored flags that stay in force, because this run leaves them out."""
+    dropped = {*given, *forgotten}
+    if "trainer" in forgotten or given.get("trainer", "trl") not in ("trl", "verl"):
+        dropped.update(SCORING)
+    return {name: value for name, value in stored.items() if name in REMEMBERED and name not in dropped}
+
+
+def spelt(name: str, value: Any = None) -> str:
+    """Spell a flag as it is typed."""
+    flag = "--" + name.replace("_", "-")
+    if value is None:
+        return flag
+    if isinstance(value, float):
+        return f"{flag} {value:g}"
+    return f"{flag} {value}"
 
 
 def written_in(file: Entry) -> dict[str, Entry]:
@@ -34,8 +65,9 @@ def written_in(file: Entry) -> dict[str, Entry]:
     keys = file.keys()
     if "raytrack" not in keys:
         return {}
-    names = [spelt for name in Flags.__annotations__ for spelt in dict.fromkeys([name, name.replace("_", "-")])]
-    return keys["raytrack"].keys(names)
+    names = [field.name for field in fields(Flags)]
+    with_hyphens = [name.replace("_", "-") for name in names if "_" in name]
+    return keys["raytrack"].keys(names + with_hyphens)
 
 
 def sweep_name(file: Entry, flags: Flags) -> str:

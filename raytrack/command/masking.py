@@ -12,16 +12,18 @@ _SECRET_WORDS = {"secret", "password", "passwd", "passphrase", "apikey", "creden
 _SECRET_VARIABLE_WORDS = {"key", "pass", "pat", "auth", "cookie", "creds"}
 _OWNERS_OF_KEYS = {"api", "access", "secret", "private", "account", "license", "auth", "wandb", "openai", "hf"}
 _OWNERS_OF_TOKENS = _OWNERS_OF_KEYS | {"hub", "huggingface", "github", "gh", "session", "bearer", "bot", "slack"}
-_TOKENIZER_WORDS = {"pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop", "start", "end", "per", "special"}
+_TOKENIZER_WORDS = {"pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop", "start", "end", "per", "special", "max"}
+_COLUMN_WORDS = {"prompt", "response", "answer", "reward", "metric", "score", "text", "label", "input", "image", "sort"}
 
 _ISSUED = re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|wandb_v1_\w+)")
 _URL_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:(?!\$)([^\s/@]+)(?=@)")
-_RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+/=-]{20,}")
+_RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])([A-Za-z0-9+/=]{20,}|[0-9a-f-]{20,})")
 # ``name=value``, ``name: value`` or ``--name value``. It looks ahead, so that a value can begin the next match.
 _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])(?=([\w.-]+(?=["']?[ \t]*[=:])|--[\w.-]+)["']?[ \t]*[=: ][ \t]*["']?([^\s"',;&}]+))"""
 )
-_NOT_A_SECRET = re.compile(r"[$<-].*|true|false|null|none|\d{1,5}|\*+", re.IGNORECASE)
+_PLAIN_VALUE = re.compile(r"true|false|null|none|\d{1,5}|\d*\.\d+", re.IGNORECASE)
+_NOT_A_SECRET = re.compile(rf"[$<-].*|\*+|{_PLAIN_VALUE.pattern}", re.IGNORECASE)
 
 
 def is_secret_option(name: str, value: str) -> bool:
@@ -43,11 +45,13 @@ def is_secret_option(name: str, value: str) -> bool:
 def is_secret_variable(name: str, value: str) -> bool:
     """Tell whether an environment variable holds a secret. That is what most variables with such names are for."""
     parts = _parts(name)
-    if _ISSUED.search(value) or parts[-1] in _SECRET_VARIABLE_WORDS or "access_key" in name.lower():
+    if _PLAIN_VALUE.fullmatch(value):
+        return False
+    if _ISSUED.search(value) or "access_key" in name.lower() or not _SECRET_WORDS.isdisjoint(parts):
         return True
-    if any(part.endswith("token") for part in parts) and _TOKENIZER_WORDS.isdisjoint(parts):
-        return True
-    return not _SECRET_WORDS.isdisjoint(parts)
+    if not (_TOKENIZER_WORDS | _COLUMN_WORDS).isdisjoint(parts):
+        return is_secret_option(name, value)
+    return parts[-1] in _SECRET_VARIABLE_WORDS or any(part.endswith("token") for part in parts)
 
 
 def secrets_in(text: str) -> set[str]:
@@ -72,15 +76,11 @@ def masked_words(words: Sequence[str]) -> list[str]:
         option, equals, value = word.partition("=")
         if previous.startswith("-") and "=" not in previous and is_secret_option(previous, word):
             result.append(MASK)
-        elif equals and " " not in option and is_secret_option(option, value) and not _has_several_words(value):
+        elif equals and " " not in word and is_secret_option(option, value):
             result.append(f"{option}={MASK}")
         else:
             result.append(masked(word))
     return result
-
-
-def _has_several_words(text: str) -> bool:
-    return len(text.split()) > 1
 
 
 def _spans(text: str) -> list[tuple[int, int]]:

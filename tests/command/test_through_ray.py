@@ -1,7 +1,11 @@
 """Programs as trials of real Tune, from a Tuner and from a sweep file."""
 
+import base64
+import io
 import json
+import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -60,9 +64,65 @@ def test_a_sweep_file_ends_with_its_winner_and_resumes_only_as_it_was():
     result = run(text, "--max-steps", "3", "--keep", "1")
     assert result.exit_code == 0 and "with loss 0.3333 at step 3. x=1" in result.output, result.output
     assert Path("runs/sweep/report.html").exists() and len([*Path("runs").glob("*/*/checkpoint_*")]) == 2
-    assert run(text, "--max-steps", "3", "--keep", "1").exit_code == 0 and len(notes("steps")) == 6
-    for changed, name in ((text.replace("train.py", "other.py"), "command"), (FILE.replace("3, 1", "3"), "parameters")):
-        assert f"cannot change the {name}" in run(changed).output
+    again = run(text)
+    assert again.exit_code == 0 and "nothing ran" in again.output and len(notes("steps")) == 6
+    assert "the command changed" in run(text.replace("train.py", "other.py")).output
+    assert "cannot change the parameters (x)" in run(FILE.replace("3, 1", "3")).output
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_its_flags_and_says_which_version_each_trial_ran():
+    assert run(FILE.replace("3, 1, 2", "3"), "--keep", "4", "--cpus", "2").exit_code == 0
+    Path("train.py").write_text(PROGRAM + "# Edited.")
+    result = run(FILE.replace("3, 1, 2", "3, 1"), "--accept-changes")
+    first, second = (line for line in result.stdout.splitlines() if line.startswith("Version"))
+    assert first.endswith("_00000.") and "changed train.py" in second and second.endswith("_00001.")
+    assert len([*Path("runs").glob("*/*/checkpoint_*")]) == 8
+
+
+@pytest.mark.slow
+def test_a_misspelt_metric_is_mended_and_no_step_is_trained_twice():
+    text = FILE.replace("3, 1, 2", "3, 1")
+    assert run(text.replace("loss, goal: minimize", "los, goal: maximize"), "--cpus", "2", "--keep", "1").exit_code == 1
+    result = run(text)
+    assert result.exit_code == 0 and "with loss 0.25 at step 4. x=1" in result.output, result.output
+    assert len(notes("steps")) == 8 and len([*Path("runs").glob("*/*/checkpoint_*")]) == 2
+    assert "checkpoint_score" not in result.output
+
+
+def readable(data):
+    """Yield the bytes of a file, and of all that is zipped or encoded in it."""
+    yield data
+    if zipfile.is_zipfile(io.BytesIO(data)):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            for name in archive.namelist():
+                yield from readable(archive.read(name))
+    for pickled in re.findall(rb"800[2-5](?:[0-9a-f]{2}){8,}", data):
+        yield bytes.fromhex(pickled.decode())
+    for pickled in re.findall(rb"gA[A-Za-z0-9+/]{2}(?:[A-Za-z0-9+/]{4}){8,}", data):
+        yield base64.b64decode(pickled)
+
+
+@pytest.mark.slow
+def test_a_sweep_is_mended_and_resumed_in_a_bucket_that_gets_no_secret(server, monkeypatch):
+    """The cluster was running before the variable was set, and its workers have no key to the bucket."""
+    bucket, uri = server("s3")
+    monkeypatch.setenv("HF_TOKEN", "secret-from-the-shell")
+    check = (
+        "\nassert [sys.argv.pop(), sys.argv.pop()] == ['--hub_token=secret-typed', 'secret-from-the-shell']\nparser ="
+    )
+    Path("train.py").write_text(PROGRAM.replace("\nparser =", check))
+    text = FILE.replace("grid", "random").replace("values: [3, 1, 2]", "min: 1.0, max: 2.0")
+    text += "command: [python, train.py, '${args}', '${envvar:HF_TOKEN}', --hub_token=secret-typed]\nrun_cap: "
+    storage = ["--storage", uri.format("keys"), "--retries", "0"]
+    results = [run(text.replace("x:", "y:") + "1", *storage), run(text + "1", *storage), run(text + "2", *storage)]
+    assert [result.exit_code for result in results] == [1, 0, 0], [result.output for result in results]
+    assert "2 finished" in results[-1].output and not any("secret" in result.output for result in results)
+    names = (bucket / "keys").sizes()
+    assert "sweep/tuner.pkl" in names and any(name.startswith("sweep/raytrack/earlier/1/command_") for name in names)
+    assert not [name for name in names if any(b"secret" in part for part in readable((bucket / "keys").read(name)))]
+    (bucket / "keys/sweep/raytrack").write("void.txt", b"x did not reach the trainer.")
+    assert "x did not reach the trainer. Give another --name" in run(text + "2", *storage).output
 
 
 @pytest.mark.slow
@@ -72,7 +132,7 @@ def test_a_sweep_file_takes_a_grid_that_has_grown_and_a_fork():
     assert "The next resume adds it" in added.output
     assert run(FILE, "--max-steps", "3").exit_code == 0
     assert sorted(notes("steps")) == [*([x, step] for x in (1, 2, 3) for step in (1, 2, 3)), [7, 3]]
-    assert "cannot change the search space" in run(FILE.replace("3, 1, 2", "3, 1"), "--max-steps", "3").output
+    assert "cannot change the parameters" in run(FILE.replace("3, 1, 2", "3, 1"), "--max-steps", "3").output
 
 
 @pytest.mark.slow
@@ -91,16 +151,16 @@ def test_a_larger_run_cap_adds_the_trials_of_the_dry_run(method):
     text = FILE.replace("grid", method).replace("values: [3, 1, 2]", "min: 0.0, max: 1.0")
     Path("train.py").write_text(PROGRAM[: PROGRAM.index("checkpoint =")] + "session.report({'loss': args.x})")
     text += "early_terminate: {type: hyperband, min_iter: 3}\nrun_cap: "
-    assert "There is no best checkpoint" in run(text + "2").output and run(text + "3").exit_code == 0
     planned = [float(words[-1][4:]) for words in json.loads(run(text + "3", "--dry-run", "--json").stdout)]
+    assert "There is no best checkpoint" in run(text + "2").output and run(text + "3").exit_code == 0
     assert sorted(raytrack.load("runs/sweep").history()["loss"].to_pylist()) == sorted(planned)
 
 
 @pytest.mark.slow
 def test_a_budget_is_a_plan():
     text = FILE.replace("grid", "bayes").replace("values: [3, 1, 2]", "min: 0.0, max: 1.0")
-    result = run(text + "run_cap: 2", "--budget", "3", "--max-steps", "4")
     planned = json.loads(run(text + "run_cap: 2", "--budget", "3", "--max-steps", "4", "--dry-run", "--json").stdout)
+    result = run(text + "run_cap: 2", "--budget", "3", "--max-steps", "4")
     assert result.exit_code == 0 and {x for x, _ in notes("steps")} == {float(words[-1][4:]) for words in planned}
 
 
