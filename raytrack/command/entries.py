@@ -1,17 +1,19 @@
 """Read YAML so that each value knows its line."""
 
 import re
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from math import isfinite
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 _TAG = "tag:yaml.org,2002:"
+_MOST_BYTES, _MOST_LEVELS = 2**20, 32
+_TOO_LARGE = f"a sweep file can have at most {_MOST_BYTES >> 20} MiB"
 _NO_TOKEN = {"'\\t'": "Indent with spaces, not tabs.", "'`'": "Remove the lines with Markdown's ```."}
 # Pasted from a page. YAML would take them for part of a word.
 _PASTED = {
@@ -20,8 +22,56 @@ _PASTED = {
 }
 
 
+class _OverLimit(yaml.MarkedYAMLError):
+    """The YAML is valid, but reading it would take too long, or never end."""
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """Of a node, with its aliases written out."""
+
+    characters: int
+    levels: int
+
+
 class _Loader(yaml.SafeLoader):
     """By YAML 1.1, ``1e-5`` is text, ``010`` is 8, ``1:30`` is 90 and ``2025-01-31`` a date. Nobody means that."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self._extents: dict[yaml.Node, _Extent] = {}  # Of the nodes that are complete.
+        self._level = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        too_deep = f"a sweep file can be nested at most {_MOST_LEVELS} levels deep"
+        if self._level >= _MOST_LEVELS:
+            raise _OverLimit(problem=too_deep, problem_mark=event.start_mark)
+        self._level += 1
+        node = super().compose_node(parent, index)
+        self._level -= 1
+
+        if isinstance(event, yaml.AliasEvent):
+            if node not in self._extents:
+                problem = f"the alias *{event.anchor} is inside what it names, a cycle that a sweep file cannot have"
+                raise _OverLimit(problem=problem, problem_mark=event.start_mark)
+            return node
+        extent = self._extents[node] = self._extent_of(node)
+        if extent.levels > _MOST_LEVELS:
+            raise _OverLimit(problem=too_deep, problem_mark=event.start_mark)
+        if extent.characters > _MOST_BYTES:
+            raise _OverLimit(problem=f"{_TOO_LARGE}, with its aliases written out", problem_mark=event.start_mark)
+        return node
+
+    def _extent_of(self, node: Any) -> _Extent:
+        if isinstance(node, yaml.ScalarNode):
+            return _Extent(1 + len(node.value), 1)
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            children = [child for pair in node.value for child in pair]
+        extents = [self._extents[child] for child in children]
+        deepest = max((extent.levels for extent in extents), default=0)
+        return _Extent(1 + sum(extent.characters for extent in extents), 1 + deepest)
 
     def scan_plain(self) -> Any:
         token = super().scan_plain()
@@ -77,7 +127,7 @@ class Entry:
         """In quotes too, as nothing else can stand here."""
         if isinstance(value := self.value, str) and re.fullmatch(r"[-+]?\.?\d[-+\d.eE]*", value):
             value = yaml.load(value, _Loader)
-        if type(value) not in (int, float) or not (isfinite(value) and value > above):
+        if type(value) not in (int, float) or not (above < value < sys.float_info.max):
             raise self.error(f"must be a number{f' above {above:g}' * isfinite(above)}, not {value!r}")
         return value
 
@@ -116,10 +166,16 @@ class Entry:
 
 
 def read(path: str) -> Entry:
+    with open(path, "rb") as file:
+        content = file.read(_MOST_BYTES + 1)
+    if len(content) > _MOST_BYTES:
+        raise ValueError(f"{path} is too large: {_TOO_LARGE}")
     try:
-        return Entry(path, "", 1, yaml.compose(Path(path).read_bytes(), _Loader))
+        return Entry(path, "", 1, yaml.compose(content, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if isinstance(error, _OverLimit):
+            raise ValueError(f"{path}, line {line}: {error.problem}") from None
         advice = "".join(f". {fix}" for found, fix in _NO_TOKEN.items() if f"character {found}" in str(error.problem))
         raise ValueError(f"{path}, line {line}: this is not valid YAML: {error.problem}{advice}") from None
     except yaml.YAMLError as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from raytrack.command import first_release
 from raytrack.command.entries import Entry
 
 _BOUNDS, _BELL = {"min": None, "max": None}, {"mu": 0.0, "sigma": 1.0}
@@ -25,7 +26,8 @@ _DISTRIBUTIONS: dict[str, tuple[dict[str, Any], Callable[[np.random.Generator, A
 _LISTED = {"constant": ["value"], "categorical": ["values"], "categorical_w_probabilities": ["values", "probabilities"]}
 _NAMES = [*_LISTED, *_DISTRIBUTIONS, *(f"q_{name}" for name in _DISTRIBUTIONS if name != "int_uniform")]
 _KEYS = ["value", "values", "distribution", "min", "max", "q", "mu", "sigma", "a", "b", "probabilities", "parameters"]
-_MOST_IN_A_GRID = 100_000
+MOST_IN_A_GRID = 100_000
+_TOO_LARGE = f"The limit is {MOST_IN_A_GRID:,}. Give a run_cap within it, or use the method random."
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Parameter:
         if self.values:
             return self.values[rng.choice(len(self.values), p=self.probabilities)]
         value = _DISTRIBUTIONS[self.distribution][1](rng, *self.arguments)
-        return value if self.q is None else _times(round(value / self.q), self.q)
+        return value if self.q is None else _tidy(round(value / self.q) * self.q, self.q)
 
 
 def config_of(parameters: list[Parameter], values: Any) -> dict[str, Any]:
@@ -56,19 +58,34 @@ def config_of(parameters: list[Parameter], values: Any) -> dict[str, Any]:
     return config
 
 
-def read_parameters(group: Entry, method: str, path: tuple[str, ...] = ()) -> Iterator[Parameter]:
-    for name, entry in (entries := group.keys()).items():
+def read_parameters(group: Entry, method: str, run_cap: int | None, first_rules: bool) -> list[Parameter]:
+    """Read the file's ``parameters``. In a grid, each has its values listed."""
+    is_capped = run_cap is not None and run_cap <= MOST_IN_A_GRID
+    parameters, size = [], 1
+    for path, entry in _leaves(group, ()):
+        parameter = _parameter(entry, path, method, first_rules)
+        if method == "grid" and not parameter.values:
+            parameter = _listed(parameter, entry, is_capped, first_rules)
+        size *= len(parameter.values)
+        if method == "grid" and size > MOST_IN_A_GRID and not (is_capped or first_rules):
+            raise entry.error(f"brings the grid to {size:,} configs. {_TOO_LARGE}")
+        parameters.append(parameter)
+    return parameters
+
+
+def _leaves(group: Entry, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Entry]]:
+    entries = group.keys()
+    for name, entry in entries.items():
         keys = entry.keys(_KEYS)
         if name == "grid_search" or [*entries] == ["eval"]:
             raise entry.error("has a name that Ray Tune takes for an instruction. Rename it.")
         if "parameters" in keys:
-            yield from read_parameters(entry.keys(["parameters"])["parameters"], method, (*path, name))
+            yield from _leaves(entry.keys(["parameters"])["parameters"], (*path, name))
         else:
-            parameter = _parameter(entry, (*path, name), method)
-            yield _listed(parameter, entry) if method == "grid" and not parameter.values else parameter
+            yield (*path, name), entry
 
 
-def _parameter(entry: Entry, path: tuple[str, ...], method: str) -> Parameter:
+def _parameter(entry: Entry, path: tuple[str, ...], method: str, first_rules: bool) -> Parameter:
     keys = entry.keys()
     name = keys["distribution"].choice(*_NAMES) if "distribution" in keys else _implied(entry)
     if name in _LISTED:
@@ -87,7 +104,8 @@ def _parameter(entry: Entry, path: tuple[str, ...], method: str) -> Parameter:
         raise keys["min"].error(f"is above max, {b}")
     if name == "int_uniform" and (a % 1 or b % 1):
         raise entry.error("is an int_uniform, so its min and max must be whole numbers")
-    if name.endswith("log_uniform") and (0 < a <= b < 1 or b > 700):
+    are_not_logarithms = first_release.are_not_logarithms if first_rules else _are_not_logarithms
+    if name.endswith("log_uniform") and are_not_logarithms(a, b):
         raise entry.error(
             f"is a {name}, whose min and max are natural logarithms. If {a} and {b} are the values themselves, use "
             f"{'q_' * rounds}{name}_values."
@@ -114,19 +132,37 @@ def _chances(entry: Entry, values: list[Any], method: str) -> list[float]:
     return [one / sum(chances) for one in chances]
 
 
-def _listed(parameter: Parameter, entry: Entry) -> Parameter:
-    (low, high), q = parameter.arguments, parameter.q or 1
-    if (parameter.distribution, parameter.q is None) not in (("int_uniform", True), ("uniform", False)):
+def _are_not_logarithms(low: float, high: float) -> bool:
+    """Tell whether the bounds look like the values themselves. As logarithms, 1e-7 and 1 would give 1 to 2.7."""
+    return 0 < low < 0.1 or 0 < low <= high <= 1 or high > 700
+
+
+def _listed(parameter: Parameter, entry: Entry, is_capped: bool, first_rules: bool) -> Parameter:
+    """List a range for a grid. As in W&B, a ``q_uniform`` steps from ``min`` by ``q``, and ends before ``max``."""
+    (low, high), q = parameter.arguments, parameter.q
+    if parameter.distribution == "int_uniform":
+        first, q, count = int(low), 1, int(high - low) + 1
+    elif parameter.distribution != "uniform" or q is None:
         raise entry.error("has no end of values, so a grid cannot try them all. Give values, or use the method random.")
-    steps = range(math.ceil(low / q - 1e-9), math.floor(high / q + 1e-9) + 1)
-    if not 0 < len(steps) <= _MOST_IN_A_GRID:
-        raise entry.error(f"would give a grid {len(steps):,} values")
-    return Parameter(parameter.path, [_times(step, q) for step in steps])
+    elif not math.isfinite((high - low) / q):
+        raise entry.error(f"has too many values. {_TOO_LARGE}")
+    elif first_rules:
+        first, count = first_release.grid_steps(low, high, q)
+    else:
+        first, count = low, max(1, math.ceil((high - low) / q))
+    if count < 1 or (count > MOST_IN_A_GRID and not is_capped):
+        raise entry.error(f"would give a grid {count:,} values. {_TOO_LARGE}")
+    steps = range(min(count, MOST_IN_A_GRID + 1))  # A capped grid never comes to the rest.
+    return Parameter(parameter.path, [_tidy(first + step * q, q) for step in steps])
 
 
-def _times(count: int, q: float) -> Any:
-    """Three times 0.1 is 0.3."""
-    return count * q if isinstance(q, int) else float(f"{count * q:.12g}")
+def _tidy(value: float, q: float) -> Any:
+    """Take rounding errors off a sum of steps, so that three times 0.1 is 0.3, and 0.3 less that is 0."""
+    if isinstance(value, int):
+        return value
+    if abs(value) < q * 1e-9:
+        return 0.0
+    return float(f"{value:.12g}")
 
 
 def _is_an_instruction(value: Any) -> bool:

@@ -5,10 +5,13 @@ from typing import Any
 
 import raytrack
 from raytrack.command import search
+from raytrack.command.parameters import MOST_IN_A_GRID
 from raytrack.command.sweep_file import SweepFile
 from raytrack.policy.ladder import NO_END
+from raytrack.tune.schedulers.halving import CountedScheduler
 
 _USUAL_TRIALS = 20  # W&B would go on for ever.
+_RUNGS_SHOWN = 4
 
 
 class Schedule:
@@ -31,12 +34,15 @@ class Schedule:
         else:
             self.trials = self._count()
             self.search = {"scheduler": self._scheduler(metric, rule)}
+        self.search["scheduler"].metric_need = file.metric_need
         self.whole_grid = file.method == "grid" and self.trials == search.grid_size(file.parameters)
         if file.method != "plan" and not self.whole_grid:
             searcher = search.FileSearcher(file.parameters, file.method, self._seed, metric, mode)
             self.search |= {"search_alg": searcher, "num_samples": self.trials}
 
     def configs(self) -> list[dict[str, Any]]:
+        if self.trials > MOST_IN_A_GRID:
+            raise ValueError(f"--dry-run lists at most {MOST_IN_A_GRID:,} trials, and this sweep has {self.trials:,}")
         return list(itertools.islice(search.configs(self.file.parameters, self.file.method, self._seed), self.trials))
 
     def _count(self) -> int:
@@ -48,12 +54,21 @@ class Schedule:
         return file.run_cap or _USUAL_TRIALS
 
     def _scheduler(self, metric: str, rule: dict[str, Any]) -> Any:
-        file = self.file
-        if file.halving is None and file.max_steps is None:
+        rungs, max_t = self.file.halving, self.file.max_steps or NO_END
+        if rungs is None and max_t == NO_END:
             return raytrack.PassKScheduler(metric, **rule)
-        first, factor = file.halving or (file.max_steps or 1, 3)
-        if file.halving:
-            share = f"1 in {factor:g} goes on, and at least two"
-            self.remarks.append(f"Trials are first compared at step {first:g}, where {share}.")
-        max_t = file.max_steps or NO_END
-        return raytrack.PassKHalvingScheduler(metric, max_t=max_t, grace_period=first, reduction_factor=factor, **rule)
+        if rungs is None:
+            return raytrack.PassKHalvingScheduler(metric, max_t=max_t, grace_period=max_t, **rule)
+
+        rule = rule | {"max_t": max_t, "reduction_factor": rungs.eta}
+        share = f"1 in {rungs.eta:g} goes on, and at least two"
+        if rungs.first_step is None:
+            shown = ", ".join(map(str, rungs.validations[:_RUNGS_SHOWN]))
+            if len(rungs.validations) > _RUNGS_SHOWN:
+                shown += ", ..."
+            self.remarks.append(f"Trials are compared at validation {shown} of {metric}, where {share}.")
+            return CountedScheduler(metric, list(rungs.validations), **rule)
+        self.remarks.append(f"Trials are first compared at step {rungs.first_step:g}, where {share}.")
+        scheduler = raytrack.PassKHalvingScheduler(metric, grace_period=rungs.first_step, **rule)
+        scheduler.expects_checkpoints = False
+        return scheduler

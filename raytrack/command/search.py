@@ -68,19 +68,43 @@ def configs(parameters: list[Parameter], method: str, seed: int) -> Iterator[dic
 class FileSearcher(Searcher):
     """The next config is the first in order that no trial has, so a crash neither skips nor repeats one."""
 
+    # What is left of a fixed order, and how many trials there are if each config that it has given became one.
+    _untried: Iterator[dict[str, Any]] | None = None
+    _trials_expected = 0
+
     def __init__(self, parameters: list[Parameter], method: str, seed: int, metric: str, mode: str) -> None:
         super().__init__(metric, mode)
         self._parameters, self._method, self._seed = parameters, method, seed
         self._scores: dict[str, float] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_untried": None}
+
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
         return True
 
     def suggest(self, trial_id: str) -> Any:
-        tried = {key: trial.config for key, trial in current_run().search.made.items()}
+        made = current_run().search.made
+        if self._is_in_step(len(made)):
+            return self._next_in_order(len(made)) or Searcher.FINISHED
+        tried = {key: trial.config for key, trial in made.items()}
         return self.next_after(tried) or Searcher.FINISHED
 
     def next_after(self, tried: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
+        """Return the next config. A fixed order is read from its start only after a resume, or a lost trial."""
+        if not self._is_in_step(len(tried)):
+            self._untried = self._all_but(tried)
+        return self._next_in_order(len(tried))
+
+    def _is_in_step(self, trials: int) -> bool:
+        return self._method != "bayes" and self._untried is not None and trials == self._trials_expected
+
+    def _next_in_order(self, trials: int) -> dict[str, Any] | None:
+        assert self._untried is not None
+        self._trials_expected = trials + 1
+        return next(self._untried, None)
+
+    def _all_but(self, tried: dict[str, dict[str, Any]]) -> Iterator[dict[str, Any]]:
         candidates = configs(self._parameters, self._method, self._seed)
         scores = {key: score for key, score in self._scores.items() if key in tried}
         if self._method == "bayes" and len(scores) >= search.RANDOM_START:
@@ -91,9 +115,9 @@ class FileSearcher(Searcher):
         taken = Counter(_identity(self._parameters, config) for config in tried.values())
         for config in candidates:
             if not taken[identity := _identity(self._parameters, config)]:
-                return config
-            taken[identity] -= self._method != "bayes"  # Random draws and a grid's values may repeat.
-        return None
+                yield config
+            elif self._method != "bayes":  # Random draws and a grid's values may repeat.
+                taken[identity] -= 1
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         score = math.nan if error else (result or {}).get(self.metric, math.nan)

@@ -4,16 +4,19 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytrack.command import takeover
+from raytrack.command import first_release, takeover
+from raytrack.command.early_terminate import Rungs, read_rungs
 from raytrack.command.entries import Entry
 from raytrack.command.flags import Flags, sweep_name
 from raytrack.command.parameters import Parameter, read_parameters
 from raytrack.command.words import VERL, Command, checked
+from raytrack.metrics.watch import Need
 from raytrack.policy.objective import Objective
 
 _KEYS = ["parameters", "method", "program", "command", "metric", "run_cap", "early_terminate"]
 _KEYS += ["name", "description", "project", "entity", "raytrack"]
 _USUAL_COMMAND = ["${env}", "${interpreter}", "${program}", "${args}"]
+_TRL_WITHOUT_ROLLOUTS = re.compile(r"(^|[ /])trl( |[./]scripts[./])(sft|dpo|kto|reward|distillation)\b")
 
 
 @dataclass
@@ -29,37 +32,55 @@ class SweepFile:
     target: float | None
     run_cap: int | None
     max_steps: int | None
-    halving: tuple[float, float] | None  # The first rung, and the factor between rungs.
+    halving: Rungs | None
     wandb: dict[str, str]
+    metric_need: Need = Need.NAMED
     needs_winner: bool = True  # False if the file names no metric, so that its trials may go unranked.
     remarks: list[str] = field(default_factory=list)
 
 
 def read(top: Entry, flags: Flags, first_rules: bool = False) -> SweepFile:
-    """``first_rules`` is for a stored sweep that began when ``early_terminate`` counted in steps."""
+    """Check the file and the flags. ``first_rules`` is for a stored sweep that the first release began."""
     keys = top.keys(_KEYS, ["parameters", "method"])
     remarks: list[str] = []
-    own = takeover.settings(flags.trainer, k=flags.k, reward=flags.reward, threshold=flags.threshold)
+    trainer_settings = takeover.settings(flags.trainer, k=flags.k, reward=flags.reward, threshold=flags.threshold)
     method = keys["method"].choice("grid", "random", "bayes")
-    halving, max_iter = _halving(keys["early_terminate"], remarks) if "early_terminate" in keys else (None, None)
-    max_steps = flags.max_steps or max_iter
+    run_cap = keys["run_cap"].count() if "run_cap" in keys else None
+    halving, max_steps = read_rungs(keys.get("early_terminate"), flags, first_rules, remarks)
     if flags.budget is not None:
         if max_steps is None:
             raise ValueError("--budget counts whole trainings, so it needs --max-steps: the steps of one")
-        replaced = f"method: {method}" + " and early_terminate" * bool(halving)
-        remarks.append(f"With a budget, the plan chooses the configs and the rungs, in place of {replaced}.")
+        replaced = [f"method: {method}"]
+        if halving:
+            replaced.append("early_terminate")
+        if flags.first_rung:
+            replaced.append("--first-rung")
+        remarks.append(
+            f"With a budget, the plan chooses the configs and the rungs, in place of {' and '.join(replaced)}."
+        )
         method, halving = "plan", None
-    if halving and max_steps and halving[0] > max_steps:
-        raise keys["early_terminate"].error(f"begins at step {halving[0]:g}, and trials end at step {max_steps}")
-    parameters = list(read_parameters(keys["parameters"], method))
-    if not parameters or (method in ("bayes", "plan") and all(len(one.values) == 1 for one in parameters)):
+
+    parameters = read_parameters(keys["parameters"], method, run_cap, first_rules)
+    if not parameters or (method in ("bayes", "plan") and all(len(each.values) == 1 for each in parameters)):
         raise keys["parameters"].error("has nothing to search")
+
     typed = _command(top, keys, flags.trainer)
+    whole = {".".join(parameter.path) for parameter in parameters}
     with keys.get("command", top).blamed():
-        command = Command(typed, {".".join(one.path) for one in parameters}, flags.trainer, as_wandb=first_rules)
+        command = Command(typed, whole, flags.trainer, as_wandb=first_rules)
     if not command.passes_config:
         remarks.append("The command has no ${args}, so the program can get its parameters only from wandb.config.")
-    objective, target = _metric(keys["metric"], flags) if "metric" in keys else (Objective("val/pass_k", "max"), None)
+    for parameter in parameters:
+        if any(map(command.leaves_out, parameter.values)):
+            name = ".".join(parameter.path)
+            remarks.append(f"HfArgumentParser has no word for null or [], so those trials get the default {name}.")
+
+    objective, target, need = Objective("val/pass_k", "max"), None, Need.ASSUMED
+    if "metric" in keys:
+        objective, target = _metric(keys["metric"], flags.trainer, first_rules)
+        need = Need.NAMED
+    elif not first_rules:
+        need = _without_metric(top, _what_ranks(method, halving), flags.trainer, typed, remarks)
     return SweepFile(
         flags=flags,
         name=sweep_name(top, flags),
@@ -67,13 +88,15 @@ def read(top: Entry, flags: Flags, first_rules: bool = False) -> SweepFile:
         parameters=parameters,
         typed_command=typed,
         command=command,
-        takeover=own,
+        takeover=trainer_settings,
         objective=objective,
         target=target,
-        run_cap=keys["run_cap"].count() if "run_cap" in keys else None,
+        run_cap=run_cap,
         max_steps=max_steps,
         halving=halving,
         wandb={name: keys[name].text() for name in ("project", "entity") if name in keys},
+        metric_need=need,
+        needs_winner=need is not Need.OPTIONAL,
         remarks=remarks,
     )
 
@@ -91,11 +114,11 @@ def _command(top: Entry, keys: dict[str, Entry], trainer: str | None) -> list[st
     return typed
 
 
-def _metric(entry: Entry, flags: Flags) -> tuple[Objective, float | None]:
+def _metric(entry: Entry, trainer: str | None, first_rules: bool) -> tuple[Objective, float | None]:
     keys = entry.keys(["name", "goal", "target"], ["name"])
     name = keys["name"].text()
-    if flags.trainer in ("trl", "transformers"):  # Their W&B callback renames what they log.
-        name = re.sub("^eval/", "eval_", "loss" if name == "train/loss" else name)
+    if first_rules:
+        name = first_release.metric_name(name, trainer)
     if "goal" in keys:
         mode = keys["goal"].choice("minimize", "maximize")[:3]
     elif re.search("loss|error", name, re.IGNORECASE):
@@ -107,19 +130,27 @@ def _metric(entry: Entry, flags: Flags) -> tuple[Objective, float | None]:
     return Objective(name, mode), keys["target"].number() if "target" in keys else None
 
 
-def _halving(entry: Entry, remarks: list[str]) -> tuple[tuple[float, float], int | None]:
-    keys = entry.keys(["type", "min_iter", "max_iter", "s", "eta", "strict"], ["type"])
-    keys["type"].choice("hyperband")
-    if "strict" in keys and not isinstance(keys["strict"].value, bool):
-        raise keys["strict"].error("must be true or false")
-    if "strict" in keys and keys["strict"].value:
-        remarks.append("strict changes nothing here, as each trial is ranked among all that reach its rung.")
-    eta = keys["eta"].number(above=1.1) if "eta" in keys else 3
-    max_iter = keys["max_iter"].count() if "max_iter" in keys else None
-    if "min_iter" in keys and "s" in keys:
-        raise keys["s"].error("and min_iter both say where the first rung is. Give one of them.")
-    if "min_iter" in keys:
-        return (keys["min_iter"].count(), eta), max_iter
-    if max_iter is None or "s" not in keys:
-        raise entry.error("needs min_iter, or max_iter and s")
-    return (max(1, max_iter / eta ** keys["s"].count()), eta), max_iter
+def _what_ranks(method: str, halving: Rungs | None) -> str | None:
+    """Name the setting that cannot work without scores, if there is one."""
+    if method == "plan":
+        return "--budget"
+    if halving and halving.validations:
+        return "early_terminate"
+    if halving:
+        return "--first-rung"
+    if method == "bayes":
+        return "method: bayes"
+    return None
+
+
+def _without_metric(top: Entry, ranker: str | None, trainer: str | None, typed: list[str], remarks: list[str]) -> Need:
+    """Decide how much a file with no metric needs the default, ``val/pass_k``, which any script may report."""
+    has_no_rollouts = bool(_TRL_WITHOUT_ROLLOUTS.search(" ".join(typed)))
+    if trainer in ("trl", "verl") and not has_no_rollouts:
+        return Need.ASSUMED
+    if ranker is None:
+        return Need.OPTIONAL
+    if has_no_rollouts:
+        raise top.error(f"needs a metric for {ranker} to rank by, such as {{name: eval/loss, goal: minimize}}")
+    remarks.append(f"The file has no metric, so {ranker} ranks by val/pass_k. The sweep ends if no trial reports that.")
+    return Need.ASSUMED

@@ -106,4 +106,4 @@ class Steering:
         if self._judge is None or source is None:
             return None
         parent = next((one for one in self._driver.trials.values() if one.key == source["trial"]), None)
-        return self._judge.time_of(parent, source["metrics"]) if parent else None
+        return self._judge.place_of(parent, source["metrics"]) if parent else None

@@ -29,6 +29,26 @@ def rungs_of(max_t: float, grace_period: float, reduction_factor: float) -> list
     return rungs
 
 
+def rungs_from(least: int, factor: float, below: float = NO_END) -> list[int]:
+    """List W&B's rungs for ``min_iter``: it times each power of ``factor``, rounded down."""
+    rungs, rung = set(), float(least)
+    while rung < below:
+        rungs.add(int(rung))
+        rung *= factor
+    return sorted(rungs)
+
+
+def rungs_under(most: int, factor: float, count: int) -> list[int]:
+    """List W&B's rungs for ``max_iter``: it divided by the first ``count`` powers of ``factor``, rounded down."""
+    rungs, rung = set(), float(most)
+    for _ in range(count):
+        rung /= factor
+        if rung < 1:
+            break
+        rungs.add(int(rung))
+    return sorted(rungs)
+
+
 def quota(entrants: int, reduction_factor: float, least: int = 2) -> int:
     """How many of a rung's entrants go on."""
     return min(entrants, max(least, math.ceil(entrants / reduction_factor)))
@@ -59,9 +79,15 @@ class Ladder:
     """
 
     def __init__(
-        self, rungs: list[float], reduction_factor: float, mode: str = "max", places: Sequence[int] | None = None
+        self,
+        rungs: list[float],
+        reduction_factor: float,
+        mode: str = "max",
+        places: Sequence[int] | None = None,
+        unit: str = "rung",
     ) -> None:
         self.rungs = rungs
+        self._unit = unit  # The word before a rung's number, in a reason.
         self._strict, self._places = places is not None, places or ()
         self._factor = reduction_factor
         self._mode = mode
@@ -155,10 +181,43 @@ class Ladder:
                 ahead = place + len(promoted) - bisect_left(promoted, entry)
                 ahead -= sum(entries[cut] < entry for cut in self._outlasted.get((rung, entry.trial), ()))
                 if ahead >= places or ahead + to_come < places:
-                    decision = _verdict(rung, ranked, place, places, ahead < places, to_come)
+                    decision = _verdict(self._unit, rung, ranked, place, places, ahead < places, to_come)
                     self.settle(entry.trial, decision)
                     verdicts.setdefault(entry.trial, []).append(decision)
         return verdicts
+
+    def outclassed(self, trial: str, alive: Collection[str], unmade: int, failed: Collection[str]) -> Decision | None:
+        """Return the stop of a trial that has passed several rungs without a verdict, if one of them must cut it.
+
+        A rival that leads it at each of those rungs goes on wherever it does. So it is out once such rivals fill the
+        most places that a rung can have. Nothing is settled, as it still counts at the lower rungs.
+        """
+        held = self._waiting.get(trial, [])
+        if len(held) < 2:
+            return None
+        entered = self._entries[held[0]]
+        rivals = [rival for rival in entered if rival not in failed and (self.waits_at(rival) or math.inf) >= held[0]]
+        places = len(entered) + unmade + sum(self._may_enter(other, held[0]) for other in alive)
+        for rung in held:
+            entries = self._entries[rung]
+            places = quota(places + len(entries.keys() - entered.keys()), self._factor)
+            rivals = [rival for rival in rivals if rival in entries and self._cut.get(rival, math.inf) >= rung]
+            rivals = [rival for rival in rivals if entries[rival] < entries[trial]]
+            if rung > held[0] and len(rivals) >= places:
+                ranked = sorted(entries[name] for name in (*rivals, trial))
+                return _verdict(self._unit, rung, ranked, len(rivals), places, goes_on=False, to_come=1)
+            entered = entries
+        return None
+
+    def trains_on(self, trial: str, why: str) -> Decision:
+        """Describe a trial that passes the rung that it has just ``reached``, without a verdict."""
+        rung = self._reached[trial]
+        score = self._entries[rung][trial].score
+        reason = f"{scored_as(score)} has no verdict yet at {self._unit} {rung:g}; {why}"
+        return Decision("continue", "rung", reason, score, rung)
+
+    def has_entrants(self) -> bool:
+        return any(self._entries.values())
 
     def cut_at(self, trial: str) -> float | None:
         return self._cut.get(trial)
@@ -190,7 +249,7 @@ class Ladder:
     def undecided(self, trial: str, action: str, why: str) -> Decision:
         """What a trial that ``waits_at`` a rung does meanwhile."""
         (ranked, place), rung = self._place(trial), self._waiting[trial][0]
-        reason = f"waiting at rung {rung:g} for the trials still to come; {why}"
+        reason = f"waiting at {self._unit} {rung:g} for the trials still to come; {why}"
         return Decision(action, "rung", reason, ranked[place].score, rung, None, _peers(ranked, place))
 
     def _place(self, trial: str) -> tuple[list[_Entry], int]:
@@ -211,11 +270,13 @@ class Ladder:
         return held_below or self._reached.get(trial, 0) < rung
 
 
-def _verdict(rung: float, ranked: list[_Entry], place: int, places: int, goes_on: bool, to_come: int) -> Decision:
+def _verdict(
+    unit: str, rung: float, ranked: list[_Entry], place: int, places: int, goes_on: bool, to_come: int
+) -> Decision:
     own, cutoff = ranked[place], ranked[min(places, len(ranked)) - 1].score
     among = f"{len(ranked)} so far" if to_come else len(ranked)
     reason = (
-        f"{scored_as(own.score, own.allowance)} ranks {place + 1} of {among} at rung {rung:g}, where {places} go on"
+        f"{scored_as(own.score, own.allowance)} ranks {place + 1} of {among} at {unit} {rung:g}, where {places} go on"
     )
     if not goes_on and place < places:
         reason += ", and others had been given those places before it could be judged"

@@ -11,7 +11,7 @@ from raytrack._ray.search import base_of, max_t_of
 from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
-from raytrack.policy.ladder import quota
+from raytrack.policy.ladder import NO_END, quota
 from raytrack.rehearsal.director import Record
 
 
@@ -20,6 +20,10 @@ def forecast(record: Record, run_config: Any, tune_config: Any, space: Any, keep
         return {}
     scheduler = base_of(tune_config.scheduler)
     shape = scheduler.shape() if isinstance(scheduler, Judge) else max_t_of(scheduler)
+    if shape.get("max_t") == NO_END:  # Its trials end by themselves, so it has no length to cut into rungs.
+        shape = {}
+    elif "validation_rungs" in shape:  # The steps at which those fall are not known.
+        shape = shape | {"rungs": []}
     grid = (
         1 if tune_config.search_alg else math.prod(len(grid.categories) for _, grid in parse_spec_vars(space or {})[2])
     )

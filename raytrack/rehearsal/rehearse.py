@@ -19,6 +19,7 @@ from raytrack.engine.failures import last_failure
 from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.rows import step_of
 from raytrack.metrics.lookup import MISSING, find, names, suggest
+from raytrack.metrics.watch import Need
 from raytrack.rehearsal import findings
 from raytrack.rehearsal.director import COMPARED, SAVE_AFTER, Deadline, Director, Record
 from raytrack.rehearsal.forecast import forecast, rounded
@@ -73,6 +74,8 @@ def rehearse(tuner: tune.Tuner, *, timeout: float = 900) -> Rehearsal:
     notice = CLOUDS[notices][2] if isinstance(notices, str) else grace_seconds
     named = [config.metric, run_config.checkpoint_config.checkpoint_score_attribute, getattr(scheduler, "metric", None)]
     metrics = [name for name in dict.fromkeys([*named, judge and judge.objective.metric]) if isinstance(name, str)]
+    if judge and judge.metric_need is Need.OPTIONAL:
+        metrics.remove(str(judge.objective.metric))
     director = Director(metrics, judge and judge.plan())
 
     own = copy.copy(run_config)

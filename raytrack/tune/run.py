@@ -123,7 +123,7 @@ class TuneRun:
         outer = tune.scheduler_alg
         self.scheduler = search.base_of(outer)
         self.judge = self.scheduler if isinstance(self.scheduler, Judge) else None
-        self.names = NameWatch()
+        self.names = NameWatch(self.judge.objective.metric, self.judge.metric_need) if self.judge else NameWatch()
         self.names.expect(self.arguments.get("metric"), "the sweep's metric", fatal=True)
         for owner in (outer, tune.search_alg):
             for name in wrappers.metrics_of(owner):
@@ -179,7 +179,9 @@ class TuneRun:
             self._going_on += [trial] * (order is Order.CONTINUE)
 
     def observe(self, trial_id: str, metrics: Row, stored: bool = False) -> None:
-        self.names.observe(metrics)
+        mistake = self.names.observe(metrics)
+        if mistake and not stored:  # A user who resumes without mending the name knows better.
+            self.driver.refuse(mistake)
         self._one_k.see(trial_id, metrics, self._ranked_by, stored)
 
     @cached_property
@@ -231,15 +233,21 @@ class TuneRun:
         saves = own.is_class and trial.get_trainable_cls().save_checkpoint is not Trainable.save_checkpoint
         self.driver.heard(own, self.note, saves or (not own.is_class and bool(result.get("should_checkpoint"))))
 
-    def _after_step(self, stop_all: bool) -> bool:
+    def _check_names(self) -> None:
+        """Tell the watch of trials that have ended. The driver's step has taken their last late scores."""
         ended = [trial for trial in self._unchecked if trial.status == Trial.TERMINATED]
-        if ended and not self.names.more_may_come:
-            self._unchecked = [trial for trial in self._unchecked if trial not in ended]
-            self.names.trial_ended()
+        if not ended or self.names.more_may_come:
+            return
+        self._unchecked = [trial for trial in self._unchecked if trial not in ended]
+        causes = {self.driver.stops.get(trial.trial_id) for trial in ended}
+        self.names.trial_ended(whole=bool(causes & {None, "max_t"}))
+
+    def _after_step(self, stop_all: bool) -> bool:
         while self._going_on:
             if (trial := self._going_on.pop()).state == "running":
                 trial.carry_out(Order.CONTINUE)
         self.driver.step()
+        self._check_names()
         if self.tracker is not None and (stop_all or self.controller.fails_fast):
             self.driver.wait_for_saves(list(self.driver.attempts), self.tracker.grace_seconds)
         return stop_all

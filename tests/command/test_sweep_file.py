@@ -2,8 +2,10 @@
 
 import json
 import math
+import pickle
 import statistics
 import sys
+from dataclasses import dataclass
 
 import pytest
 from click.testing import CliRunner
@@ -12,12 +14,17 @@ import raytrack
 from raytrack.cli import main
 from raytrack.command import entries, search, sweep_file
 from raytrack.command.flags import Flags
+from raytrack.command.parameters import Parameter
+from raytrack.command.schedule import Schedule
 from raytrack.command.sweep import Sweep
+from raytrack.policy.ladder import NO_END
 from tests.conftest import ROOT
 from tests.examples.test_manual import blocks
 
 GRID = "program: train.py\nmethod: grid\nparameters:\n  lr:\n    values: [1e-5, 0.1]\n"
 RANDOM = "program: train.py\nmethod: random\nparameters:\n  x: "
+HUGE_GRID = GRID + "".join(f"  p{at}: {{min: 1, max: 1000}}\n" for at in range(3)) + "  z: {min: 1, max: 1000000000}\n"
+ALIASES = "  a0: {value: &a0 x}\n" + "".join(f"  a{n + 1}: {{value: &a{n + 1} [{f'*a{n},' * 9}]}}\n" for n in range(10))
 
 
 @pytest.fixture(autouse=True)
@@ -37,10 +44,10 @@ def commands(text, *flags):
     return json.loads(result.stdout)
 
 
-def described(text, **flags):
+def described(text, first_rules=False, **flags):
     with open("sweep.yaml", "w") as file:
         file.write(text)
-    return sweep_file.read(entries.read("sweep.yaml"), Flags(**flags))
+    return sweep_file.read(entries.read("sweep.yaml"), Flags(**flags), first_rules)
 
 
 def test_a_grid_gives_each_command_once():
@@ -153,6 +160,16 @@ def test_a_distribution_is_wandbs(parameter, kind, low, median, high):
         (RANDOM + "{min: 1, max: 2, q: 1}", "line 4: parameters.x.q is not a key"),
         (RANDOM + "{distribution: log_uniform, min: 1e-5, max: 0.1}", "use log_uniform_values"),
         (RANDOM + "{distribution: log_uniform_values, min: 0, max: 1}", "min must be a number above 0"),
+        (RANDOM + "{distribution: log_uniform, min: 1e-7, max: 1}", "use log_uniform_values"),
+        (GRID + "early_terminate: {type: hyperband, max_iter: 2, s: 1}", "line 6: early_terminate has no rung"),
+        (GRID + "raytrack: {first-rung: 9, max-steps: 9}", "must be below --max-steps"),
+        ("method: bayes\ncommand: [trl, sft]\nparameters: {x: {min: 1, max: 9}}", "needs a metric for method: bayes"),
+        (RANDOM + "{min: 1, max: 9}\nrun_cap: 1e9", "lists at most 100,000 trials"),
+        (GRID + "  b: &b {parameters: {c: *b}}", "line 6: the alias *b is inside what it names"),
+        pytest.param(HUGE_GRID, "The limit is 100,000", id="a huge grid"),
+        pytest.param(GRID + ALIASES, "at most 1 MiB, with its aliases written out", id="aliases"),
+        pytest.param(GRID + "  b: " + "[" * 5000, "at most 32 levels", id="deep nesting"),
+        pytest.param(GRID + "#" * 2**20, "at most 1 MiB", id="a huge file"),
         ("", "line 1: the file must have keys"),
     ],
 )
@@ -172,11 +189,102 @@ def test_a_flag_overrules_the_file_and_a_budget_sets_the_trials():
     [
         ("min_iter: 3, eta: 2", {"max_steps": 20}, [3, 6, 12]),
         ("max_iter: 27, s: 2", {}, [3, 9]),
+        ("max_iter: 10, s: 5", {}, [1, 3]),
+        ("min_iter: 1, max_iter: 6, eta: 1.5", {}, [1, 2, 3, 5]),
     ],
 )
 def test_early_terminate_has_wandbs_brackets(keys, flags, rungs):
-    sweep = Sweep(described(GRID + f"early_terminate: {{type: hyperband, {keys}}}", **flags))
-    assert sweep.schedule.search["scheduler"].describe()["rungs"] == rungs
+    shape = shape_of(described(GRID + f"early_terminate: {{type: hyperband, {keys}}}", **flags))
+    assert shape["rungs"] == rungs and "validation_rungs" in shape
+    assert shape["max_t"] == flags.get("max_steps", NO_END)
+
+
+def shape_of(file):
+    return Schedule(file).search["scheduler"].shape()
+
+
+def test_first_rung_counts_steps_with_the_files_eta():
+    file = described(GRID + "early_terminate: {type: hyperband, min_iter: 3, eta: 2}", first_rung=10, max_steps=50)
+    assert shape_of(file)["rungs"] == [10, 20, 40] and "validation_rungs" not in shape_of(file)
+    assert any("in place of those of early_terminate" in remark for remark in file.remarks)
+
+
+def test_a_sweep_of_the_first_release_is_read_as_it_was():
+    text = (
+        GRID + "  q: {distribution: q_uniform, min: 1, max: 10, q: 4}\n  n: {value: [a]}\nmetric: {name: eval/loss}\n"
+    )
+    text += "early_terminate: {type: hyperband, max_iter: 27, s: 2}"
+    old, new = described(text, first_rules=True, trainer="trl"), described(text, trainer="trl")
+    assert (old.parameters[1].values, new.parameters[1].values) == ([4, 8], [1, 5, 9])
+    assert (old.objective.metric, new.objective.metric) == ("eval_loss", "eval/loss")
+    assert (old.max_steps, new.max_steps) == (27, None)
+    assert shape_of(old)["rungs"] == [3, 9] and "validation_rungs" not in shape_of(old)
+    assert old.command.words({"n": ["a"]}, "")[-1] == "--n=['a']"
+    assert described(RANDOM + "{distribution: log_uniform, min: 1e-7, max: 1}", first_rules=True).parameters
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "is_ranked"),
+    [
+        (GRID, {}, False),
+        (GRID, {"trainer": "transformers"}, False),
+        (GRID + "command: [trl, sft, '${args}']", {"trainer": "trl"}, False),
+        (GRID, {"trainer": "trl"}, True),
+        (GRID, {"first_rung": 3}, True),
+        (GRID.replace("grid", "bayes"), {}, True),
+    ],
+)
+def test_a_file_with_no_metric_needs_a_winner_only_if_something_ranks(text, flags, is_ranked):
+    file = described(text, **flags)
+    assert file.needs_winner == is_ranked and file.objective.metric == "val/pass_k"
+    assert (Schedule(file).search["scheduler"].plan().metric is not None) == is_ranked
+
+
+def test_a_huge_grid_runs_within_its_run_cap():
+    assert [words[-1] for words in commands(HUGE_GRID + "run_cap: 2")] == ["--z=1", "--z=2"]
+
+
+def test_hugging_faces_parser_reads_back_what_was_swept():
+    from transformers import HfArgumentParser
+
+    @dataclass
+    class Settings:
+        modules: list[str] | None = None
+        weights: list[float] | None = None
+        model_kwargs: dict | str | None = None
+        dtype: str | None = None
+
+    swept = {"modules": ["q_proj", "v_proj"], "weights": [1.0, -1e-5], "model_kwargs": {"a": None}, "dtype": None}
+    parameters = {name: {"value": value} for name, value in swept.items()}
+    (words,) = commands(json.dumps({"method": "grid", "command": ["trl", "sft", "${args}"], "parameters": parameters}))
+    (read,) = HfArgumentParser(Settings).parse_args_into_dataclasses(words[2:], look_for_args_file=False)
+    assert vars(read) | {"model_kwargs": json.loads(read.model_kwargs)} == swept
+
+
+@pytest.mark.parametrize(
+    ("macro", "flags", "words"),
+    [
+        ("args", ["--trainer", "lightning"], ["--a=null", '--b=["x", null]', '--c={"d": true}']),
+        ("args_no_hyphens", [], ["a=null", "b=['x',null]", "c={d:True}"]),
+        ("args", [], ["--a=None", "--b=['x', None]", "--c={'d': True}"]),
+    ],
+)
+def test_null_a_list_and_a_dict_are_spelt_for_the_parser(macro, flags, words):
+    text = "method: grid\nparameters: {a: {value: null}, b: {value: [x, null]}, c: {value: {d: true}}}\n"
+    assert commands(f"{text}command: [run, '${{{macro}}}']", *flags) == [["run", *words]]
+
+
+def test_the_next_random_config_takes_one_draw_however_many_came_before(monkeypatch):
+    searcher, tried = (
+        search.FileSearcher(described(RANDOM + "{min: 1, max: 9}").parameters, "random", 0, "a", "min"),
+        {},
+    )
+    draws, draw = [], Parameter.draw
+    monkeypatch.setattr(Parameter, "draw", lambda *given: draws.append(1) or draw(*given))
+    for key in range(200):
+        tried[key] = searcher.next_after(tried)
+    assert len(draws) == 200
+    assert pickle.loads(pickle.dumps(searcher)).next_after(tried) == searcher.next_after(tried)
 
 
 def test_strict_is_said_to_change_nothing():

@@ -107,4 +107,7 @@ class Audit:
 
 
 def _rank(save):
-    return save.score is not None, save.score or 0, save.order
+    """Of equal scores, the trial that was made first wins, and then its newer checkpoint."""
+    if save.score is None:
+        return False, 0, [], save.order
+    return True, save.score, [-ord(letter) for letter in save.trial], save.order

@@ -5,6 +5,7 @@ and lets a checkpoint rot. Workers die, get notices, and upload slowly or never.
 A user stops, adds and forks trials.
 """
 
+import math
 import random
 from collections import Counter
 from contextlib import nullcontext, suppress
@@ -15,6 +16,7 @@ import numpy as np
 
 from raytrack.engine.commands import Delete, ListFiles, Store
 from raytrack.engine.events import Reported
+from raytrack.engine.judges.counted import CountedHalving
 from raytrack.engine.judges.halving import Halving
 from raytrack.engine.judges.planned import Planned
 from raytrack.engine.judges.stopping import Judge
@@ -65,6 +67,8 @@ class World:
         self.keep, self.overall = rng.randint(1, 2), rng.random() < 0.4
         self.rates = {name: rate * rng.choice([0, 0, 0.3, 1]) for name, rate in RATES.items()}
         scheduler = choices.get("scheduler", self.scheduler)
+        self.can_save = True
+        self.counts_validations = seed % 3 == 2  # Not by the dice, which would change what every seed gives.
         self.count, self.steps = {"plan": (PLAN.trials, 6), "halving": (3, 4)}.get(scheduler, (2, 4))
         vars(self).update(choices)
         self.trials = [f"t{at}" for at in range(self.count)]
@@ -81,6 +85,9 @@ class World:
         return self.fibers.now
 
     def make_judge(self):
+        if self.scheduler == "halving" and self.counts_validations:
+            self.seen["counted"] += 1
+            return CountedHalving("score", [1, 2], max_t=4, reduction_factor=2)
         return {
             "none": lambda: None,
             "patience": partial(Judge, "score", patience=1),
@@ -233,6 +240,7 @@ class World:
             ):
                 raise Violation(f"the history of {key} is {steps}")
             self.user.check(key, trial.state)
+            self.check_count(key, trial.state)
             reached[key], kept = len(steps), trial.state.checkpoints
             whole = {name for name, one in kept.items() if trial.is_whole(one)}
             owed = {name for name in whole if kept[name].awaits_its_loop}
@@ -246,6 +254,15 @@ class World:
         for driver in self.drivers:
             with suppress(Crash):
                 driver.lease.release()
+
+    def check_count(self, key, state):
+        """A trial is ranked at rung n by its n-th score. Late scores can be lost, and a fork has its parent's too."""
+        if isinstance(self.holder.judge, CountedHalving) and self.scoring == "loop" and not self.user.added.get(key):
+            scores = [self.score(key, step) for step in range(self.stride, self.steps + 1, self.stride)]
+            valid = [score for score in scores if score is not None and math.isfinite(score)]
+            for decision in state.decisions:
+                if decision.cause == "rung" and [decision.score] != valid[int(decision.rung) - 1 : int(decision.rung)]:
+                    raise Violation(f"{key} has the scores {valid}, and was judged by {decision}")
 
     def check_plan(self, reached):
         """A trial whose checkpoint was lost cannot pause, and is stopped only at its next report."""
@@ -295,6 +312,10 @@ def _pins_until_the_commit(self, origins=Steering.origins):
         return origins(self)
 
 
+def _counts_every_arrival(self, trial, metrics, validation, ranked=CountedHalving._ranked):
+    ranked(self, trial, metrics | {"training_iteration": -len(self._validated_at[trial.id])}, validation)
+
+
 PLANTED = {
     "lets a fork's checkpoint go before its own is stored": (Steering, "origins", _pins_until_the_commit),
     "starts a fork from nothing": (Steering, "stop_if_stranded", lambda self, trial: None),
@@ -306,6 +327,7 @@ PLANTED = {
     "waits at a rung for a worker that is dead": (tune.Trial, "has_workers", lambda self: True),
     "sends a letter only once": (Outbox, "add", _sends_once),
     "sends no receipt once a rank has been slow": (workers.Ranks, "another", _times_out),
+    "counts a validation that a retry makes again": (CountedHalving, "_ranked", _counts_every_arrival),
     "lets overruns spend the finalists' budget": (Planned, "_keep_to_budget", _stops_all_at_the_budget),
 }
 

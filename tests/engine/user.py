@@ -3,6 +3,7 @@
 import random
 
 from raytrack.engine.events import Added
+from raytrack.engine.judges.counted import CountedHalving
 from raytrack.engine.steering import ORIGIN_GONE
 from raytrack.store.folder import Folder
 from raytrack.store.requests import Requests
@@ -62,5 +63,8 @@ class User:
                 raise Violation(f"{name} lost the checkpoint that it was to start from")
         if asked and not stranded and name not in self.stopped:
             raise Violation(f"nobody asked to stop {name}")
-        if origin and any(one.rung and one.rung <= origin.step for one in state.decisions):
+        passed = origin.step if origin else 0
+        if origin and isinstance(self.world.holder.judge, CountedHalving):
+            passed = state.added.t or 0
+        if any(one.rung and one.rung <= passed for one in state.decisions):
             raise Violation(f"{name} was judged at a rung that its checkpoint had passed")

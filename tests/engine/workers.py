@@ -89,7 +89,11 @@ class Staged:
         pass
 
 
-class Program(ProgramLoop):
+class Program(TrialLoop):
+    """It ends as a program's loop does. The rest of that loop is about its real process."""
+
+    finish = ProgramLoop.finish
+
     def run(self, loop):
         """As Python runs a script, and then what waits for its exit."""
         with suppress(TrialEnded):
@@ -198,7 +202,7 @@ class Actor:
             score = world.score(self.trial.id, step) if step % world.stride == 0 else None
             metrics = {"score": score, "score_se": 0.02} if score and world.scoring == "loop" else {}
             saves = loop.prompts.ask(None, loop.ranks()) or step == world.steps or world.saves_at(self.trial.id, step)
-            saves &= step % world.stride == 0
+            saves &= step % world.stride == 0 and world.can_save
             if step == world.steps and world.runs_on:
                 loop.last_step()
             if saves and world.style == "plain":

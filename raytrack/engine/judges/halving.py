@@ -8,7 +8,7 @@ from raytrack.engine.driver import Driver
 from raytrack.engine.events import Added
 from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.ports import Trial, is_over
-from raytrack.engine.rows import Row
+from raytrack.engine.rows import LOGGED_STEP, Row
 from raytrack.engine.trial import TrialState
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.lookup import score
@@ -19,7 +19,8 @@ from raytrack.policy.stopping import Decision
 
 
 class Halving(Judge):
-    _SETTINGS = (*Judge._SETTINGS, "_rungs", "_max_t", "_factor", "_share", "_max_paused")
+    _SETTINGS = (*Judge._SETTINGS, "_rungs", "_max_t", "_factor", "_share", "_max_paused", "expects_checkpoints")
+    expects_checkpoints = True  # Not under ``raytrack sweep``, where a script may only log its scores.
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class Halving(Judge):
         self._going_on: dict[str, float] = {}  # Trials that train on without a verdict, and how far.
         self._carried_on: dict[str, float | None] = {}  # Those that a resume took past their end, and where that was.
         self._unfinished: dict[str, Trial] = {}  # In the order in which Ray would start them.
+        self._passed: dict[str, float] = {}  # The last rung that each trial passed for want of a checkpoint.
         self._changed = False
 
     def shape(self) -> dict[str, Any]:
@@ -81,7 +83,7 @@ class Halving(Judge):
             return self._await_verdict(trial, result, t or 0)
         driver.need_save(trial)
         if not (attempt.has_saved or (driver.ledger and driver.ledger[trial].latest)):
-            self._once.warn("unsaved", "A trial at a rung has no checkpoint, so it runs on where it could pause.")
+            self._runs_on(trial, result)
         return None
 
     def left(self, trial: Trial, completed: bool) -> None:
@@ -126,12 +128,16 @@ class Halving(Judge):
         if stop is None or stop.cause != "max_t" or stop.t is None or stop.t >= self._max_t:
             return False
         # Unless it has gone further since. A validation before training makes Ray's count one more than ``t``.
-        return (score(self._time_attr, state.last_row or {}) or 0) <= stop.t + 1 and state.state != "replaced"
+        last = state.last_row or {}
+        return (
+            score(LOGGED_STEP, last) or score(self._time_attr, last) or 0
+        ) <= stop.t + 1 and state.state != "replaced"
 
     def replay(self, trial: Trial, state: TrialState, rows: list[Row], reruns: bool) -> None:
         super().replay(trial, state, rows, reruns)
         for decision in state.decisions:
-            if decision.cause == "rung" and decision.action in ("stop", "promote"):
+            is_verdict = decision.cause == "rung" and decision.action in ("stop", "promote")
+            if is_verdict and not self._was_outclassed(trial, decision):
                 self._ladder.settle(trial.id, decision)
         if not is_over(trial):
             self._unfinished.setdefault(trial.id, trial)
@@ -145,6 +151,26 @@ class Halving(Judge):
         # A promoted trial that was paused goes back in line too, which keeps the limit on concurrent trials.
         if state.latest is not None and (carried_on or state.state == "paused" or self.holds(trial)):
             trial.put_in("paused")
+
+    def _was_outclassed(self, trial: Trial, verdict: Decision) -> bool:
+        """Tell whether it was stopped at a later rung while a lower one, where it still counts, was open."""
+        waits_at = self._ladder.waits_at(trial.id)
+        if self.expects_checkpoints or verdict.action != "stop" or waits_at is None:
+            return False
+        return waits_at < (verdict.rung or 0)
+
+    def _runs_on(self, trial: Trial, result: Row) -> None:
+        """Note that a trial which has never saved cannot pause for its verdict."""
+        if self.expects_checkpoints:
+            self._once.warn("unsaved", "A trial at a rung has no checkpoint, so it runs on where it could pause.")
+        elif self._passed.get(trial.id) != self._ladder.reached(trial.id):
+            self._passed[trial.id] = self._ladder.reached(trial.id)
+            self._decide(
+                trial, self._ladder.trains_on(trial.id, "it trains on, with nothing saved to pause at"), result
+            )
+
+    def _next_rung(self, trial: Trial, t: float) -> float:
+        return next((rung for rung in self._rungs if rung > t), self._max_t)
 
     def _schedule(self) -> ValidationPlan:
         return halving_schedule(self._rungs, self._max_t, self._share)
@@ -162,10 +188,8 @@ class Halving(Judge):
         return Situation(self._driver.wanted(), self._ladder.chance(trial.id), *costs)
 
     def _await_verdict(self, trial: Trial, result: Row, t: float) -> Input | None:
-        until, notice = (
-            next((one for one in self._rungs if one > t), self._max_t),
-            self._driver.attempts[trial.id].notice,
-        )
+        until = self._next_rung(trial, t)
+        notice = self._driver.attempts[trial.id].notice
         action, why = (PAUSE, notice) if notice else at_a_rung(self._situation(trial, until - t))
         self._decide(trial, self._undecided(trial, action, why), result)
         if action == CONTINUE:
@@ -179,7 +203,13 @@ class Halving(Judge):
         alive = {trial.id for trial in self.live() if trial.id not in driver.stops}
         failed = {key for key in self._ladder.waiting if driver.trials[key].state == "failed"}
         expected = set(filter(self._ladder.has_entered, alive)) if force else alive
-        for key, decisions in self._ladder.decide(expected, 0 if force else driver.tune.unmade, failed).items():
+        unmade = 0 if force else driver.tune.unmade
+        verdicts = self._ladder.decide(expected, unmade, failed)
+        if not self.expects_checkpoints:
+            for key in sorted(alive.intersection(driver.attempts)):
+                if stop := self._ladder.outclassed(key, expected, unmade, failed):
+                    verdicts.setdefault(key, []).append(stop)
+        for key, decisions in verdicts.items():
             trial = driver.trials[key]
             for decision in decisions if key in alive else ():
                 self._decide(trial, decision, reporting[1] if reporting and reporting[0] is trial else trial.last)

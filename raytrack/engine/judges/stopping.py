@@ -9,10 +9,11 @@ from raytrack.engine.attempt import Input
 from raytrack.engine.driver import Driver
 from raytrack.engine.events import Added, Event, Scored
 from raytrack.engine.ports import Trial, is_over
-from raytrack.engine.rows import BEFORE_TRAINING, Row, step_of
+from raytrack.engine.rows import BEFORE_TRAINING, LOGGED_STEP, Row, step_of
 from raytrack.engine.trial import TrialState
 from raytrack.metrics.checks import sign_of
 from raytrack.metrics.lookup import MISSING, as_score, find, score, sibling
+from raytrack.metrics.watch import Need
 from raytrack.policy.objective import Objective
 from raytrack.policy.plan import ValidationPlan
 from raytrack.policy.stopping import Decision, Progress, StopRule
@@ -23,7 +24,8 @@ _DEEPEST_ROLLBACK = 256  # In validations.
 class Judge:
     """What ``__init__`` sets is pickled with the sweep, under these names. What ``join`` sets is not."""
 
-    _SETTINGS: tuple[str, ...] = ("_rule", "_name", "_mode", "_time_attr", "_stop_experiment")
+    _SETTINGS: tuple[str, ...] = ("_rule", "_name", "_mode", "_time_attr", "_stop_experiment", "metric_need")
+    metric_need = Need.USUAL  # ``raytrack sweep`` sets another.
 
     def __init__(
         self,
@@ -79,13 +81,20 @@ class Judge:
     def plan(self) -> ValidationPlan:
         rule = self._rule
         confirm = None if rule.confidence is None or rule.target is None else (rule.target, sign_of(rule.mode))
-        return ValidationPlan(metric=self._name, time_attr=self._time_attr, confirm=confirm)
+        metric = None if self.metric_need is Need.OPTIONAL else self._name
+        return ValidationPlan(metric=metric, time_attr=self._time_attr, confirm=confirm)
 
     def time_of(self, trial: Trial, metrics: Row) -> float | None:
-        """Ray counts a validation before training as an iteration."""
+        """Tell how far a report is into its trial. Ray counts a validation before training as an iteration."""
+        if self._time_attr == "training_iteration" and LOGGED_STEP in metrics:
+            return score(LOGGED_STEP, metrics)  # A script may log only some of its steps.
         t = score(self._time_attr, metrics)
         early = self._time_attr == "training_iteration" and trial.id in self._validated_first
         return None if t is None else t - early
+
+    def place_of(self, trial: Trial, metrics: Row) -> float | None:
+        """Tell how far a report is into its trial, in the units of the rungs. A fork begins there."""
+        return self.time_of(trial, metrics)
 
     def added(self, trial: Trial) -> None:
         """Also called for each retry."""

@@ -1,4 +1,4 @@
-"""``PassKHalvingScheduler``, and the scheduler of ``plan_sweep``."""
+"""``PassKHalvingScheduler``, and the schedulers of ``early_terminate`` and ``plan_sweep``."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from raytrack import _ray
 from raytrack._ray import trials
 from raytrack._ray.search import spec_of
 from raytrack.engine.driver import Driver
+from raytrack.engine.judges.counted import CountedHalving
 from raytrack.engine.judges.halving import Halving
 from raytrack.engine.judges.planned import Planned
 from raytrack.tune.run import current_run
@@ -52,6 +53,10 @@ class PassKHalvingScheduler(Halving, PassKScheduler):
         starting = run.controller.holders() if run.controller.reuses_actors else {}
         queued = (run.trials[trial.id] for trial in live if trial.state == "queued")
         return min(queued, key=starting.__contains__, default=None)
+
+
+class CountedScheduler(CountedHalving, PassKHalvingScheduler):
+    """The scheduler of a sweep file's ``early_terminate``."""
 
 
 class PlannedScheduler(Planned, PassKHalvingScheduler):
