@@ -12,6 +12,7 @@ NAMES = [
     "staging",
     "fingerprints",
     "saving",
+    "syncing",
     "drains",
     "bookkeeping",
     "history",

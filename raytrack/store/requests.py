@@ -5,7 +5,6 @@ A request names its trial. A driver that finds it carried out has nothing to do.
 
 import io
 import re
-import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,10 +20,6 @@ from raytrack.store.location import SWEEP
 ADDED_ID = re.compile(r"added_[a-z]{6}")
 _REQUESTS, _STOP, _ADD, _REFUSED = "requests", ".stop", ".add", ".refused"
 _POLL_SECONDS, _LOCAL_POLL_SECONDS = 3.0, 1.0
-
-
-def new_trial_id() -> str:
-    return "added_" + "".join(secrets.choice("bcdfghjkmnpqrstvwxz") for _ in range(6))
 
 
 class Requests:
