@@ -22,6 +22,7 @@ NAMES = [
     "reports",
     "trainers",
     "commands",
+    "wandb_logs",
     "remaining",
     "confidence",
     "scheduling",

@@ -18,7 +18,7 @@ _LAUNCHERS_ERROR = re.compile(r"[\w.]*(ChildFailed|CalledProcess)Error")
 
 
 class Output:
-    """The program writes to ``path``. That is in the trial's folder if it can be, and is else copied there now and then.
+    """The program writes to ``path``. That is in the trial's folder if it can be, or is copied there now and then.
 
     It cannot be in a bucket, whose files do not grow. Nor can it for a command with secrets, which a script may echo,
     and which ``mask`` takes out of the copy.

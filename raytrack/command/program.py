@@ -40,7 +40,9 @@ _POLL_SECONDS = 0.05
 # the program. So does one that ran for this long and ended well, as that was a whole training.
 _FAILED_TRIALS, _TRAINING_SECONDS = 5, 120.0
 # Those of the job that started Ray would make the program take itself for one rank of several.
-_NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "PET_NNODES")
+_OF_A_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "PET_NNODES")
+# The driver's W&B service would hold on to the run of a program that has crashed, and refuse it to the next attempt.
+_NOT_INHERITED = (*_OF_A_LAUNCHER, "WANDB_SERVICE")
 _WAYS_TO_REPORT = (
     "Give --trainer if it trains with TRL, verl, transformers or Lightning. Otherwise it must call wandb.log or "
     "raytrack.session.report."
