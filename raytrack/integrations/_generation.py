@@ -9,12 +9,14 @@ from urllib.parse import urlparse
 
 import ray
 
+from raytrack.integrations._terms import described
+
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _CLAIM_SECONDS = 10.0  # For Ray to notice that an attempt which had the server is gone.
 
 
 class Sampling:
-    """``fixed`` replaces the trainer's own settings during a validation."""
+    """``fixed`` replaces the trainer's own settings during a validation, and so do those that it adopts."""
 
     def __init__(self, trainer: Any, fixed: Mapping[str, float] | None) -> None:
         given = {} if fixed is None else fixed
@@ -23,7 +25,7 @@ class Sampling:
         ):
             raise ValueError(f"validation_sampling must be a dict of numbers for {', '.join(_SAMPLING)}; got {fixed!r}")
         self._trainer = trainer
-        self._fixed = {name: int(one) if name == "top_k" else float(one) for name, one in given.items()}
+        self._fixed: dict[str, Any] = {name: int(one) if name == "top_k" else float(one) for name, one in given.items()}
 
     def _homes(self) -> list[dict[str, Any]]:
         """Each place where TRL keeps them. A later one overrules an earlier one."""
@@ -33,9 +35,18 @@ class Sampling:
             homes += [getattr(config, "__dict__", {}), getattr(sampler, "generation_kwargs", None) or {}]
         return homes
 
+    def settings(self) -> dict[str, Any]:
+        """What a validation samples with."""
+        configured = {name: home[name] for home in self._homes() for name in _SAMPLING if name in home}
+        settings = configured | self._fixed
+        return {name: settings[name] for name in _SAMPLING if name in settings}
+
+    def adopt(self, agreed: Mapping[str, Any]) -> None:
+        """Take the sweep's settings, apart from those that the user has fixed."""
+        self._fixed = {**agreed, **self._fixed}
+
     def described(self) -> str:
-        now = {name: home[name] for home in self._homes() for name in _SAMPLING if name in home} | self._fixed
-        return ", ".join(f"{name}={now[name]:g}" for name in _SAMPLING if now.get(name) is not None)
+        return described(self.settings())
 
     def validate(self, evaluate: Any, *arguments: Any, **options: Any) -> Any:
         with ExitStack() as undo:

@@ -14,7 +14,7 @@ import torch
 from raytrack.integrations._wrapping import wrap
 from raytrack.passk.completions import shortened
 
-_PROMPT = "raytrack_prompt"  # A column of the evaluation's data, which is taken off before TRL sees a batch.
+PROMPT = "raytrack_prompt"  # A column of the evaluation's data, which is taken off before TRL sees a batch.
 
 
 class Prompt(NamedTuple):
@@ -27,8 +27,8 @@ class Numbered(torch.utils.data.Dataset):
     """A dataset whose rows say which they are. Each comes ``repeats`` times."""
 
     def __init__(self, dataset: Any, name: str | None) -> None:
-        if not hasattr(dataset, "__len__"):
-            raise ValueError("pass@k is counted by prompt, so eval_dataset must have a length and cannot be a stream")
+        if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
+            dataset = list(iter(dataset))  # A stream is read once, so that each validation has the same prompts.
         self._dataset, self._name, self.repeats = dataset, name, 1
 
     def __len__(self) -> int:
@@ -49,7 +49,7 @@ class Numbered(torch.utils.data.Dataset):
         row = self._dataset[index]
         # An environment may supply the prompt.
         label = prompt_label(row["prompt"]) if row.get("prompt") else f"row {index}"
-        return {**row, _PROMPT: Prompt(self._name, index, label)}
+        return {**row, PROMPT: Prompt(self._name, index, label)}
 
 
 def prompt_label(prompt: Any) -> str:
@@ -101,8 +101,8 @@ class Recorder:
         return batches
 
     def _predict(self, predict: Any, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        self._prompts = [row[_PROMPT] for row in inputs if _PROMPT in row] or None
-        rows = [{name: value for name, value in row.items() if name != _PROMPT} for row in inputs]
+        self._prompts = [row[PROMPT] for row in inputs if PROMPT in row] or None
+        rows = [{name: value for name, value in row.items() if name != PROMPT} for row in inputs]
         try:
             return predict(model, rows, *arguments, **options)
         finally:

@@ -15,8 +15,9 @@ def fit(trainer: Any, *, save_every: float | str | None = None, **options: Any) 
 
     Outside Ray it only trains, to the same weights. Returns what ``train`` returns.
 
-    The trainer's ``save_steps`` and ``eval_steps`` hold. With ``eval_strategy="no"``, the scheduler's validation plan
-    sets the period, and each of its evaluations is saved. ``eval_on_start`` gives a row for step 0. The trainer's own
+    The trainer's ``save_steps`` and ``eval_steps`` hold, and a step whose score the sweep would keep is saved too. With
+    ``eval_strategy="no"``, the scheduler's validation plan sets the period. If the sweep ranks by an evaluation, the
+    last step gets one. ``eval_on_start`` gives a row for step 0, which has no checkpoint. The trainer's own
     early stopping also counts the evaluations at rungs. A validation leaves training's random state alone, which a bare
     ``trainer.train()`` does not, so repeat a winner with ``fit``.
 
@@ -38,7 +39,8 @@ def fit(trainer: Any, *, save_every: float | str | None = None, **options: Any) 
     Args:
         trainer: A ``transformers.Trainer``, or any subclass.
         save_every: Seconds, or ``"auto"``, as for ``session.should_save``. It adds to the trainer's own saves.
-        options: For ``train``. A ``resume_from_checkpoint`` is used until the trial has a checkpoint of its own.
+        options: For ``train``. A ``resume_from_checkpoint`` is used until the trial has a checkpoint of its own,
+            with the config's learning rate and schedule.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, got a {type(trainer).__name__}")

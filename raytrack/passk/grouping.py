@@ -7,6 +7,7 @@ import numpy as np
 
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.plain import is_tensor, to_numpy
+from raytrack.passk import passing
 
 
 class Rollouts(NamedTuple):
@@ -225,11 +226,7 @@ def _blocks(total: int, size: int | None) -> np.ndarray:
 
 
 def _all_or_nothing(rewards: np.ndarray, masked: np.ndarray) -> np.ndarray:
-    passes = rewards == 1
-    failures = rewards[~passes & ~masked]
-    if not ((failures == 0).all() or (failures == -1).all()):
-        raise ValueError(
-            f"rewards such as {np.unique(rewards)[:4].tolist()} are not all-or-nothing; "
-            "say which rollouts count, as in passed=rewards >= 0.8"
-        )
-    return passes
+    try:
+        return passing.passes(np.where(masked, np.nan, rewards))
+    except passing.PartialRewards as error:
+        raise ValueError(f"{error}; say which rollouts count, as in passed=rewards >= 0.8") from None

@@ -41,7 +41,7 @@ def score_rollouts(
         prompt_ids: Which prompt each rollout answers, in any order.
         rollouts_per_prompt: The size of the contiguous groups, where there are no ids.
         k: One or several. Defaults to the size of the smallest group.
-        passed: Which rollouts count. Needed unless rewards are booleans, 0 and 1, or -1 and 1.
+        passed: Which rollouts count. Needed unless rewards are booleans, or -1, 0 and 1, of which 1 passes.
         rollout_ids: A repeated pair of prompt id and rollout id counts once, which removes padding. Its
             rewards must agree.
         datasets: The dataset of each rollout. Adds the groups ``datasets``, ``pooled`` and ``macro``.

@@ -1,7 +1,7 @@
 """Warn, once, when checkpoints cannot be ranked as the user meant."""
 
 from raytrack._log import Once
-from raytrack.engine.rows import Row, step_of
+from raytrack.engine.rows import BEFORE_TRAINING, Row, step_of
 from raytrack.metrics.lookup import MISSING, as_score, find
 from raytrack.policy.objective import Objective
 
@@ -11,35 +11,31 @@ class ScoreAdvice:
         self._objective, self._metric = objective, objective.metric
         self._with_k: dict[str, Objective] = {}
         self._validated: set[str] = set()  # Trials whose last report has a score and, so far, no checkpoint.
+        self._saved_scored: set[str] = set()  # Trials that have a checkpoint with a score.
         self._scored_unsaved = self._saved_unscored = False
-        self._samplings: dict[str, str] = {}  # A trial for each way in which validations were sampled.
         self._once = Once()
 
     def result(self, trial_id: str, metrics: Row) -> None:
-        self._compare_sampling(trial_id, metrics)
         if self._metric is None:
             return
-        self._scored_unsaved |= trial_id in self._validated
-        (self._validated.discard if find(self._metric, metrics) is MISSING else self._validated.add)(trial_id)
+        # A trainer leaves out the validations that would not be kept, but never its first.
+        if trial_id in self._validated and trial_id not in self._saved_scored:
+            self._scored_unsaved = True
+        if find(self._metric, metrics) is MISSING or metrics.get(BEFORE_TRAINING):
+            self._validated.discard(trial_id)
+        else:
+            self._validated.add(trial_id)
         self._compare()
-
-    def _compare_sampling(self, trial_id: str, metrics: Row) -> None:
-        if isinstance(sampling := find("val/sampling", metrics), str):
-            self._samplings.setdefault(sampling, trial_id)
-        if len(self._samplings) > 1:
-            told = "; ".join(f"{trial} has {sampling}" for sampling, trial in self._samplings.items())
-            self._once.warn(
-                "sampling",
-                f"Trials validate with different sampling ({told}), so their scores do not compare their weights "
-                'alone. Give fit one for all, as in validation_sampling={"temperature": 1.0}.',
-            )
 
     def checkpoint(self, trial_id: str, metrics: Row) -> None:
         if self._metric is None:
             return
         self._validated.discard(trial_id)
         value = find(self._metric, metrics)
-        self._saved_unscored |= value is MISSING
+        if value is MISSING:
+            self._saved_unscored = True
+        else:
+            self._saved_scored.add(trial_id)
         try:
             self._with_k[trial_id] = self._with_k.get(trial_id, self._objective).seen_in(metrics)
         except ValueError as error:

@@ -38,7 +38,7 @@ def test_model_checkpoints_period_holds_and_the_plan_adds_validations(tmp_path):
     trial = OneTrial(tmp_path / "trial", {"metric": "val/loss", "at": (2, 9)})
     with trial.attempt_from():
         fit(trainer, module, *data)
-    assert (list(trial.saves), trial.steps_with("val/loss")) == ([4, 8, 9], [2, 6, 9])
+    assert (list(trial.saves), trial.steps_with("val/loss")) == ([2, 4, 6, 8, 9], [2, 6, 9])
     assert saver in trainer.callbacks and trial.rows[4]["time/remaining_estimate"] > 0
 
 

@@ -57,6 +57,12 @@ def test_a_checkpoint_without_a_fingerprint_resumes_as_before(trial, kind):
     assert weights(attempt(trial, 4, MAKERS[kind], max_steps=5)[0]) == weights(straight)
 
 
+def test_adafactor_resumes_with_weights_in_bf16(trial):
+    options = {"model": lambda: language_model().bfloat16(), "optim": "adafactor", "max_steps": 3}
+    straight, _ = attempt(trial, None, grid.supervised, **options)
+    assert weights(attempt(trial, 2, grid.supervised, **options)[0]) == weights(straight)
+
+
 def unfrozen_beside_lora():
     model = grid.lora()
     model.get_submodule("base_model.model.model.norm").requires_grad_(True)
@@ -89,7 +95,6 @@ def drops_a_layer(module, trainer):
         (partial(grid.supervised, model=ignored_on_save), None, r"leave out 'transformer\.wpe\.weight'"),
         (grid.supervised, loose_parameter, "leave out 'parameter 16 of the optimizer'"),
         (grid.lit, drops_a_layer, r"leave out 'layers\.2\.bias'"),
-        (partial(grid.supervised, auto_find_batch_size=True), None, "does not take auto_find_batch_size"),
     ],
 )
 def test_a_setup_that_could_not_be_resumed_is_refused_before_a_step(trial, make, change, words):

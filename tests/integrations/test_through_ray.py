@@ -107,7 +107,7 @@ def test_halving_pauses_and_stops_trl_with_each_checkpoint_scored(tmp_path):
 
 
 @pytest.mark.slow
-def test_each_trial_returns_from_fit_with_its_own_wandb_run_and_goes_on_when_max_t_is_raised(tmp_path, said):
+def test_each_trial_returns_from_fit_with_its_own_wandb_run_and_goes_on_when_max_t_is_raised(tmp_path):
     def run(max_t, **options):
         def train(config):
             import wandb
@@ -128,7 +128,7 @@ def test_each_trial_returns_from_fit_with_its_own_wandb_run_and_goes_on_when_max
     trials = run(2)
     assert len({run for (run,) in notes(tmp_path / "runs")}) == len(list(tmp_path.glob("final-2-*/*.safetensors"))) == 2
     assert all(len(os.listdir(f"{one.path}/trainer_output/completions")) == 2 for one in trials)
-    assert len(said("different sampling", "temperature=1,", "temperature=2,")) == 1
+    assert len({one.last_result["val"]["sampling"] for one in trials}) == 1
     assert max(one.last_result["global_step"] for one in run(4, resume="AUTO")) == 4
     assert list(tmp_path.glob("final-4-*/*.safetensors")) and not raytrack.load(tmp_path / "sweep").verify()
 

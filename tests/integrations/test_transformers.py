@@ -40,14 +40,6 @@ def test_the_plan_adds_evaluations_with_their_saves(tmp_path):
     assert (trial.steps_with("eval_loss"), list(trial.saves)) == ([2, 5, 8], [2, 5, 8])
 
 
-@pytest.mark.parametrize("name", ["load_best_model_at_end", "push_to_hub", "save_strategy"])
-def test_an_option_that_would_fight_the_sweep_is_named(tmp_path, name):
-    trainer = supervised(tmp_path)
-    setattr(trainer.args, name, "best" if name == "save_strategy" else True)
-    with OneTrial(tmp_path).attempt_from(), pytest.raises(ValueError, match=name):
-        fit(trainer)
-
-
 def test_a_version_without_a_hook_is_named(tmp_path, monkeypatch):
     trainer = supervised(tmp_path)
     monkeypatch.delattr("transformers.TrainerCallback.on_pre_optimizer_step")
@@ -65,4 +57,4 @@ def test_early_stopping_ends_with_a_checkpoint_and_at_the_same_step_after_a_resu
         trainer.add_callback(EarlyStoppingCallback(2, 100))
         with trial.attempt_from(start):
             result = fit(trainer)
-        assert (result.global_step, list(trial.saves)) == (6, [4, 6]) and "train_loss" in result.metrics
+        assert (result.global_step, list(trial.saves)) == (6, [2, 4, 6]) and "train_loss" in result.metrics

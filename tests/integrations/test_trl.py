@@ -116,7 +116,7 @@ def test_a_threshold_judges_the_weighted_sum_of_async_and_partly_missing_rewards
 
     trainer = reinforced(tmp_path, [odd, always], reward_weights=[0.7, 0.2], max_steps=1, **EVERY_THIRD)
     scores = run(tmp_path, trainer, threshold=0.9).rows[0]["val"]
-    assert (scores["prompts"], scores["pass_k"], scores["accuracy"]) == (4, 0.5, pytest.approx(0.55))
+    assert (scores["prompts"], scores["pass_k"], scores["accuracy"]) == (5, 0.4, pytest.approx(0.44))
 
 
 def test_a_reward_model_alone_is_scored(tmp_path, monkeypatch):

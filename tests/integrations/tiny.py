@@ -8,6 +8,9 @@ from unittest import mock
 import torch
 from pyarrow.fs import LocalFileSystem
 
+from raytrack.engine.mailbox import Brief
+from raytrack.policy.objective import Objective
+from raytrack.policy.retention import Keeping
 from raytrack.session import loop
 from raytrack.session.trial_loop import TrialLoop
 from raytrack.store.folder import Folder
@@ -39,7 +42,7 @@ def supervised(folder, **options):
 
     rows = [dict.fromkeys(["input_ids", "labels"], (4 + at % 8, 2 + at % 2, 1)) for at in range(12)]
     options = {"max_steps": 8, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, **options}
-    arguments = TrainingArguments(str(folder), learning_rate=0.01, **QUIET, **options)
+    arguments = TrainingArguments(str(folder), **{"learning_rate": 0.01, **QUIET, **options})
     return Trainer(language_model(), arguments, train_dataset=rows, eval_dataset=rows[:4])
 
 
@@ -123,11 +126,14 @@ class OneTrial:
     @contextmanager
     def attempt_from(self, step=None):
         self._resumes, self.rows = self.saves.get(step), []
-        token = loop.through_handle.set(TrialLoop(self, threading.current_thread()))
+        token = loop.through_handle.set(self.make_loop())
         try:
             yield
         finally:
             loop.through_handle.reset(token)
+
+    def make_loop(self):
+        return TrialLoop(self, threading.current_thread())
 
     def checkpoint(self):
         from ray.tune import Checkpoint
@@ -152,3 +158,34 @@ class OneTrial:
 
     def steps_with(self, name):
         return [row["global_step"] for row in self.rows if name in row]
+
+
+class RankedTrial(OneTrial):
+    """A trial of a sweep that keeps its best checkpoint by ``metric``. With a ``command``, it is a command's trial.
+
+    The test then puts in ``logged`` what the program gives ``wandb.log``, and sets ``signalled``.
+    """
+
+    def __init__(self, folder, metric, mode="max", command=False, run="first run"):
+        super().__init__(folder, {"metric": metric})
+        self.brief = Brief("stamp", claim=run, keeping=Keeping(Objective(metric, mode), 1), foreground=True)
+        self.command, self.logged, self.signalled = command, {}, False
+        self.settings, self.letters = [], []
+        self.post = self.letters.append
+
+    def make_loop(self):
+        made = super().make_loop()
+        if self.command:
+            made.command_trial = self.folder.name
+            made.take_logged, made.check_settings = self._take_logged, self.settings.append
+            made.was_signalled = lambda: self.signalled
+        return made
+
+    def _take_logged(self):
+        logged, self.logged = self.logged, {}
+        return logged
+
+    def run(self, fit, *arguments, start=None, **options):
+        with self.attempt_from(start):
+            fit(*arguments, **options)
+        return self

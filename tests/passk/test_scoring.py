@@ -44,7 +44,7 @@ def test_ragged_groups_by_id_or_by_row():
         ([0] * 7, {"rollouts_per_prompt": 4}, "7 rewards"),
         ([], {"rollouts_per_prompt": 4}, "no rewards"),
         ([0.9, 0.2, 0.1, 0.1], {"rollouts_per_prompt": 2}, "passed="),
-        ([-1, 0, 1], {"rollouts_per_prompt": 3}, "passed="),
+        ([-1, 0.5, 1], {"rollouts_per_prompt": 3}, "passed="),
         ([1, float("nan")], {"rollouts_per_prompt": 2}, r"rewards\[1\]"),
         ([1, None], {"rollouts_per_prompt": 2}, "numbers"),
         (["1", "0"], {"rollouts_per_prompt": 2}, "numbers"),

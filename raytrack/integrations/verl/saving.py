@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from raytrack import session
 from raytrack._log import logger
-from raytrack.integrations._steps import Steps
+from raytrack.integrations._steps import Steps, set_aside
 
 _FILE = "raytrack.json"
 _STATE = ["model", "optimizer", "extra"]  # The last has the schedule and the random state.
@@ -29,6 +29,10 @@ class Saving:
         roles = {role: OmegaConf.select(config, key) for role, key in _ROLES.items() if has_critic or role == "actor"}
         if problem := next(_problems(roles), None):
             steps.refuse(problem)
+        self._asked_for = {}  # All that a checkpoint holds if it does not list its contents.
+        for role, settings in roles.items():
+            self._asked_for[role] = [part for part in _STATE if part in settings.checkpoint.save_contents]
+            _save_whole_state(role, settings.checkpoint)
         self._optimizers = {role: OmegaConf.to_container(one.optim, resolve=True) for role, one in roles.items()}
         assert steps.storage is not None
         trial = steps.storage.name
@@ -45,6 +49,10 @@ class Saving:
                 self._trainer[name] = os.path.join(self._trainer[name], trial)
         if checkpoint := session.get_checkpoint():
             self._resume(Path(self._download.enter_context(checkpoint.as_directory())), roles)
+        elif self._trainer.resume_mode == "resume_path":
+            set_aside("The optimizer in trainer.resume_from_path", "it would bring back that run's learning rate")
+            for settings in roles.values():
+                settings.checkpoint.load_contents = ["model"]
 
     def loaded(self) -> None:
         self._download.close()
@@ -54,7 +62,7 @@ class Saving:
         folder = self._folder / f"global_step_{step}"
         if not folder.is_dir():
             return None
-        (folder / _FILE).write_text(json.dumps({"step": step, "optim": self._optimizers}))
+        (folder / _FILE).write_text(json.dumps({"step": step, "optim": self._optimizers, "contents": _STATE}))
         return str(folder)
 
     def close(self) -> None:
@@ -69,7 +77,7 @@ class Saving:
         self._download.callback(link.unlink)
         self._trainer.update(resume_mode="resume_path", resume_from_path=str(link), val_before_train=False)
         for role, own in roles.items():
-            own.checkpoint.load_contents = [part for part in _STATE if part in own.checkpoint.save_contents]
+            own.checkpoint.load_contents = saved.get("contents", self._asked_for[role])
             if saved["optim"].get(role) != self._optimizers[role]:  # verl would load the old learning rate.
                 logger.warning(f"{_ROLES[role]}.optim has changed, so that optimizer and its schedule start afresh.")
                 own.checkpoint.load_contents = ["model"]
@@ -85,12 +93,14 @@ def _clear(folder: Path) -> None:
         folder.parent.rmdir()
 
 
+def _save_whole_state(role: str, checkpoint: Any) -> None:
+    if missing := [part for part in _STATE if part not in checkpoint.save_contents]:
+        logger.info(f"{_ROLES[role]}.checkpoint.save_contents gains {missing}, which a trial needs to resume.")
+        checkpoint.save_contents = [*checkpoint.save_contents, *missing]
+
+
 def _problems(roles: dict[str, Any]) -> Iterator[str]:
-    for role, own in roles.items():
-        key, contents = f"{_ROLES[role]}.checkpoint", own.checkpoint.save_contents
-        if own.checkpoint.get("async_save"):
-            yield f"With {key}.async_save=True, verl does not say when a checkpoint is whole. Leave it out."
-        if "model" not in contents:
-            yield f"{key}.save_contents lacks 'model', so a trial could not be resumed. Add it."
-        if missing := [part for part in _STATE if part not in contents]:
-            logger.warning(f"{key}.save_contents lacks {missing}, so a resumed trial will train differently.")
+    for role, settings in roles.items():
+        if settings.checkpoint.get("async_save"):
+            key = f"{_ROLES[role]}.checkpoint.async_save"
+            yield f"With {key}=True, verl does not say when a checkpoint is whole. Leave it out."

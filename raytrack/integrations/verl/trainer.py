@@ -5,11 +5,14 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
+from omegaconf import OmegaConf
 from verl.trainer.ppo.utils import need_critic
 
 from raytrack import session
 from raytrack._log import Once
+from raytrack.integrations import _settings
 from raytrack.integrations._steps import Steps
+from raytrack.integrations._terms import Terms, announce_sampling, conflict, described
 from raytrack.integrations.verl import lacks, validation
 from raytrack.integrations.verl.launch import LAUNCHED
 from raytrack.integrations.verl.saving import Saving
@@ -18,9 +21,11 @@ from raytrack.session.program import ProgramLoop
 from raytrack.session.trial_loop import TrialEnded
 from raytrack.timing.timings import EVALUATE
 
-# The last two are private. verl's dump of a validation has no data sources, and is written some time later.
-_METHODS = "init fit step on_train_begin on_validate_begin _maybe_log_val_generations _val_metrics_update"
+# Some are private. verl's dump of a validation has no data sources, and is written some time later.
+_METHODS = """init fit step on_train_begin on_validate_begin _maybe_log_val_generations _val_metrics_update
+    _save_checkpoint"""
 _ATTRIBUTES = "global_steps total_training_steps steps_per_epoch val_dataloader"
+_SAMPLING = ("temperature", "top_p", "top_k")
 _SPANS = {"testing": EVALUATE, "save_checkpoint": "save", "step": "train_step", "gen": "train_step/generate"}
 
 
@@ -92,24 +97,42 @@ class _Trial:
     def __init__(self, config: Any, k: int | list[int] | None = None, **rule: Any) -> None:
         own = loop.current()
         assert isinstance(own, ProgramLoop)
-        self._loop, self._steps, self._once = own, Steps(None), Once()
+        self._loop, self._steps, self._once = own, Steps(None, has_rollouts=True), Once()
+        self._steps.check_settings(_settings.flat(OmegaConf.to_container(config)))  # type: ignore[arg-type]
         self._trainer, self._rule = config.trainer, rule
         self._test_freq, self._save_freq = self._trainer.test_freq, self._trainer.save_freq
-        sampling = config.actor_rollout_ref.rollout.val_kwargs
-        self._k = k or sampling.n
-        self._most = max(self._k) if isinstance(self._k, list) else self._k
-        self._usual, self._is_greedy = max(sampling.n, self._most), not sampling.temperature
-        if self._is_greedy and k and self._most > 1:
+        self._sampling, self._given_k = config.actor_rollout_ref.rollout.val_kwargs, k
+        if k and _largest(k) > 1 and not self._sampling.temperature:
             own.refuse(
-                f"pass@{self._most} needs rollouts that differ, and verl validates greedily. Add "
+                f"pass@{_largest(k)} needs rollouts that differ, and verl validates greedily. Add "
                 "actor_rollout_ref.rollout.val_kwargs.temperature=1.0 to the command."
             )
-        metric = (own.plan or {}).get("metric")
-        self._goes_by_ours = metric is None or metric.startswith("val/")
+        ranking = self._steps.ranking
+        self._goes_by_ours = not ranking.metrics or ranking.goes_by(("val/",)) is not None
         self.saving = Saving(config, self._steps, need_critic(config))
+        self._agree_on_validation()
         self._is_last = False
 
+    def _agree_on_validation(self) -> None:
+        """Take the sampling and the k of the sweep's first trial, before verl's workers read the config."""
+        sampling = self._sampling
+        configured = {name: sampling[name] for name in (*_SAMPLING, "n")}
+        proposed = Terms(configured, _largest(self._given_k or sampling.n), threshold=self._rule.get("threshold"))
+        agreed = self._steps.agree(proposed)
+        if self._goes_by_ours and (problem := conflict(proposed, agreed)):
+            self._loop.refuse(problem)
+        announce_sampling(configured, agreed.sampling)
+        sampling.update(agreed.sampling)
+        self._k = self._given_k or agreed.k
+        self._most = _largest(self._k)
+        self._usual, self._is_greedy = max(sampling.n, self._most), not sampling.temperature
+
     def begin(self, trainer: Any) -> validation.Prompts:
+        self._verl = trainer
+        prompts = Terms(prompts=len(trainer.val_dataloader.dataset))  # verl may have dropped the overlong ones.
+        problem = conflict(prompts, self._steps.agree(prompts, "prompts"))
+        if problem and self._goes_by_ours:
+            self._loop.refuse(problem)
         self.saving.loaded()
         self._last = min(trainer.total_training_steps, trainer.steps_per_epoch * self._trainer.total_epochs)
         periods = {EVALUATE: self._test_freq, "save": self._save_freq}
@@ -123,14 +146,14 @@ class _Trial:
         tracking.logger["raytrack"] = SimpleNamespace(log=self._log)
 
     def after_step(self, step: int) -> None:
-        """verl reads both periods next. Unless it has one for saves, each validation gets a checkpoint."""
+        """verl reads both periods next. It saves before it validates, so each validation gets a checkpoint."""
         steps = self._steps
+        steps.report()  # A score that the program logged before training.
         steps.took(step)
         self._is_last = step >= self._last or steps.is_last()
         planned = self._is_last or steps.is_planned(self._test_freq > 0)
         validates = planned or _is_due(step, self._test_freq)
-        own_save = _is_due(step, self._save_freq) if self._save_freq > 0 else validates
-        saves = steps.should_save() or planned or own_save
+        saves = steps.should_save() or validates or _is_due(step, self._save_freq)
         self._trainer.update(test_freq=1 if validates else -1, save_freq=1 if saves else -1)
 
     def before_validation(self, step: int) -> None:
@@ -139,9 +162,11 @@ class _Trial:
             self._prompts.rollouts = session.validation_rollouts(step, self._usual, k=self._most, every=1)
 
     def validated(self, uids: Any, values: Any, texts: Any) -> None:
+        self._steps.validated = True
         try:
             scores = validation.score(self._prompts.by_uid, uids, values, texts, self._k, **self._rule)
-            self._steps.metrics["val"] = scores
+            sampling = described({name: self._sampling[name] for name in _SAMPLING})
+            self._steps.metrics["val"] = scores | {"sampling": sampling}
         except validation.NoPassRule as error:
             if self._goes_by_ours or self._rule:
                 self._loop.refuse(str(error))
@@ -162,10 +187,29 @@ class _Trial:
         for name, seconds in spans.items():
             steps.timer.record(_SPANS.get(name, f"train_step/{name}"), seconds)
         steps.step, steps.folder = step, self.saving.saved(step)
-        steps.metrics |= data
+        steps.log(data)
+        if "step" in spans and steps.folder is None and steps.earns_save():
+            self._save_late(step)
         steps.report(final=self._is_last)
         if self._is_last and step < self._last:
             raise TrialEnded(0)
+
+    def _save_late(self, step: int) -> None:
+        """Save for a training metric. As in verl's own save, the samplers must first give their memory back."""
+        if self._trainer.v1.trainer_mode != "sync":
+            self._once.warn("late", "In this trainer_mode, only steps that are validated or due for a save are saved.")
+            return
+        with self._steps.timer("save"):
+            self._verl.checkpoint_manager.sleep_replicas()
+            self._verl._save_checkpoint()
+            self._verl.checkpoint_manager.update_weights(step)
+        self._steps.folder = self.saving.saved(step)
+
+
+def _largest(k: int | list[int]) -> int:
+    if isinstance(k, list):
+        return max(k)
+    return k
 
 
 def _is_due(step: int, period: int) -> bool:

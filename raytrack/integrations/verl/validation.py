@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raytrack.integrations._rollouts import prompt_label
+from raytrack.passk import passing
 from raytrack.passk.scoring import score_rollouts
 
 _ROLLOUTS = "__rollout_n__"  # verl's column for a prompt's own number of rollouts.
@@ -56,7 +57,7 @@ def score(
 ) -> dict[str, Any]:
     """``values`` has ``reward`` and whatever else the reward function gave. A rollout that verl lost fails."""
     if reward is not None and reward not in values:
-        raise NoPassRule(f"reward={reward!r} must be one of the reward function's results: {', '.join(values)}")
+        raise NoPassRule(f"--reward {reward} must be one of the reward function's results: {', '.join(values)}")
     # As in verl's own val-core, a data source that has acc is judged by that.
     has_acc = {prompts[uid].source for uid, acc in zip(uids, values.get("acc", ()), strict=False) if acc is not None}
     found = defaultdict(list)
@@ -70,12 +71,13 @@ def score(
     ]
     sources, ids, given, written = map(list, zip(*rows, strict=True))
     rewards = np.array(given)
-    if threshold is None and len(odd := np.setdiff1d(rewards[~np.isnan(rewards)], (-1, 0, 1))):
+    try:
+        passed = passing.passes(rewards, threshold)
+    except passing.PartialRewards as error:
         raise NoPassRule(
-            f"rewards such as {odd[:4].round(6).tolist()} are not all-or-nothing. For pass@k, give the least reward "
-            "that passes with --threshold, or have the reward function return acc too."
-        )
-    passed = rewards >= (1 if threshold is None else threshold) - 1e-6  # verl's rewards are float32.
+            f"{error}. For pass@k, give the least reward that passes with --threshold, or have the reward function "
+            "return acc too."
+        ) from None
     return score_rollouts(
-        np.nan_to_num(rewards), prompt_ids=ids, k=k, passed=passed, datasets=sources, completions=written
+        passing.fill_missing(rewards), prompt_ids=ids, k=k, passed=passed, datasets=sources, completions=written
     )
