@@ -353,6 +353,12 @@ class Driver:
         assert ledger is not None
         ready = [one for one in attempt.late if one.name not in ledger[trial].saving]
         attempt.late = [one for one in attempt.late if one.name in ledger[trial].saving]
+        for late in ready:
+            if ledger.came_too_late(trial, late):
+                self.refuse(
+                    f"Trial {trial.id} reported one of its best scores, for step {global_step_of(late.metrics)}, after "
+                    "that checkpoint was deleted. Report each checkpoint with scored_later=True, and it waits."
+                )
         joined: list[tuple[Scored, Row]] = [ledger.join(trial, one, attempt.steps[one.name]) for one in ready]
         for scored, metrics in joined:
             if scored.name == attempt.owed:

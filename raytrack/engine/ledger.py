@@ -14,6 +14,7 @@ from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import Checkpoint, TrialState
 from raytrack.metrics.shape import merged
 from raytrack.passk.outcomes import Outcomes, take_outcomes
+from raytrack.policy.retention import Keeping
 
 _TIMERS = ("timing/", "wait/", "throughput/")
 
@@ -42,12 +43,9 @@ class Ledger:
         self._attempts += 1
         own = self[trial].latest if start.source is None and start.step else None
         step = global_step_of(own.metrics) if own else None
-        keeping = self._terms.keeping
-        for checkpoint in self[trial].usable:
-            keeping = keeping.after_saving(checkpoint.metrics)
         return replace(
             self._terms,
-            keeping=keeping,
+            keeping=self._keeping(trial),
             stamp=f"{self._terms.stamp}-{self._attempts}",
             t=t,
             resumed=(step, own.name) if own and step is not None else None,
@@ -79,6 +77,13 @@ class Ledger:
             self.engine.save_failed(trial.key, receipt.name, receipt.failure)
         else:
             self.engine.save_uploaded(trial.key, receipt.name, receipt.manifest, at=self._clock.time())
+
+    def came_too_late(self, trial: Trial, late: LateScore) -> bool:
+        """Say whether this score would have kept its checkpoint, which has been deleted for want of one."""
+        state = self[trial]
+        if late.name in state.checkpoints or late.name in state.abandoned:
+            return False
+        return self._keeping(trial).would_keep(late.metrics)
 
     def join(self, trial: Trial, late: LateScore, step: int) -> tuple[Scored, Row]:
         """With the whole metrics of its step."""
@@ -130,6 +135,12 @@ class Ledger:
                 f"Trial {trial.id} ended without the later score of step {owed[0].metrics.get(GLOBAL_STEP)}. "
                 f"The {len(owed)} checkpoints that lack theirs are kept."
             )
+
+    def _keeping(self, trial: Trial) -> Keeping:
+        keeping = self._terms.keeping
+        for checkpoint in self[trial].usable:
+            keeping = keeping.after_saving(checkpoint.metrics)
+        return keeping
 
     def _record(self, key: str, scored: Scored) -> Scored:
         record_outcomes(self.engine, key, take_outcomes(scored.metrics), scored.name)
