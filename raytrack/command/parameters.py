@@ -140,6 +140,7 @@ def _are_not_logarithms(low: float, high: float) -> bool:
 def _listed(parameter: Parameter, entry: Entry, is_capped: bool, first_rules: bool) -> Parameter:
     """List a range for a grid. As in W&B, a ``q_uniform`` steps from ``min`` by ``q``, and ends before ``max``."""
     (low, high), q = parameter.arguments, parameter.q
+    first: float
     if parameter.distribution == "int_uniform":
         first, q, count = int(low), 1, int(high - low) + 1
     elif parameter.distribution != "uniform" or q is None:

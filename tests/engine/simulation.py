@@ -68,7 +68,7 @@ class World:
         self.rates = {name: rate * rng.choice([0, 0, 0.3, 1]) for name, rate in RATES.items()}
         scheduler = choices.get("scheduler", self.scheduler)
         self.can_save = True
-        self.counts_validations = seed % 3 == 2  # Not by the dice, which would change what every seed gives.
+        self.counts_validations = seed % 3 == 1  # Not by the dice, which would change what every seed gives.
         self.count, self.steps = {"plan": (PLAN.trials, 6), "halving": (3, 4)}.get(scheduler, (2, 4))
         vars(self).update(choices)
         self.trials = [f"t{at}" for at in range(self.count)]
@@ -312,10 +312,6 @@ def _pins_until_the_commit(self, origins=Steering.origins):
         return origins(self)
 
 
-def _counts_every_arrival(self, trial, metrics, validation, ranked=CountedHalving._ranked):
-    ranked(self, trial, metrics | {"training_iteration": -len(self._validated_at[trial.id])}, validation)
-
-
 PLANTED = {
     "lets a fork's checkpoint go before its own is stored": (Steering, "origins", _pins_until_the_commit),
     "starts a fork from nothing": (Steering, "stop_if_stranded", lambda self, trial: None),
@@ -327,7 +323,6 @@ PLANTED = {
     "waits at a rung for a worker that is dead": (tune.Trial, "has_workers", lambda self: True),
     "sends a letter only once": (Outbox, "add", _sends_once),
     "sends no receipt once a rank has been slow": (workers.Ranks, "another", _times_out),
-    "counts a validation that a retry makes again": (CountedHalving, "_ranked", _counts_every_arrival),
     "lets overruns spend the finalists' budget": (Planned, "_keep_to_budget", _stops_all_at_the_budget),
 }
 

@@ -103,3 +103,12 @@ def test_a_trial_that_starts_again_from_nothing_counts_from_nothing(dies):
 
 def test_a_step_that_the_script_logged_is_the_trials_time():
     assert Judge("score").time_of(None, {"training_iteration": 3, "logged_step": 300}) == 300
+
+
+def test_a_resume_with_a_larger_max_t_goes_on_counting():
+    scores = [0.9, 0.8, [0.7] * 5 + [0.1] * 7, 0.3, 0.2]
+    world = sweep(counted(1, 3, max_t=4, reduction_factor=2), scores, 12, stride=2)
+    assert reached(world) == [4, 4, 4, 2, 2]
+    world.holder.connection.dead, world.make_judge = True, counted(1, 3, max_t=10, reduction_factor=2)
+    world.run()
+    assert reached(world) == [10, 10, 6, 2, 2] and stops(world)[2] == (3, 0.1)
