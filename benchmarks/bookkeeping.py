@@ -54,6 +54,7 @@ def register(count, tracked, keep=None):
             engine.save_began("trial", folder.name, time.time())
             engine.save_uploaded("trial", folder.name, None)
             writer.flush("trial")
+            writer.step()
 
         def theirs(folder, row):
             manager.register_checkpoint(_TrainingResult(tune.Checkpoint(str(folder), filesystem), row))
@@ -63,6 +64,9 @@ def register(count, tracked, keep=None):
             (folder := Path(root, "trial", f"checkpoint_{at:06d}")).mkdir(parents=True)
             (folder / "weights").write_text("w")
             seconds.append(timed(partial(ours if tracked else theirs, folder, metrics(200, rng))))
+        if tracked:
+            seconds[-1] += timed(writer.drain)  # The last deletions wait for their syncs.
+        writer.close()
         return seconds
 
 
