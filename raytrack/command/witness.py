@@ -66,7 +66,7 @@ class Witness:
             has_exited = exited.wait(_POLL_SECONDS)
             self.read_notes()
             while self._rows:
-                self._report(self._rows.popleft(), Note())
+                self._report(self._rows.popleft(), Note(may_save=False))
                 if not self._link.goes_on(None):
                     return
 

@@ -78,6 +78,7 @@ class Note:
     scored_later: bool = False
     last: bool = False  # The loop makes no further step.
     looked: bool | None = None  # The loop has asked for the checkpoint to resume from.
+    may_save: bool = True  # False while the loop has asked neither for a checkpoint nor whether to save.
     mail: Mail | None = None
 
     @property

@@ -145,7 +145,12 @@ class Loop:
         began, save = self.clock.monotonic(), held.save or (Save() if savers else None)
         later = any(part.scored_later for part in parts)
         note = Note(
-            validating=held.note.validating, step=step, scored_later=later, last=held.note.last, looked=self.looked
+            validating=held.note.validating,
+            step=step,
+            scored_later=later,
+            last=held.note.last,
+            looked=self.looked,
+            may_save=self.looked or self.prompts.was_asked,
         )
         write_seconds = self.hand_over(merged, note, save, ranks)
         if save:

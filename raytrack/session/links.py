@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from raytrack.engine.mailbox import RESEND_SECONDS, Brief, LateScore, Letter, Note, Outbox, Post
 from raytrack.engine.ports import Clock
+from raytrack.session.rungs import RungReport, Rungs
 from raytrack.store.folder import Folder
 
 _NEWS_SECONDS = 0.1
@@ -49,6 +50,9 @@ class Link(Protocol):
 
     def goes_on(self, timeout: float | None) -> bool | None:
         """Tune's answer to all reports so far, or ``None`` if that does not come in time."""
+
+    def release(self) -> None:
+        """Send the report of a rung that waits for its late score, if there is one: see ``rungs.py``."""
 
     def post(self, letter: Letter) -> None: ...
 
@@ -114,6 +118,8 @@ class HomeLink:
         self.brief: Brief | None = _first_brief(post, self.folder.path, machine.clock)
         self._outbox = self.brief and Outbox(post, self.folder.path, self.brief)
         self._steps = SavedSteps(self.brief)
+        self._rungs = Rungs(self.plan, self.brief)
+        self._at_rung: RungReport | None = None  # It waits for its late score.
         self._reporting, self._posting = threading.RLock(), threading.Lock()
         self._answer: bool | None = True
         self._resending, self._read_at = False, self._clock.monotonic()
@@ -124,16 +130,43 @@ class HomeLink:
 
     def deliver(self, metrics: dict[str, Any], note: Note) -> None:
         with self._reporting:
+            joins = self._outbox and self._steps.joins(note.step, metrics, note.name, note.scored_later)
+            if self._at_rung and joins == self._at_rung.note.name:
+                self._at_rung = self._at_rung.with_score(metrics, note)
+                return self.release()
+            self.release()
             if not self.goes_on(None):
                 return
-            if self._outbox and (name := self._steps.joins(note.step, metrics, note.name, note.scored_later)):
-                return self.post(LateScore(name, metrics))
-            if self._outbox and (note.name or note.last) and self._outbox.mail.letters:
-                note = replace(note, mail=self._outbox.mail)
-            # Tune would stop the trial as soon as it has the last checkpoint, though the script has more to do.
-            whole = note.receipt and note.receipt.manifest and not (note.last and self.brief)
-            self._function.send(metrics, note if self.brief or self.plan else None, note.name if whole else None)
-            self._answer = None
+            if joins:
+                self.post(LateScore(joins, metrics))
+            elif self._rungs.awaits_score(metrics, note):
+                self._at_rung = RungReport(metrics, note)
+                self._machine.spawn(self._release_at_notice)
+            else:
+                self._send(metrics, note)
+
+    def release(self) -> None:
+        if self._at_rung is None:  # Without the lock, which a wait for Tune's answer holds.
+            return
+        with self._reporting:
+            report, self._at_rung = self._at_rung, None
+            if report:
+                self._send(report.metrics, report.note)
+
+    def _release_at_notice(self) -> None:
+        """A machine that is about to go cannot wait for the validation, and the checkpoint must be committed."""
+        while self._at_rung and (brief := self.news()):
+            if brief.notice:
+                return self.release()
+            self._clock.sleep(RESEND_SECONDS)
+
+    def _send(self, metrics: dict[str, Any], note: Note) -> None:
+        if self._outbox and (note.name or note.last) and self._outbox.mail.letters:
+            note = replace(note, mail=self._outbox.mail)
+        # Tune would stop the trial as soon as it has the last checkpoint, though the script has more to do.
+        whole = note.receipt and note.receipt.manifest and not (note.last and self.brief)
+        self._function.send(metrics, note if self.brief or self.plan else None, note.name if whole else None)
+        self._answer = None
 
     def goes_on(self, timeout: float | None) -> bool | None:
         if self._answer is None and self._reporting.acquire(timeout=-1 if timeout is None else timeout):
@@ -153,6 +186,7 @@ class HomeLink:
             self._machine.spawn(self._resend)
 
     def flush(self) -> None:
+        self.release()
         deadline = self._clock.monotonic() + FLUSH_SECONDS
         while self.news() and self._outbox and self._outbox.mail.letters and self._clock.monotonic() < deadline:
             self._clock.sleep(_NEWS_SECONDS / 2)

@@ -62,6 +62,10 @@ class SavePrompts:
         self._said_yes_at = self._clock.monotonic() if save else None
         return save
 
+    @property
+    def was_asked(self) -> bool:
+        return self._asked
+
     def due(self) -> bool:
         brief = self._brief = (self._asked and self._news and self._news()) or self._brief
         if brief and (brief.notice or brief.save_requests > self._requests_met):

@@ -100,6 +100,10 @@ class RemoteLink:
         with suppress(Ended):
             self._call("post", letter)
 
+    def release(self) -> None:
+        with suppress(Ended):
+            self._call("release")
+
     def flush(self) -> None:
         with suppress(Ended):
             self._call("flush")

@@ -44,6 +44,7 @@ class TrialLoop(Loop):
         self.saves = Saves(link, machine, in_background=thread is not None)
         self.closing = ExitStack()  # What must not outlive the attempt in a reused process.
         self._server: Server | None = None
+        self._owes_score = False  # Its last report may be at a rung, where Tune answers it only with the next.
         self._reported_at = self.clock.monotonic()
 
     def checkpoint(self) -> Any:
@@ -89,8 +90,9 @@ class TrialLoop(Loop):
             note = replace(note, name=name, receipt=receipt, saving=save.seconds + self.clock.monotonic() - began)
         if leads:
             self.link.deliver(metrics, note)
-        if save:
+        if save or self._owes_score:
             self.wait_for_tune(ranks)
+        self._owes_score = note.scored_later and bool(self.plan)
         return self.saves.write_seconds
 
     def wait_for_tune(self, ranks: Ranks | None = None) -> None:
@@ -111,6 +113,7 @@ class TrialLoop(Loop):
     def catch_up(self) -> None:
         """Before anything goes to Tune that is not a report of ours."""
         self.backlog.flush()
+        self.link.release()
         self.wait_for_tune()
 
     def settle(self) -> None:

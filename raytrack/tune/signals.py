@@ -91,10 +91,10 @@ class Signals:
             self._install()
 
     def reported(self, trial_id: str, note: Note) -> None:
-        if getattr(note, "may_save", None) is False:
-            self._only_logging.add(trial_id)
-        else:
+        if note.may_save:
             self._only_logging.discard(trial_id)
+        else:
+            self._only_logging.add(trial_id)
 
     def step(self) -> None:
         """Wind the sweep down if a signal has come. After a second Ctrl-C it raises, past Ray's own slow ending."""

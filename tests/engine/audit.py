@@ -71,6 +71,8 @@ class Audit:
                 standing.add(save)
             elif kind == "checkpoint" and event["resumable"]:
                 committed.append(save)
+                if save and save.score is None:  # At a rung, a late score comes in the checkpoint's own report.
+                    save.score = event["metrics"].get("score")
             elif kind == "evaluation" and save:
                 save.score = event["metrics"].get("score", save.score)
             elif kind == "added":
