@@ -9,7 +9,7 @@ Equal scores go by ``policy.objective.precedence``. Retention uses it too, and s
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 
 from raytrack._log import logger
 from raytrack.engine.events import Revalidated
@@ -51,8 +51,8 @@ def standings(sweep: StoredSweep, objective: Objective, curves: Mapping[StoredTr
     contest = _contest(sweep, objective)
     if sweep.retention.overall and objective == sweep.retention.objective:
         # Beyond the sweep's limit a checkpoint is only a resume point, and its trial's better ones are deleted.
-        within_limit = islice(_whole(contest), sweep.retention.overall)
-        contest = list(within_limit)
+        from_the_winner = dropwhile(lambda standing: not standing.is_whole(), contest)
+        contest = list(islice(from_the_winner, sweep.retention.overall))
 
     best_saved: dict[StoredTrial, Standing] = {}
     for standing in contest:

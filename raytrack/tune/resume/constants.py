@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from raytrack._ray import trials
+from raytrack.engine.events import Started
+from raytrack.engine.rows import Row
 from raytrack.metrics import codec
 from raytrack.metrics.shape import flatten, is_plain
 from raytrack.results.stored_trial import StoredTrial
@@ -36,20 +38,30 @@ def shown(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
-def changed_objects(run: TuneRun) -> Iterator[Change]:
-    """Compare the config of a trial that has begun with what it was then."""
+def changed_objects(run: TuneRun, space: Row) -> Iterator[Change]:
+    """Compare the constant objects of a trial that has begun with what they were then."""
+    names = [name for name, value in flatten(space).items() if _stands_for_an_object(value)]
+    if not names:
+        return
     for trial in run.search.made.values():
-        journalled = flatten(StoredTrial(trials.folder_of(trial)).state.config)
-        if not journalled:
+        events = StoredTrial(trials.folder_of(trial)).all_events()
+        first_start = next((event for event in events if isinstance(event, Started)), None)
+        latest_start = next((event for event in reversed(events) if isinstance(event, Started)), None)
+        if first_start is None or latest_start is None:
             continue
-        for name, value in flatten(trial.config).items():
-            if name not in journalled or not _is_value(value):
+        first, latest, given = flatten(first_start.config), flatten(latest_start.config), flatten(trial.config)
+        for name in names:
+            if name not in latest or not _is_value(given.get(name)):
                 continue
-            before = repr(journalled[name])
-            now = repr(codec.loads(codec.dumps(value)))
-            if before != now:
+            before, now = repr(latest[name]), repr(codec.loads(codec.dumps(given[name])))
+            # A value that has changed between attempts is no constant: PBT mutates it.
+            if before != now and before == repr(first.get(name)):
                 yield Change(name, before, now)
         return
+
+
+def _stands_for_an_object(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and value[0] == trials.PLACEHOLDERS[0]
 
 
 def _is_value(value: Any) -> bool:

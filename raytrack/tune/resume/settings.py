@@ -119,7 +119,7 @@ class Settings:
         if changed:
             name = changed[0]
             raise refusal(f"the config's {name!r}", before.get(name, "nothing"), now.get(name, "nothing"))
-        for change in constants.changed_objects(self._run):
+        for change in constants.changed_objects(self._run, new):
             raise refusal(f"the config's {change.name!r}", change.before, change.now)
 
     def _set_samples(self, old: Row, samples: int) -> None:
