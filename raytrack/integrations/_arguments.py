@@ -24,7 +24,7 @@ def change(args: Any, name: str, value: Any, undo: ExitStack) -> None:
     setattr(args, name, value)
 
 
-def set_conflicts_aside(trainer: Any, undo: ExitStack) -> None:
+def set_conflicts_aside(trainer: Any, is_trial: bool, undo: ExitStack) -> None:
     args = trainer.args
     for name, (value, why) in _SET_ASIDE.items():
         if getattr(args, name):
@@ -33,11 +33,13 @@ def set_conflicts_aside(trainer: Any, undo: ExitStack) -> None:
     if args.save_strategy == SaveStrategy.BEST:
         set_aside('save_strategy="best"', "each validation that the sweep would keep is saved")
         change(args, "save_strategy", SaveStrategy.NO, undo)
-    # Neither is undone, as the script may save or push once it has trained.
-    trainer.push_to_hub = skip_push
     if args.push_to_hub:
         skip_push()
+        if not is_trial:
+            undo.callback(setattr, args, "push_to_hub", True)
         args.push_to_hub = False
+    if is_trial:  # Its script may save or push once it has trained. That of a plain Ray trainer has no rival.
+        trainer.push_to_hub = skip_push
 
 
 def starting_folder(resume_from_checkpoint: Any) -> str | None:

@@ -16,7 +16,9 @@ def randomness_of(trainer: Any) -> Randomness:
 
 def _parts(trainer: Any) -> dict[str, Any]:
     data = {"datamodule": trainer.datamodule} if trainer.datamodule else {}
-    return parts_of(trainer, trainer.lightning_module, trainer.callbacks) | data
+    # A progress bar's numbers, such as the ids of its tasks, mean nothing in another process.
+    callbacks = [callback for callback in trainer.callbacks if callback is not trainer.progress_bar_callback]
+    return parts_of(trainer, trainer.lightning_module, callbacks) | data
 
 
 def _device(trainer: Any) -> Any:

@@ -82,7 +82,7 @@ class Reporting(TrainerCallback):
         trainer = self.trainer
         with ExitStack() as undo:
             undo.enter_context(self._download)
-            _arguments.set_conflicts_aside(trainer, undo)
+            _arguments.set_conflicts_aside(trainer, self.steps.storage is not None, undo)
             self.folder = self._starting_folder(options.get("resume_from_checkpoint"), undo)
             if self.folder or "resume_from_checkpoint" in options:
                 options = {**options, "resume_from_checkpoint": self.folder}

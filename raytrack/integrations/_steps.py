@@ -14,13 +14,13 @@ from raytrack._ranks import gather
 from raytrack.engine.rows import GLOBAL_STEP
 from raytrack.integrations._ranking import Ranking
 from raytrack.integrations._terms import Agreement, Terms
-from raytrack.metrics.lookup import MISSING, find
 from raytrack.session import loop
 from raytrack.session.prompts import check_period
 from raytrack.session.trial_loop import TrialLoop
 from raytrack.timing.timer import Timer
 
 DATA = "data"
+_GROUPS = ("train", "val")  # Of the scores of rollouts.
 _RAYS_REPORTERS = ("RayTrainReportCallback", "TuneReportCheckpointCallback")
 
 
@@ -111,6 +111,7 @@ class Steps:
         self.has_logged_training = False  # Whether the trainer has shown every name that it logs while it trains.
         self.is_cut_short = False  # By a signal. All ranks agree on it.
         self._trainers_names = {GLOBAL_STEP}
+        self._programs_names: set[str] = set()
         self._logged: dict[str, Any] = {}  # What the program gave ``wandb.log`` for the open row.
         self._unsettled: list[tuple[Agreement, Terms]] = []
         self._plan = own.plan or {}
@@ -179,12 +180,13 @@ class Steps:
         return {name: value for name, value in logged.items() if name not in self._trainers_names}
 
     def _row(self) -> dict[str, Any]:
-        row = dict(self.metrics)
-        for name, value in self._logged.items():
-            if isinstance(value, Mapping) and isinstance(row.get(name), Mapping):
-                row[name] = {**value, **row[name]}
-            elif find(name, self.metrics) is MISSING:
-                row[name] = value
+        """A name that the trainer or the program logs, such as ``val/accuracy``, is left out of raytrack's groups."""
+        self._programs_names.update(self._logged)
+        row = self._logged | self.metrics
+        for group in _GROUPS:
+            if isinstance(row.get(group), dict):
+                taken = self._trainers_names | self._programs_names
+                row[group] = {name: value for name, value in row[group].items() if f"{group}/{name}" not in taken}
         return row
 
     def earns_save(self, signalled: bool = False) -> bool:

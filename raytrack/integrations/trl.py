@@ -277,11 +277,7 @@ class _Reporting(Reporting):
         except PartialRewards as error:
             self._lacks_pass_rule(f"{error}. Give the least reward that passes, as in {option('threshold', 0.8)}.")
             return
-        for group, values in scores.items():
-            if values:
-                # A value that the trainer has logged as train/<name> keeps that name.
-                free = {name: value for name, value in values.items() if f"{group}/{name}" not in self.steps.metrics}
-                self.steps.metrics[group] = free
+        self.steps.metrics |= {group: values for group, values in scores.items() if values}
 
     def _score_training(self, shares: list[np.ndarray]) -> dict[str, Any] | None:
         """In the order of the ranks, a prompt's rollouts are side by side."""

@@ -78,3 +78,11 @@ def test_a_trainer_that_stopped_early_stays_stopped_and_may_validate_by_the_cloc
         with trial.attempt_from(start):
             fit(trainer, *others)
         assert (trainer.global_step, list(trial.saves)) == (2, [1, 2])
+
+
+def test_a_trainer_with_its_default_progress_bar_resumes(tmp_path):
+    trial = OneTrial(tmp_path / "trial")
+    for start in (None, 2, 3):
+        with trial.attempt_from(start):
+            fit(*lightning_run(tmp_path, enable_progress_bar=True, max_epochs=2), save_every=0)
+        assert trial.steps_with("loss") == list(range((start or 0) + 1, 7))

@@ -189,3 +189,10 @@ def test_a_reference_model_that_training_changes_is_resumed(tmp_path):
     whole, resumed = (reinforced(tmp_path, model=lambda: os.fspath(tmp_path / "model"), **options) for _ in range(2))
     RankedTrial(tmp_path / "trial", None).run(fit_trl, whole).run(fit_trl, resumed, start=2)
     assert weights(resumed.ref_model) == weights(whole.ref_model)
+
+
+def test_a_programs_own_name_is_not_hidden_by_the_scores_of_rollouts(tmp_path):
+    trial, trainer = RankedTrial(tmp_path / "t1", None, command=True), reinforced(tmp_path, max_steps=1, **EACH_STEP)
+    trainer.add_callback(calling("on_evaluate", lambda *_: trial.logged.update({"val/accuracy": 7})))
+    [row] = trial.run(fit_trl, trainer).rows
+    assert row["val/accuracy"] == 7 and "accuracy" not in row["val"] and "pass_k" in row["val"]

@@ -21,6 +21,8 @@ from ray import tune
 
 import raytrack
 from raytrack.cli import main
+from raytrack.policy.objective import Objective
+from raytrack.policy.retention import Keeping
 from tests.command.trial import Trial
 from tests.loops import eventually, first_time, notes
 from tests.loops import sweep as tune_sweep
@@ -113,11 +115,11 @@ def prompts_at(trial_id, step):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_halving_runs_two_at_once_and_resumes_a_paused_trial(two_gpus):
-    halving = {"type": "hyperband", "min_iter": 1, "max_iter": 2}
+    halving = ["--first-rung", "1", "--max-steps", "2"]
     command = [*COMMAND, "trainer.val_before_train=False"]
     # The last trial is sure to lose, so the one that was paused to make room for it goes on.
     metric = {"name": "actor/lr", "goal": "maximize"}
-    experiment = sweep([0.03, 0.02, 0.01], "--retries", "0", early_terminate=halving, command=command, metric=metric)
+    experiment = sweep([0.03, 0.02, 0.01], "--retries", "0", *halving, command=command, metric=metric)
     rows, steps = experiment.history().to_pylist(), steps_of(experiment)
     assert [steps[one] for one in sorted(steps)] == [[1, 2], [1, 2], [1]]
     check_against_the_dumps(rows)
@@ -180,3 +182,20 @@ def test_a_notice_brings_a_save_and_a_fork_of_that_has_its_own_rate(verl, tmp_pa
     rows = fork.run(None, command, {RATE: 0.002, "trainer.total_training_steps": 3}, gpus=[3], trainer="verl")
     assert [(row["global_step"], row["actor/lr"], row["val"]["k"]) for row in rows] == [(2, 0.002, 4), (3, 0.002, 4)]
     assert not left_over() and not [*Path("checkpoints").rglob("raytrack-*")]
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+@pytest.mark.timeout(900)
+def test_a_training_metric_earns_a_save_and_the_first_trials_sampling_holds(verl, tmp_path):
+    from raytrack.integrations._terms import Agreement, Terms
+
+    trial = Trial(tmp_path)
+    trial.brief = replace(trial.brief, keeping=Keeping(Objective("training/global_step", "min"), 1))
+    first = Terms({"temperature": 0.5, "top_p": 1.0, "top_k": -1, "n": 2}, k=2)
+    Agreement(trial.folder, trial.brief.claim, "sampling").join(first)
+    config = {"trainer.val_before_train": False, "trainer.total_training_steps": 3, "trainer.test_freq": -1}
+    rows = trial.run(None, COMMAND, config, gpus=[3], trainer="verl")
+    stored = [json.loads((trial.folder / name).read("raytrack.json"))["step"] for name in trial.saves]
+    assert stored == [1, 3] and rows[-1]["val"]["k"] == 2
+    assert rows[-1]["val"]["sampling"].startswith("temperature=0.5,")
