@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from raytrack.command import inputs
+from raytrack.command.arrival import VOID
 from raytrack.command.flags import SCORING, spelt
 from raytrack.command.record import Record, Search
 from raytrack.engine.rows import Row
@@ -25,7 +26,6 @@ from raytrack.store import snapshots
 from raytrack.store.folder import Folder
 from raytrack.store.location import JOURNAL, SWEEP
 
-_VOID = "void.txt"
 _UNCHANGED = "Nothing was changed."
 
 
@@ -60,7 +60,7 @@ class Verdict:
 
 def decide(experiment: Folder, before: Record | None, wanted: Wanted) -> Verdict:
     """Settle what this run does, or raise a ``ValueError`` that names what it cannot change."""
-    if before is not None and experiment.has(f"{SWEEP}/{_VOID}"):
+    if before is not None and experiment.has(f"{SWEEP}/{VOID}"):
         return _replace_void(experiment, wanted)
     has_begun = snapshots.sessions(experiment) or snapshots.has_progress(experiment)
     if not (has_begun or experiment.has(f"{SWEEP}/{JOURNAL}")):
@@ -71,7 +71,7 @@ def decide(experiment: Folder, before: Record | None, wanted: Wanted) -> Verdict
 
 
 def _replace_void(experiment: Folder, wanted: Wanted) -> Verdict:
-    reason = " ".join((experiment / SWEEP).read(_VOID).decode(errors="replace").split())
+    reason = " ".join((experiment / SWEEP).read(VOID).decode(errors="replace").split())
     if not experiment.is_local:
         raise ValueError(f"the results in {experiment.path} are void: {reason} Give another --name. {_UNCHANGED}")
     return Verdict(Action.REPLACE, wanted.record)

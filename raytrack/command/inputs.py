@@ -28,7 +28,7 @@ class Version:
 
 def present_version(file: SweepFile, skipped: Collection[str]) -> Version:
     """Look at the inputs as they are now. ``skipped`` has the files and folders that are none."""
-    settings = []
+    settings: list[tuple[str, str]] = []
     for parameter in file.parameters:
         settings += _texts(parameter.path[-1], parameter.values)
     command = file.command

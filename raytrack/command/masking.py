@@ -18,10 +18,10 @@ _COLUMN_WORDS = {"prompt", "response", "answer", "reward", "metric", "score", "t
 _ISSUED = re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|wandb_v1_\w+)")
 _URL_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:(?!\$)([^\s/@]+)(?=@)")
 _RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])([A-Za-z0-9+/=]{20,}|[0-9a-f-]{20,})")
-# ``name=value``, ``name: value`` or ``--name value``. It looks ahead, so that a value can begin the next match.
-_ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])(?=([\w.-]+(?=["']?[ \t]*[=:])|--[\w.-]+)["']?[ \t]*[=: ][ \t]*["']?([^\s"',;&}]+))"""
-)
+# What comes before the value in ``name=value``, ``name: value`` and ``--name value``.
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+(?=["']?[ \t]*[=:])|--[\w.-]+)["']?[ \t]*[=: ][ \t]*["']?""")
+_VALUE = re.compile(r"""[^\s"',;&}]{1,4096}""")
+_MAY_BE_SECRET = re.compile("|".join([*_SECRET_WORDS, *_SECRET_VARIABLE_WORDS, "token"]), re.IGNORECASE)
 _PLAIN_VALUE = re.compile(r"true|false|null|none|\d{1,5}|\d*\.\d+", re.IGNORECASE)
 _NOT_A_SECRET = re.compile(rf"[$<-].*|\*+|{_PLAIN_VALUE.pattern}", re.IGNORECASE)
 
@@ -86,12 +86,13 @@ def masked_words(words: Sequence[str]) -> list[str]:
 def _spans(text: str) -> list[tuple[int, int]]:
     spans = [match.span() for match in _ISSUED.finditer(text)]
     spans += [match.span(1) for match in _URL_PASSWORD.finditer(text)]
-    for match in _ASSIGNMENT.finditer(text):
-        name, value = match.groups()
-        if _ISSUED.search(value) or _NOT_A_SECRET.fullmatch(value):
+    for assignment in _ASSIGNMENT.finditer(text):
+        name = assignment[1]
+        value = _MAY_BE_SECRET.search(name) and _VALUE.match(text, assignment.end())
+        if not value or _NOT_A_SECRET.fullmatch(value[0]):
             continue
-        if is_secret_option(name, value) or (name.isupper() and is_secret_variable(name, value)):
-            spans.append(match.span(2))
+        if is_secret_option(name, value[0]) or (name.isupper() and is_secret_variable(name, value[0])):
+            spans.append(value.span())
     return spans
 
 

@@ -93,7 +93,7 @@ class Command:
             "${env}": "/usr/bin/env",
             "${interpreter}": sys.executable,
         }
-        words = []
+        words: list[str] = []
         for word in template:
             if word in _WITH_HYPHENS:
                 words += self._options(word, config)

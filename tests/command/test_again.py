@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import raytrack
 from raytrack.cli import main
 from raytrack.cli.wording import reworded
-from raytrack.command import named_files
+from raytrack.command import masking, named_files
 from raytrack.command.sweep import Sweep
 from raytrack.engine.events import Decided, Named, Reported, SessionBegan, Started, StateChanged
 from raytrack.store.journal import Journal
@@ -180,6 +180,27 @@ def test_a_secret_is_refused_where_it_would_have_to_be_stored():
     assert "--storage has a secret" in result.stderr and "typed-secret" not in result.output
     result = CliRunner().invoke(main, ["status", "unknown://key:typed-secret@bucket/runs"])
     assert result.exit_code == 1 and "unknown://bucket" in result.stderr and "typed-secret" not in result.output
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "export HF_TOKEN='{}'",
+        "WANDB_API_KEY={} python train.py",
+        "train.py --fast --hub_token {} --lr 3",
+        '{{"password": "{}"}}',
+        "url: postgres://user:{}@host/db",
+    ],
+)
+def test_a_secret_is_masked_where_it_stands(text):
+    assert masking.masked(text.format("abc123")) == text.format("***")
+
+
+@pytest.mark.parametrize(
+    "text", ["eos_token: end", "PROMPT_KEY=question", "MAX_TOKEN_LEN=4096", "reward_fn_key=source", "HF_TOKEN=$MINE"]
+)
+def test_a_setting_is_not_taken_for_a_secret(text):
+    assert masking.masked(text) == text
 
 
 def test_the_files_that_a_command_names_are_its_inputs_and_not_its_outputs():

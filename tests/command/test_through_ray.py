@@ -115,7 +115,7 @@ def test_a_sweep_is_mended_and_resumed_in_a_bucket_that_gets_no_secret(server, m
     text = FILE.replace("grid", "random").replace("values: [3, 1, 2]", "min: 1.0, max: 2.0")
     text += "command: [python, train.py, '${args}', '${envvar:HF_TOKEN}', --hub_token=secret-typed]\nrun_cap: "
     storage = ["--storage", uri.format("keys"), "--retries", "0"]
-    results = [run(text.replace("x:", "y:") + "1", *storage), run(text + "1", *storage), run(text + "2", *storage)]
+    results = [run(text.replace(" x:", " y:") + "1", *storage), run(text + "1", *storage), run(text + "2", *storage)]
     assert [result.exit_code for result in results] == [1, 0, 0], [result.output for result in results]
     assert "2 finished" in results[-1].output and not any("secret" in result.output for result in results)
     names = (bucket / "keys").sizes()
@@ -173,7 +173,9 @@ def test_a_silent_program_stops_the_sweep_which_goes_on_once_it_is_mended():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("values", "message"), [("1", "no winner"), ("1, 2, 3, 4, 5, 6, 7, 8, 9", "5 trials have")])
+@pytest.mark.parametrize(
+    ("values", "message"), [("1", "no winner"), ("1, 2, 3, 4, 5, 6, 7, 8, 9", "No trial has reported, and 5 failed")]
+)
 def test_failing_programs_end_the_sweep_with_their_error(values, message):
     Path("train.py").write_text("1 / 0")
     result = run(FILE.replace("3, 1, 2", values), "--retries", "0")
