@@ -297,7 +297,9 @@ class Reporting(TrainerCallback):
         if self._saved_state and self._saved_state.max_steps != state.max_steps:
             self._follow_schedule()
         periods = {EVALUATE: (args.eval_strategy, state.eval_steps), "save": (args.save_strategy, state.save_steps)}
-        self.steps.begin(state.max_steps, {name: n for name, (how, n) in periods.items() if how == "steps" and n})
+        # From a command line, a period of 1 comes as a float.
+        every = {name: int(period) for name, (how, period) in periods.items() if how == "steps" and period}
+        self.steps.begin(state.max_steps, every)
         if args.eval_on_start:
             self.steps.step = state.global_step
             self._begin_evaluation(state.global_step)

@@ -8,7 +8,7 @@ from raytrack.policy.retention import Keeping
 from raytrack.session.base_loop import Loop
 
 DEFAULT_METRIC = "val/pass_k"
-_VALIDATION = ("eval_", "eval/", "val_", "val/", "valid_", "valid/", "validation_", "validation/")
+_VALIDATION: tuple[str, ...] = ("eval_", "eval/", "val_", "val/", "valid_", "valid/", "validation_", "validation/")
 _VALIDATION += ("val-core/", "val-aux/")  # verl's.
 # These come from raytrack or Ray, or only once training has ended.
 _NOT_LOGGED = ("timing/", "time/", "time_", "global_step", "training_iteration", "test", "total_flos")

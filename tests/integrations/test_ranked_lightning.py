@@ -5,9 +5,11 @@ import signal
 
 import pytest
 import torch
+from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 import raytrack
 from raytrack.integrations._steps import CutShort
+from raytrack.store.folder import Folder
 from tests.command.trial import Trial
 from tests.integrations.tiny import RankedTrial, lightning_run, weights
 
@@ -39,6 +41,16 @@ def test_the_script_finds_its_best_and_its_last_checkpoint_after_fit(tmp_path):
     assert max(losses) != losses[-1] and trainer.default_root_dir == str(tmp_path / "output/t1")
     for name, loss in (("best", max(losses)), ("last", losses[-1])):
         assert trainer.validate(module, held_out, name, verbose=False, weights_only=False) == [{"val/loss": loss}]
+
+
+def test_a_checkpoint_in_other_storage_is_downloaded_when_the_script_asks_for_it(tmp_path):
+    trainer, module, data, held_out = lightning_run(tmp_path / "output", max_epochs=1)
+    trial = RankedTrial(tmp_path / "trial", "val/loss", "min")
+    trial.folder = Folder(SubTreeFileSystem(str(tmp_path), LocalFileSystem()), "trial")
+    trial.run(fit, trainer, module, data, held_out)
+    assert not trainer.checkpoint_callback.best_model_path
+    [scores] = trainer.validate(module, held_out, "best", verbose=False, weights_only=False)
+    assert scores["val/loss"] == trial.rows[-1]["val/loss"]
 
 
 def test_a_trial_that_starts_from_the_scripts_checkpoint_has_its_own_rate_and_schedule(tmp_path):

@@ -14,7 +14,7 @@ from tests.integrations.tiny import RankedTrial, prompts, reinforced, says_yes, 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("trl")
 fit, fit_trl = raytrack.integrations.transformers.fit, raytrack.integrations.trl.fit
-EACH_STEP = {"eval_strategy": "steps", "eval_steps": 1}
+EACH_STEP = {"eval_strategy": "steps", "eval_steps": 1.0}  # A command line gives a float.
 SCORES = {1: 0.1, 2: 0.9, 3: 0.2, 4: 0.3}
 
 

@@ -98,7 +98,7 @@ class _Trial:
         own = loop.current()
         assert isinstance(own, ProgramLoop)
         self._loop, self._steps, self._once = own, Steps(None, has_rollouts=True), Once()
-        self._steps.check_settings(_settings.flat(OmegaConf.to_container(config)))  # type: ignore[arg-type]
+        self._steps.check_settings(_settings.flat(OmegaConf.to_container(config)))
         self._trainer, self._rule = config.trainer, rule
         self._test_freq, self._save_freq = self._trainer.test_freq, self._trainer.save_freq
         self._sampling, self._given_k = config.actor_rollout_ref.rollout.val_kwargs, k
