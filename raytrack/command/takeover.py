@@ -14,20 +14,30 @@ from raytrack.metrics.checks import whole_number
 from raytrack.session import loop
 
 _VARIABLE, _HOOKS = "RAYTRACK_TRAINER", "RAYTRACK_HOOKS"  # startup/sitecustomize.py reads the second.
-# By module: the name in it that is taken over, and the function that is called in its place.
+_TRAIN, _SKIP_PUSH = f"{__name__}.train", "raytrack.integrations._hub.skip_push"
+# By module: each name in it that is taken over, and the function that is called in its place.
 _WANDB = {
-    "wandb.sdk.wandb_init": ("init", "raytrack.inside.wandb_hooks.init"),
-    "wandb.sdk.wandb_login": ("login", "raytrack.inside.wandb_hooks.login"),
+    "wandb.sdk.wandb_init": {"init": "raytrack.inside.wandb_hooks.init"},
+    "wandb.sdk.wandb_login": {"login": "raytrack.inside.wandb_hooks.login"},
 }
-_HUGGING_FACE = {"transformers.trainer": ("Trainer.train", f"{__name__}.train")}
-_FIT = ("Trainer.fit", f"{__name__}.train")
+_HUGGING_FACE = {
+    "transformers.trainer": {
+        "Trainer.train": _TRAIN,
+        "Trainer.init_hf_repo": _SKIP_PUSH,
+        "Trainer.push_to_hub": _SKIP_PUSH,
+    },
+    "transformers.utils.hub": {"PushToHubMixin.push_to_hub": _SKIP_PUSH},
+}
 _METHODS = {
     "trl": _HUGGING_FACE,
     "transformers": _HUGGING_FACE,
-    "lightning": {"lightning.pytorch.trainer.trainer": _FIT, "pytorch_lightning.trainer.trainer": _FIT},
+    "lightning": {
+        "lightning.pytorch.trainer.trainer": {"Trainer.fit": _TRAIN},
+        "pytorch_lightning.trainer.trainer": {"Trainer.fit": _TRAIN},
+    },
     "verl": {
-        "verl.trainer.constants_ppo": ("get_ppo_ray_runtime_env", f"{__name__}.launch_verl"),
-        "verl.trainer.ppo.v1": ("get_trainer_cls", f"{__name__}.verl_trainer"),
+        "verl.trainer.constants_ppo": {"get_ppo_ray_runtime_env": f"{__name__}.launch_verl"},
+        "verl.trainer.ppo.v1": {"get_trainer_cls": f"{__name__}.verl_trainer"},
     },
 }
 _TRAINED = "trained"  # A file in the attempt's scratch folder, once a training has run to its end.

@@ -62,9 +62,11 @@ def init(wandbs_init: Callable[..., Any], *arguments: Any, **options: Any) -> An
     rows.end_row()
     rows.step = 0
     online = not (run.offline or run.disabled)
-    repeats_itself = online and run.resumed and terms.afresh and _run is None
+    steps_in_wandb = 0
+    if online and run.resumed and terms.afresh and _run is None:
+        steps_in_wandb = run.summary.get("_step", -1) + 1  # ``run.step`` is 0 until something is logged.
     wandbs_log = functools.partial(_watch_logs(type(run)), run)
-    _run = _Run(wandbs_log, run.step if repeats_itself else 0, is_the_sweeps=terms.project is not None)
+    _run = _Run(wandbs_log, steps_in_wandb, is_the_sweeps=terms.project is not None)
     if not run.disabled and run.id == terms.run_id:
         notes.write(notes.RunBegan(run.id, run.project, run.entity, online))
     _watch_summary(run)

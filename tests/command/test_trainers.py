@@ -94,6 +94,29 @@ def test_a_subclass_trains_once_and_a_second_training_is_refused(tmp_path):
     assert "trains a second time" in trial.letters[-1].reason
 
 
+def test_no_trial_pushes_and_a_callbacks_log_joins_its_step(tmp_path):
+    script = """
+        import transformers, wandb
+        from tests.integrations import tiny
+
+        class Scores(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **given):
+                wandb.log({"score": 10 - state.global_step})
+
+        wandb.init(mode="disabled")
+        trainer = tiny.supervised("output", max_steps=3, push_to_hub=True, hub_model_id="nobody/nothing")
+        trainer.add_callback(Scores)
+        trainer.train()
+        trainer.push_to_hub()
+        trainer.model.push_to_hub("nobody/nothing")
+        wandb.log({"score": 100, "test": 1})
+    """
+    trial = Trial(tmp_path, metric="score")
+    *steps, late = trial.run(script, trainer="transformers")
+    assert [(row["global_step"], row["score"]) for row in steps] == [(1, 9), (2, 8), (3, 7)]
+    assert trial.notes[0].name and late == {"test": 1} and trial.notes[-1].step == 3
+
+
 @pytest.mark.parametrize(
     ("call", "ranks"),
     [

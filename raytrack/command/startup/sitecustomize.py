@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-# By module: the name in it that is taken over, and the function of ours that is called in its place.
+# By module: each name in it that is taken over, and the function of ours that is called in its place.
 _HOOKS = json.loads(os.environ.get("RAYTRACK_HOOKS", "{}"))
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
@@ -52,7 +52,8 @@ class _Finder:
 
             def exec_module(module: Any) -> None:
                 execute(module)
-                _take_over(module, *_HOOKS[name])
+                for path, replacement in _HOOKS[name].items():
+                    _take_over(module, path, replacement)
 
             spec.loader.exec_module = exec_module
         return spec

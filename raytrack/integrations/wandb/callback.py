@@ -138,7 +138,9 @@ class WandbCallback(Callback):
         self._resume()
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        self._logged(trial)
+        logged = self._logged(trial)
+        if trial.checkpoint is None:  # It begins again, so its earlier rows no longer count.
+            logged.best = None
 
     def on_trial_result(self, iteration: int, trials: list[Trial], trial: Trial, result: Row, **info: Any) -> None:
         self._row(trial, result)

@@ -30,6 +30,8 @@ class CommandCallback(WandbCallback):
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         self._best.pop(trial.trial_id, None)
+        if trial.trial_id in self._open:
+            super().on_trial_start(iteration, trials, trial, **info)
 
     def on_trial_result(self, iteration: int, trials: list[Trial], trial: Trial, result: Row, **info: Any) -> None:
         if self._has_own_run(trial):

@@ -68,6 +68,6 @@ def send(
     for name, checkpoint in zip(names, kept, strict=False):
         runs.upload(state.trial_id, checkpoint, hold(name))
     reason = state.stop.reason if state.stop else state.state if state.state != "running" else "interrupted"
-    found = summary(objective, best_of(objective, results), [(one.path, one.metrics) for one in kept], reason)
+    found = summary(objective, best_of(objective, trial.rows), [(one.path, one.metrics) for one in kept], reason)
     runs.close(state.trial_id, len(results), found, failed=state.state == "failed")
     return True
