@@ -284,7 +284,7 @@ def _under_own_names(contents: Node, places: dict[str, Any], where: str) -> Node
 
 def _resizable_keys(module: torch.nn.Module, state: dict[str, Any]) -> list[str]:
     """Find the keys that ``load_state_dict`` can give another shape: extra state, and buffers that a module grows."""
-    growing = set()
+    growing: set[str] = set()
     for prefix, part in module.named_modules():
         has_loader = type(part)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
         if has_loader or part._load_state_dict_pre_hooks:
