@@ -9,8 +9,6 @@ import pyarrow.parquet
 
 from tests.referee.weights import FILE_NAMES, Weights, read_weights
 
-SWEEP_NAME = "sweep"
-
 
 @dataclass(frozen=True)
 class Ending:
@@ -43,7 +41,7 @@ def checkpoint_weights(path: str, experiment: Path) -> Weights:
     """Read the checkpoint that ``best`` names. ``experiment`` is the sweep's folder, or a copy of it from a bucket."""
     if "://" not in path:
         return read_weights(Path(path))
-    inside = path.partition("?")[0].partition(f"/{SWEEP_NAME}/")[2]
+    inside = path.partition("?")[0].partition(f"/{experiment.name}/")[2]
     return read_weights(experiment / inside)
 
 

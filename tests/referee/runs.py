@@ -15,7 +15,7 @@ from pathlib import Path
 import pyarrow.fs
 
 from tests.referee import evidence, processes, projects, verdict
-from tests.referee.evidence import SWEEP_NAME, Ending, Evidence
+from tests.referee.evidence import Ending, Evidence
 from tests.referee.mixtures import DRIVER_FAULTS, Mixture
 from tests.referee.truth import Truth, truth_of
 
@@ -64,6 +64,8 @@ class Run:
         self.project = folder / "project"
         self.marks = folder / "marks"
         self.storage = storage
+        # Sweeps of one name that start on one Ray in the same second would share Ray's staging folder.
+        self.sweep_name = folder.name
         self.variables = variables
         self.deadline = deadline
 
@@ -120,7 +122,8 @@ class Run:
             return self._ending(driver, "first-try")
 
     def _sweeping(self, name: str) -> contextlib.AbstractContextManager[subprocess.Popen]:
-        words = ["sweep", f"{SWEEP_NAME}.yaml", "--storage", self.storage, *projects.flags(self.mixture)]
+        words = ["sweep", "sweep.yaml", "--storage", self.storage, "--name", self.sweep_name]
+        words += projects.flags(self.mixture)
         return self._started(name, words, errors=subprocess.STDOUT)
 
     @contextlib.contextmanager
@@ -151,7 +154,7 @@ class Run:
 
     def _ask(self, command: str) -> Ending:
         root, mark, query = self.storage.partition("?")
-        words = [command, f"{root}/{SWEEP_NAME}{mark}{query}", "--json"]
+        words = [command, f"{root}/{self.sweep_name}{mark}{query}", "--json"]
         with (
             (self.folder / f"{command}.errors.log").open("w") as errors,
             self._started(command, words, errors.fileno()) as process,
@@ -163,7 +166,7 @@ class Run:
         found.best = evidence.parsed(self._ask("best"))
         if self.mixture.storage != "local":
             self._download()
-        experiment = self.folder / "storage" / SWEEP_NAME
+        experiment = self.folder / "storage" / self.sweep_name
         found.histories = evidence.histories(experiment)
         if found.best and found.best.get("path"):
             found.best_weights = evidence.checkpoint_weights(found.best["path"], experiment)

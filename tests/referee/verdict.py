@@ -43,9 +43,8 @@ def _refusal_problems(ending: Ending, cause: str) -> Iterator[str]:
     if ending.code == 0:
         yield f"it exited with 0, and should have failed because of {cause}"
         return
-    # A leaderboard names parameters too, so only the error counts.
-    _, mark, error = ending.output.partition("Error: ")
-    if not mark or not re.search(rf"{re.escape(cause)}\b", error):
+    # A leaderboard names parameters too, so only the command's closing error counts.
+    if not re.search(rf"^Error: .*{re.escape(cause)}\b", ending.output, re.MULTILINE | re.DOTALL):
         yield f"its error does not name {cause}: {_last_line(ending)}"
 
 
