@@ -24,7 +24,6 @@ max_completion_length: 1
 max_steps: 24
 eval_strategy: steps
 eval_steps: 8
-save_steps: 8
 use_cpu: true
 bf16: false
 """

@@ -237,6 +237,7 @@ class _Run:
         run_id = f"{self._trial_id}-{checksum(self._link.folder.name):08x}"
         has_trainer = self._program.takeover is not None
         terms = Terms(run_id, self._experiment.name, not self._resumes, has_trainer, **self._program.wandb or {})
+        unspelt = {name: value for name, value in values.items() if self._program.command.leaves_out(value)}
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         return {
             "PYTHONUNBUFFERED": "1",
@@ -250,7 +251,7 @@ class _Run:
             notes.SCRATCH: str(self._scratch),
             TRIAL_ID: self._trial_id,
             **terms.as_variables(),
-            **takeover.variables(self._program.takeover, str(self._scratch)),
+            **takeover.variables(self._program.takeover, str(self._scratch), unspelt),
         }
 
 

@@ -71,9 +71,9 @@ def read(top: Entry, flags: Flags, first_rules: bool = False) -> SweepFile:
     if not command.passes_config:
         remarks.append("The command has no ${args}, so the program can get its parameters only from wandb.config.")
     for parameter in parameters:
-        if any(map(command.leaves_out, parameter.values)):
+        if flags.trainer is None and any(map(command.leaves_out, parameter.values)):
             name = ".".join(parameter.path)
-            remarks.append(f"HfArgumentParser has no word for null or [], so those trials get the default {name}.")
+            raise keys["parameters"].error(f"has null or [] for {name}, which trl can be given only with --trainer trl")
 
     objective, target, need = Objective("val/pass_k", "max"), None, Need.ASSUMED
     if "metric" in keys:

@@ -1,5 +1,6 @@
 """What the start-up hook takes over in a program: W&B, and with ``trainer=`` a trainer's ``train`` or ``fit``."""
 
+import dataclasses
 import inspect
 import json
 import os
@@ -20,6 +21,7 @@ _WANDB = {
     "wandb.sdk.wandb_init": {"init": "raytrack.inside.wandb_hooks.init"},
     "wandb.sdk.wandb_login": {"login": "raytrack.inside.wandb_hooks.login"},
 }
+_PARSE = {"HfArgumentParser.parse_args_into_dataclasses": f"{__name__}.parse_arguments"}
 _HUGGING_FACE = {
     "transformers.trainer": {
         "Trainer.train": _TRAIN,
@@ -27,6 +29,8 @@ _HUGGING_FACE = {
         "Trainer.push_to_hub": _SKIP_PUSH,
     },
     "transformers.utils.hub": {"PushToHubMixin.push_to_hub": _SKIP_PUSH},
+    "transformers.hf_argparser": _PARSE,
+    "trl.scripts._hf_argparser": _PARSE,
 }
 _METHODS = {
     "trl": _HUGGING_FACE,
@@ -60,16 +64,25 @@ def settings(trainer: str | None, **options: Any) -> dict[str, Any] | None:
     return None if trainer is None else {"trainer": trainer, "options": given}
 
 
-def variables(takeover: dict[str, Any] | None, scratch: str) -> dict[str, str]:
-    """``takeover`` is what ``settings`` gave."""
+def variables(takeover: dict[str, Any] | None, scratch: str, unspelt: dict[str, Any]) -> dict[str, str]:
+    """``takeover`` is what ``settings`` gave. ``unspelt`` has the values for which the command has no words."""
     path = filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
     found = {"PYTHONPATH": os.pathsep.join(path), _HOOKS: json.dumps(_WANDB)}
     if takeover is None:
         return found
-    found |= {_VARIABLE: json.dumps(takeover), _HOOKS: json.dumps(_WANDB | _METHODS[takeover["trainer"]])}
+    found[_VARIABLE] = json.dumps(takeover | {"unspelt": unspelt})
+    found[_HOOKS] = json.dumps(_WANDB | _METHODS[takeover["trainer"]])
     if takeover["trainer"] == "verl":  # It starts a Ray, which must not join the sweep's, nor leave its files there.
         found |= {"RAY_ADDRESS": "local", "RAY_TMPDIR": scratch}
     return found
+
+
+def parse_arguments(parse: Callable[..., Any], parser: Any, *arguments: Any, **options: Any) -> Any:
+    """``HfArgumentParser`` has no word for ``None`` or an empty list, so such a swept value becomes the default."""
+    unspelt = json.loads(os.environ[_VARIABLE])["unspelt"]
+    known = {field.name for kind in parser.dataclass_types for field in dataclasses.fields(kind)}
+    parser.set_defaults(**{name: value for name, value in unspelt.items() if name in known})
+    return parse(parser, *arguments, **options)
 
 
 def launch_verl(runtime_env: Callable[..., Any], config: Any = None) -> Any:

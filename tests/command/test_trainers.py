@@ -94,6 +94,23 @@ def test_a_subclass_trains_once_and_a_second_training_is_refused(tmp_path):
     assert "trains a second time" in trial.letters[-1].reason
 
 
+@pytest.mark.parametrize(
+    "parser", ["from transformers import HfArgumentParser as Parser", "from trl import TrlParser as Parser"]
+)
+def test_a_swept_null_replaces_the_parsers_default(parser, tmp_path):
+    script = f"""
+        import dataclasses
+        {parser}
+
+        @dataclasses.dataclass
+        class Settings:
+            max_length: int | None = 1024
+
+        session.report(vars(Parser([Settings]).parse_args_into_dataclasses()[0]))
+    """
+    assert Trial(tmp_path).run(script, config={"max_length": None}, trainer="trl") == [{"max_length": None}]
+
+
 def test_no_trial_pushes_and_a_callbacks_log_joins_its_step(tmp_path):
     script = """
         import transformers, wandb
