@@ -113,8 +113,8 @@ def last_eval_loss(checkpoint: Path) -> float:
     return json.loads((checkpoint / "trainer_state.json").read_text())["log_history"][-1]["eval_loss"]
 
 
-def chance_of_yes(checkpoint: Path) -> float:
-    """The exact pass@1 of an adapter, which a validation estimates by sampling."""
+def pass_at_2(checkpoint: Path) -> float:
+    """The exact pass@2 of an adapter, which a validation estimates by sampling."""
     import peft
     import torch
     import transformers
@@ -122,7 +122,8 @@ def chance_of_yes(checkpoint: Path) -> float:
     model = peft.PeftModel.from_pretrained(transformers.GPT2LMHeadModel.from_pretrained("model"), checkpoint)
     prompts = torch.tensor([[WORDS.index(word)] for word in _PROMPTS])
     chances = model.eval()(prompts).logits[:, -1].softmax(-1)
-    return chances[:, WORDS.index("yes")].mean().item()
+    misses = 1 - chances[:, WORDS.index("yes")]
+    return (1 - misses**2).mean().item()
 
 
 def record(script: str) -> None:
@@ -131,7 +132,7 @@ def record(script: str) -> None:
     elif script == "lightning":
         validations = lightning_validations()
     elif script == "grpo":
-        validations = hugging_face_validations(chance_of_yes)
+        validations = hugging_face_validations(pass_at_2)
     else:
         validations = hugging_face_validations(last_eval_loss)
     Path("validations.json").write_text(json.dumps([asdict(validation) for validation in validations]))

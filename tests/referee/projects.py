@@ -88,7 +88,7 @@ def flags(mixture: Mixture) -> list[str]:
     if mixture.script in _TRAINERS:
         words += ["--trainer", _TRAINERS[mixture.script]]
     if mixture.script == "grpo":
-        words += ["--k", "1"]
+        words += ["--k", "2"]
     if mixture.halving == "first-rung":
         words += ["--first-rung", str(RUNG_STEP)]
     if mixture.fault in ("all-fail", "silent-config"):

@@ -54,8 +54,8 @@ def truth_of(mixture: Mixture, variables: dict[str, str]) -> Truth:
     curves = {rate: [Validation(**fields) for fields in stored[str(rate)]] for rate in mixture.rates}
     truth = Truth(curves, higher_is_better=False, tolerance=1e-5, folder=folder)
     if mixture.script == "grpo":
-        # A validation draws 768 rollouts, so this is at least four standard errors.
-        truth = Truth(curves, higher_is_better=True, tolerance=0.075, folder=folder)
+        # A validation draws 768 rollouts, so this is about four standard errors.
+        truth = Truth(curves, higher_is_better=True, tolerance=0.095, folder=folder)
     _check_is_a_fair_test(mixture, truth)
     return truth
 
