@@ -256,7 +256,9 @@ def test_hugging_faces_parser_reads_back_what_was_swept():
 
     swept = {"modules": ["q_proj", "v_proj"], "weights": [1.0, -1e-5], "model_kwargs": {"a": None}, "dtype": None}
     parameters = {name: {"value": value} for name, value in swept.items()}
-    (words,) = commands(json.dumps({"method": "grid", "command": ["trl", "sft", "${args}"], "parameters": parameters}))
+    file = json.dumps({"method": "grid", "command": ["trl", "sft", "${args}"], "parameters": parameters})
+    assert "only with --trainer trl" in invoke(file).output
+    (words,) = commands(file, "--trainer", "trl")
     (read,) = HfArgumentParser(Settings).parse_args_into_dataclasses(words[2:], look_for_args_file=False)
     assert vars(read) | {"model_kwargs": json.loads(read.model_kwargs)} == swept
 
