@@ -7,7 +7,7 @@ import raytrack
 from raytrack import PassKHalvingScheduler, PassKScheduler, TrackingCallback, WandbCallback, session
 from raytrack.cli import main
 from tests.conftest import slow
-from tests.loops import first_time, keeping, on_disk, report, resumed_step, sweep, vals
+from tests.loops import eventually, first_time, keeping, on_disk, report, resumed_step, sweep, vals
 from tests.tune.wandb_files import stored
 
 
@@ -77,11 +77,12 @@ def test_a_score_that_never_comes_or_comes_too_late_is_said(tmp_path, cluster, s
         report(1, {}, step=1, scored_later=True)
         report(2, {}, step=2)
         report(3, vals(0.5)[0], step=3)
-        session.report(vals(0.9)[0], step=2)
+        eventually(lambda: not list(tmp_path.glob("sweep/*/checkpoint_000001")))
+        session.report(vals(0.4)[0], step=2)
 
     analysis = sweep(train, tmp_path, checkpoint_config=keeping(1))
     assert on_disk(analysis.trials[0]) == [1, 3] and said("without the later score of step 1")
-    assert raytrack.load(analysis).history()["val/pass_k"].to_pylist() == [None, 0.9, 0.5]
+    assert raytrack.load(analysis).history()["val/pass_k"].to_pylist() == [None, 0.4, 0.5]
     assert said("step 2", "after its checkpoint was deleted")
 
 
