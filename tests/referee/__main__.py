@@ -27,10 +27,7 @@ class Series:
 
     def failures(self, mixtures: dict[int, Mixture], variables: dict[str, str]) -> list[int]:
         with ThreadPoolExecutor(self.jobs) as pool:
-            try:
-                passed = list(pool.map(lambda seed: self._passes(seed, mixtures[seed], variables), mixtures))
-            finally:
-                pool.shutdown(cancel_futures=True)
+            passed = list(pool.map(lambda seed: self._passes(seed, mixtures[seed], variables), mixtures))
         return [seed for seed, has_passed in zip(mixtures, passed, strict=True) if not has_passed]
 
     def _passes(self, seed: int, mixture: Mixture, variables: dict[str, str]) -> bool:
@@ -84,8 +81,9 @@ def main(seeds: list[int], keep: Path | None, jobs: int, deadline: float, only_l
             click.echo(f"{seed:3} {mixture}")
         return
 
-    # A shell's background job ignores Ctrl-C, and a driver would inherit that.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # This also keeps drivers from inheriting an ignored SIGINT, as a shell's background job has.
+    signal.signal(signal.SIGINT, processes.leave_with_descendants)
+    signal.signal(signal.SIGTERM, processes.leave_with_descendants)
     keep = keep or Path(tempfile.mkdtemp(prefix="referee-"))
     keep.mkdir(parents=True, exist_ok=True)
     sharing = {seed: mixture for seed, mixture in mixtures.items() if not mixture.own_ray}

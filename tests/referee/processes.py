@@ -62,6 +62,12 @@ def end_with_descendants(process: subprocess.Popen) -> None:
     process.wait()
 
 
+def leave_with_descendants(signal_number: int, frame: object) -> None:
+    """A signal handler. Drivers have sessions of their own, so a signal to the referee does not reach them."""
+    _kill(psutil.Process().children(recursive=True))
+    os._exit(128 + signal_number)
+
+
 def end_leftovers(project: Path, patience: float) -> list[str]:
     """End the processes that a sweep started in its project's folder and left running. Returns their commands."""
     found = []
