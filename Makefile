@@ -51,7 +51,7 @@ test-versions: setup
 		folder=$(abspath $(VENV))/ray-$$version; \
 		[ -d $$folder ] || $(BIN)/pip install --quiet --no-deps --target $$folder ray==$$version; \
 		echo "Ray $$version"; \
-		PYTHONPATH=$$folder $(WRAP) $(BIN)/pytest tests/tune tests/train tests/session $(ARGS); \
+		PYTHONPATH=$$folder $(WRAP) $(BIN)/pytest tests/tune tests/session $(ARGS); \
 	done
 
 # The lowest version of each requirement in setup.cfg, but for torch, whose old builds bring gigabytes of CUDA.
@@ -64,8 +64,8 @@ $(LOWEST)/.installed: setup.cfg
 	touch $@
 
 test-lowest: $(LOWEST)/.installed
-	$(WRAP) $(LOWEST)/bin/pytest -m 'not ray and not slow' --ignore tests/policy/test_replay.py \
-		tests/cli tests/engine tests/metrics tests/passk tests/policy tests/store tests/test_package.py $(ARGS)
+	$(WRAP) $(LOWEST)/bin/pytest -m 'not ray and not slow' --ignore tests/scheduling/test_replay.py \
+		tests/cli tests/engine tests/metrics tests/passk tests/policy tests/scheduling tests/steering tests/store tests/test_package.py $(ARGS)
 
 # The CUDA tests and the GPU benchmarks. The last lines are a table for docs/benchmarks.md.
 test-gpu: setup

@@ -25,8 +25,8 @@ from ray.tune.search.optuna import OptunaSearch
 
 import raytrack
 from benchmarks.common import start_ray, table, timed
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.events import Named, Reported
-from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import TrialState
 from raytrack.policy.objective import Objective
 from raytrack.policy.retention import Retention

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.common import table
 from raytrack import score_rollouts
 from raytrack.policy.plan import ValidationPlan
-from raytrack.policy.stopping import Progress, StopRule
+from raytrack.policy.stop_rule import Progress, StopRule
 
 
 def stop_rate(prompts, above, follows_plan, runs, confidence=0.95):

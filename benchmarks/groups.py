@@ -7,8 +7,8 @@ lets each digit see only the prompt and its own rollout. Answers have the shape 
 import torch
 from torch.nn import functional as F
 
-from raytrack.demo.grpo import GROUP
-from raytrack.demo.model import DIGITS
+from raytrack.cli.demo.grpo import GROUP
+from raytrack.cli.demo.model import DIGITS
 
 _POSITION = torch.cat([torch.arange(DIGITS), torch.arange(DIGITS, 2 * DIGITS - 1).repeat_interleave(GROUP)])
 _ROLLOUT = torch.cat([torch.full([DIGITS], -1), torch.arange(GROUP).repeat(DIGITS - 1)])

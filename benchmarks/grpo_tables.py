@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from benchmarks import groups
-from raytrack.demo.grpo import PROMPTS, STEPS
-from raytrack.demo.model import DIGITS, Policy, draw_prompts
+from raytrack.cli.demo.grpo import PROMPTS, STEPS
+from raytrack.cli.demo.model import DIGITS, Policy, draw_prompts
 
 VALIDATIONS, VALIDATION_PROMPTS, FIRST_ACCURACY = 20, 128, 0.1
 _PLACES = 10 ** torch.arange(DIGITS - 1, -1, -1)

@@ -19,11 +19,11 @@ import raytrack
 from benchmarks.common import busy_seconds, start_ray, table
 from benchmarks.grpo_tables import TASKS, chances, update, warm_start
 from raytrack import session
-from raytrack.demo import grpo
-from raytrack.demo.model import Policy, draw_prompts
+from raytrack.cli.demo import grpo
+from raytrack.cli.demo.model import Policy, draw_prompts
 from raytrack.passk.paired import students_t
-from raytrack.policy.ladder import rungs_of
 from raytrack.policy.plan import late_schedule
+from raytrack.scheduling.ladder import rungs_of
 
 BUDGET, STEPS, UPDATES_A_STEP, K, METRIC = 8, 30, 5, 4, "val/pass_k"
 SPACE = {

@@ -14,11 +14,11 @@ import optuna
 from ray.tune.schedulers import ASHAScheduler
 
 from benchmarks.simulation import ROLLOUTS, STEPS, K
-from raytrack.policy import search
-from raytrack.policy.budget import spend
 from raytrack.policy.finalists import ranking, second_round
-from raytrack.policy.ladder import Ladder, rungs_of
 from raytrack.policy.plan import late_schedule
+from raytrack.scheduling import surrogate
+from raytrack.scheduling.budget import spend
+from raytrack.scheduling.ladder import Ladder, rungs_of
 
 WORKERS, RESUME, VALIDATION, FINALISTS = 4, 1 / 4, 1 / 9, 6
 _STEPS = np.arange(1, STEPS + 1)
@@ -98,7 +98,7 @@ class ServedTPE(optuna.samplers.TPESampler):
 
     def __init__(self, world):
         self._world, self.rows = world, []
-        super().__init__(n_startup_trials=search.RANDOM_START, seed=world.seed[-1], multivariate=True)
+        super().__init__(n_startup_trials=surrogate.RANDOM_START, seed=world.seed[-1], multivariate=True)
         kinds = optuna.distributions
         self.space = {
             str(at): kinds.CategoricalDistribution(list(range(n))) if n else kinds.FloatDistribution(0, 1)
@@ -143,12 +143,12 @@ def tpe(world, grace, factor):
 def searched_rows(world, rung, trials):
     """The searcher sees the scores that would have arrived while ``WORKERS`` trials run."""
     rows, rng = [], np.random.default_rng([*world.seed, 1])
-    spread = search.draws(world.levels, None, rng)
+    spread = surrogate.draws(world.levels, None, rng)
     while len(rows) < min(trials, world.size):
         scored, points = rows[: max(0, len(rows) - WORKERS + 1)], spread
-        if world.levels and len(scored) >= search.RANDOM_START:
-            target = search.gains(world.scores[scored, rung - 1], world.error(scored, rung))
-            points = search.draws(world.levels, search.fit(world.levels, world.points[scored], target), rng)
+        if world.levels and len(scored) >= surrogate.RANDOM_START:
+            target = surrogate.gains(world.scores[scored, rung - 1], world.error(scored, rung))
+            points = surrogate.draws(world.levels, surrogate.fit(world.levels, world.points[scored], target), rng)
         rows.append(world.nearest(next(points), rows))
     return np.array(rows)
 
@@ -166,7 +166,7 @@ def planned(world, spending, rows, allowances=True):
     ladder, alive = Ladder(rungs, spending.reduction_factor, places=spending.places), list(range(len(rows)))
     if allowances and world.levels:
         scores, error = world.scores[rows, rungs[0] - 1], world.error(rows, rungs[0])
-        allowed = search.allowances(world.levels, world.points[rows], scores, error)
+        allowed = surrogate.allowances(world.levels, world.points[rows], scores, error)
         ladder.allow(dict(zip(map(str, alive), allowed, strict=True)))
     ends, resumes = np.full(len(rows), STEPS), 0
     for rung in rungs:

@@ -18,8 +18,8 @@ import raytrack
 from benchmarks import seaweed
 from benchmarks.bookkeeping import metrics
 from benchmarks.common import start_ray, table, timed
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.events import Named, Reported, Started
-from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import TrialState
 from raytrack.policy.retention import Retention
 from raytrack.state import Stager, load

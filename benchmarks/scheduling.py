@@ -18,7 +18,7 @@ from benchmarks import replays, simulation
 from benchmarks.common import table
 from benchmarks.simulation import STEPS, Table, World
 from raytrack.passk.paired import students_t
-from raytrack.policy.ladder import rungs_of
+from raytrack.scheduling.ladder import rungs_of
 
 BUDGETS = (4, 8, 16)
 SHAPES = list(product((1, 2, 3, 4, 6), (2, 3, 4)))

@@ -12,7 +12,7 @@ from raytrack._moved import Finder
 
 if TYPE_CHECKING:
     from raytrack import integrations, reduce, session
-    from raytrack.command.trainable import as_command
+    from raytrack.command.process.trainable import as_command
     from raytrack.integrations.wandb.callback import WandbCallback
     from raytrack.metrics.lookup import unflattened_lookup
     from raytrack.passk.estimators import pass_all_k, pass_at_k
@@ -25,27 +25,27 @@ if TYPE_CHECKING:
     from raytrack.timing.estimator import RuntimeEstimator, evaluation_period
     from raytrack.timing.timer import Timer
     from raytrack.timing.timings import Timings
-    from raytrack.train.trainable import as_trainable
     from raytrack.tune.callback import TrackingCallback, fit_or_resume, restore
     from raytrack.tune.evaluators import Evaluator
     from raytrack.tune.finalists import revalidate
     from raytrack.tune.schedulers.halving import PassKHalvingScheduler
+    from raytrack.tune.schedulers.passk import PassKScheduler
     from raytrack.tune.schedulers.planning import plan_sweep
-    from raytrack.tune.schedulers.stopping import PassKScheduler
+    from raytrack.tune.train.trainable import as_trainable
 
 _HOMES = {
     "Evaluator": "tune.evaluators",
     "Experiment": "results.experiment",
     "PassKHalvingScheduler": "tune.schedulers.halving",
-    "PassKScheduler": "tune.schedulers.stopping",
+    "PassKScheduler": "tune.schedulers.passk",
     "RuntimeEstimator": "timing.estimator",
     "Timer": "timing.timer",
     "Timings": "timing.timings",
     "TrackedCheckpoint": "results.checkpoint",
     "TrackingCallback": "tune.callback",
     "WandbCallback": "integrations.wandb.callback",
-    "as_command": "command.trainable",
-    "as_trainable": "train.trainable",
+    "as_command": "command.process.trainable",
+    "as_trainable": "tune.train.trainable",
     "compare": "results.comparison",
     "evaluation_period": "timing.estimator",
     "fit_or_resume": "tune.callback",

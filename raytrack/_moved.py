@@ -6,15 +6,21 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "raytrack.command.parameters": "raytrack.command.sweep_file.parameters",
+    "raytrack.command.search": "raytrack.command.sweep_file.search",
+    "raytrack.policy.budget": "raytrack.scheduling.budget",
+    "raytrack.policy.ladder": "raytrack.scheduling.ladder",
+    "raytrack.policy.stopping": "raytrack.policy.stop_rule",
     "raytrack.store.checkpoint": "raytrack.results.checkpoint",
     "raytrack.store.comparison": "raytrack.results.comparison",
     "raytrack.store.experiment": "raytrack.results.experiment",
     "raytrack.tune.halving": "raytrack.tune.schedulers.halving",
     "raytrack.tune.planned": "raytrack.tune.schedulers.halving",
     "raytrack.tune.planning": "raytrack.tune.schedulers.planning",
-    "raytrack.tune.scheduler": "raytrack.tune.schedulers.stopping",
+    "raytrack.tune.scheduler": "raytrack.tune.schedulers.passk",
+    "raytrack.tune.schedulers.stopping": "raytrack.tune.schedulers.passk",
     "raytrack.tune.searcher": "raytrack.tune.schedulers.searcher",
-    "raytrack.tune.waiting": "raytrack.policy.pausing",
+    "raytrack.tune.waiting": "raytrack.scheduling.pausing",
     "raytrack.tune.wandb_callback": "raytrack.integrations.wandb.callback",
 }
 

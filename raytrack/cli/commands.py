@@ -19,8 +19,7 @@ from raytrack.cli import terminal
 from raytrack.cli.cost import ShownBill
 from raytrack.cli.terminal import show, show_json
 from raytrack.policy.retention import Retention
-from raytrack.results import adding, comparison, completions, pairs, stopping, versions
-from raytrack.results import prune as budget
+from raytrack.results import comparison, completions, pairs, versions
 from raytrack.results.costs import bill
 from raytrack.results.experiment import load, open_sweep
 from raytrack.results.failures import failures_of
@@ -30,6 +29,8 @@ from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.verdicts import Verdicts
 from raytrack.results.winner import best_checkpoint
+from raytrack.steering import adding, stopping
+from raytrack.steering import prune as budget
 from raytrack.store import format, snapshots
 from raytrack.store.lease import LeaseHeld, LeaseLost
 from raytrack.store.location import locate, without_key
@@ -313,7 +314,7 @@ def prune(
 @seed_option
 def report(path: str, metric: str | None, mode: str | None, output: str, price: float | None, seed: str | None) -> None:
     """Write one self-contained HTML page."""
-    from raytrack.cli.page import render
+    from raytrack.cli.report.page import render
 
     Path(output).write_bytes(render(open_sweep(path), metric, mode, price, seed))
     show(f"Wrote {output}")
@@ -397,8 +398,8 @@ def recover(path: str) -> None:
 @click.option("--steps", type=click.IntRange(min=30), default=300, show_default=True, help="Of a full trial.")
 def demo(storage_path: str, name: str | None, workers: int | None, steps: int) -> None:
     """Sweep GRPO on a small transformer, in a minute or two."""
-    from raytrack.cli.page import render
-    from raytrack.demo.sweep import run
+    from raytrack.cli.demo.sorting import run
+    from raytrack.cli.report.page import render
 
     name = name or f"raytrack-demo-{datetime.now():%Y%m%d-%H%M%S}"
     if "://" not in storage_path:

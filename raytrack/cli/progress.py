@@ -45,7 +45,7 @@ def showing(folder: Folder) -> Iterator[None]:
 
 def conclude(stored: StoredSweep, scheme: str, errors: list[Exception], needs_winner: bool) -> None:
     """Show the closing lines and write the report. A sweep that has no result to show is an error."""
-    from raytrack.cli.page import render
+    from raytrack.cli.report.page import render
 
     if not stored.finished:
         raise click.ClickException("The sweep was interrupted. The same command resumes it.")

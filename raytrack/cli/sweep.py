@@ -12,19 +12,20 @@ from raytrack._log import printable
 from raytrack.cli.progress import conclude, error_lines, showing
 from raytrack.cli.terminal import show, show_json
 from raytrack.cli.wording import log_reworded, reworded
-from raytrack.command import entries, record, sweep_file
-from raytrack.command.again import Action, Verdict
-from raytrack.command.entries import Entry
-from raytrack.command.flags import REMEMBERED, Flags, kept, spelt, sweep_name, written_in
-from raytrack.command.record import Record
+from raytrack.command.memory import record
+from raytrack.command.memory.again import Action, Verdict
+from raytrack.command.memory.record import Record
 from raytrack.command.storage import Storage
+from raytrack.command.sweep_file import entries, reading
+from raytrack.command.sweep_file.entries import Entry
+from raytrack.command.sweep_file.flags import REMEMBERED, Flags, kept, spelt, sweep_name, written_in
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.versions import version_lines
 from raytrack.store.location import without_key
 
 if TYPE_CHECKING:
-    from raytrack.command.claim import Claim
-    from raytrack.command.sweep import Sweep
+    from raytrack.command.memory.claim import Claim
+    from raytrack.command.tuner import Sweep
 
 _COUNT, _AMOUNT = click.IntRange(min=1), click.FloatRange(min=0)
 _REMEMBERED = click.Choice([name.replace("_", "-") for name in REMEMBERED])
@@ -73,11 +74,11 @@ def sweep(context: click.Context, file: str, as_json: bool, forget: tuple[str, .
     if before is not None:
         flags = _with_stored(given, before, forget)
     _check(flags)
-    described = sweep_file.read(top, flags, first_rules=before is not None and before.first_rules)
+    described = reading.read(top, flags, first_rules=before is not None and before.first_rules)
 
     import raytrack
-    from raytrack.command.claim import Claim
-    from raytrack.command.sweep import Sweep
+    from raytrack.command.memory.claim import Claim
+    from raytrack.command.tuner import Sweep
 
     planned = Sweep(described, storage)
     claim = Claim(planned, top, before)

@@ -8,8 +8,8 @@ import numpy as np
 import orjson
 
 from raytrack._log import logger
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.events import Counted
-from raytrack.engine.sweep import Engine
 from raytrack.metrics.limits import MAX_BYTES
 from raytrack.passk.outcomes import Outcomes
 

@@ -17,7 +17,7 @@ from raytrack.engine.ports import Clock, Trial, Tune, is_over
 from raytrack.engine.rows import Row, global_step_of, step_of
 from raytrack.engine.trial import NEED_THEIR_SAVE
 from raytrack.passk.outcomes import Outcomes
-from raytrack.policy.stopping import Decision
+from raytrack.policy.stop_rule import Decision
 
 # Between looks at the post: while a save is in flight, while a late score may come, and else.
 _FETCH_SECONDS_FOR_A_SAVE, _FETCH_SECONDS_FOR_A_SCORE, _FETCH_SECONDS = 0.05, 0.25, 2.0

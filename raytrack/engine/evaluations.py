@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raytrack._log import Once, logger
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.events import Scored
 from raytrack.engine.ports import Tasks
 from raytrack.engine.rows import step_of
-from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import Checkpoint
 
 

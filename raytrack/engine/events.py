@@ -5,7 +5,7 @@ from typing import Any
 
 from raytrack.engine.manifests import Files
 from raytrack.engine.rows import Row
-from raytrack.policy.stopping import Decision
+from raytrack.policy.stop_rule import Decision
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from raytrack._log import logger
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.counting import record_outcomes
 from raytrack.engine.evaluations import Evaluations
 from raytrack.engine.events import OWN_LOOP, Reported, Scored, Started
 from raytrack.engine.mailbox import Brief, LateScore, Note, Post, Receipt
 from raytrack.engine.ports import Clock, Storage, Trial, is_over
 from raytrack.engine.rows import CHECKPOINT_NAME, GLOBAL_STEP, Row, global_step_of, index_of, without_config
-from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import Checkpoint, TrialState
 from raytrack.metrics.shape import merged
 from raytrack.passk.outcomes import Outcomes, take_outcomes

@@ -65,12 +65,12 @@ def init(wandbs_init: Callable[..., Any], *arguments: Any, **options: Any) -> An
     steps_in_wandb = 0
     if online and run.resumed and terms.afresh and _run is None:
         steps_in_wandb = run.summary.get("_step", -1) + 1  # ``run.step`` is 0 until something is logged.
-    wandbs_log = functools.partial(_watch_logs(type(run)), run)
+    wandbs_log = functools.partial(_watch_logs(run.__class__), run)
     _run = _Run(wandbs_log, steps_in_wandb, is_the_sweeps=terms.project is not None)
     if not run.disabled and run.id == terms.run_id:
         notes.write(notes.RunBegan(run.id, run.project, run.entity, online))
     _watch_summary(run)
-    _watch_config(type(run.config))
+    _watch_config(run.config.__class__)
     wandb = sys.modules["wandb"]
     if wandb.run is run:
         wandb.log = run.log  # type: ignore[attr-defined]

@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import Trainer
 
-from raytrack.integrations._hugging_face import Reporting, train_alone
-from raytrack.integrations._steps import in_ray
+from raytrack.integrations.common.steps import in_ray
+from raytrack.integrations.huggingface.reporting import Reporting, train_alone
 
 __all__ = ["fit"]
 

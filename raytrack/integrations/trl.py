@@ -13,14 +13,15 @@ import torch
 
 from raytrack import session
 from raytrack._log import logger
-from raytrack.integrations import _arguments, transformers
-from raytrack.integrations._generation import Sampling, claim, server_of
-from raytrack.integrations._hugging_face import Reporting, train_alone
-from raytrack.integrations._pass_rule import PassRule
-from raytrack.integrations._rollouts import PROMPT, Numbered, Recorder
-from raytrack.integrations._steps import active_wandb_run, from_all_ranks, in_ray, is_command, option, require
-from raytrack.integrations._terms import Terms, announce_sampling, conflict, described
-from raytrack.integrations._wrapping import wrap
+from raytrack.integrations import transformers
+from raytrack.integrations.common.steps import active_wandb_run, from_all_ranks, in_ray, is_command, option, require
+from raytrack.integrations.common.validation_terms import Terms, announce_sampling, conflict, described
+from raytrack.integrations.common.wrapping import wrap
+from raytrack.integrations.huggingface import set_aside
+from raytrack.integrations.huggingface.generation import Sampling, claim, server_of
+from raytrack.integrations.huggingface.pass_rule import PassRule
+from raytrack.integrations.huggingface.reporting import Reporting, train_alone
+from raytrack.integrations.huggingface.rollouts import PROMPT, Numbered, Recorder
 from raytrack.passk.passing import PartialRewards
 from raytrack.session import loop
 
@@ -170,7 +171,7 @@ class _Reporting(Reporting):
             return
         if trainer.args.remove_unused_columns:
             trainer._set_signature_columns_if_needed()
-            _arguments.change(trainer, "_signature_columns", [*trainer._signature_columns, PROMPT], undo)
+            set_aside.change(trainer, "_signature_columns", [*trainer._signature_columns, PROMPT], undo)
         for name in ("eval_dataset", "num_generations_eval"):
             undo.callback(setattr, trainer, name, getattr(trainer, name))
         if isinstance(given, dict):

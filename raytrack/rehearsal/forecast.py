@@ -8,11 +8,11 @@ from ray.tune.search.variant_generator import parse_spec_vars
 from rich.filesize import decimal
 
 from raytrack._ray.search import base_of, max_t_of
-from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
-from raytrack.policy.ladder import NO_END, quota
 from raytrack.rehearsal.director import Record
+from raytrack.scheduling.judge import Judge
+from raytrack.scheduling.ladder import NO_END, quota
 
 
 def forecast(record: Record, run_config: Any, tune_config: Any, space: Any, keep_overall: int | None) -> dict[str, str]:

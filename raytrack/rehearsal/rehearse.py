@@ -16,13 +16,13 @@ from raytrack._log import printable
 from raytrack._ray.controller import tuner_parts, tuner_sweep
 from raytrack._ray.search import base_of
 from raytrack.engine.failures import last_failure
-from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.rows import step_of
 from raytrack.metrics.lookup import MISSING, find, names, suggest
 from raytrack.metrics.watch import Need
 from raytrack.rehearsal import findings
 from raytrack.rehearsal.director import COMPARED, SAVE_AFTER, Deadline, Director, Record
 from raytrack.rehearsal.forecast import forecast, rounded
+from raytrack.scheduling.judge import Judge
 from raytrack.store.location import locate
 from raytrack.tune.callback import TrackingCallback
 from raytrack.tune.metadata import CLOUDS

@@ -7,8 +7,8 @@ import pyarrow as pa
 from raytrack.engine.costs import Cost, cost_of
 from raytrack.engine.trial import TrialState
 from raytrack.metrics.lookup import score
-from raytrack.policy.ladder import NO_END
 from raytrack.results.stored_sweep import StoredSweep
+from raytrack.scheduling.ladder import NO_END
 
 PARTS = ("starting", "training", "validating", "saving", "redone", "other")
 _SECONDS = {

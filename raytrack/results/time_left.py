@@ -8,9 +8,9 @@ from statistics import fmean
 
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
-from raytrack.policy.forecast import halving_work_left, seconds_left
-from raytrack.policy.ladder import NO_END
 from raytrack.results.stored_sweep import StoredSweep
+from raytrack.scheduling.ladder import NO_END
+from raytrack.scheduling.work_left import halving_work_left, seconds_left
 from raytrack.timing.estimator import UNITS
 
 _ENDLESS = 10**6  # num_samples=-1

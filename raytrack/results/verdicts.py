@@ -10,9 +10,9 @@ from dataclasses import replace
 from raytrack.engine.events import Decided
 from raytrack.engine.trial import TrialState
 from raytrack.metrics.lookup import score
-from raytrack.policy.ladder import scored_as
 from raytrack.policy.objective import rank
 from raytrack.results.stored_sweep import StoredSweep
+from raytrack.scheduling.ladder import scored_as
 
 _WENT_ON = ("promote", "continue")  # A trial that cannot pause continues without a verdict.
 

@@ -1,4 +1,4 @@
-"""Which version of its program each trial of ``raytrack sweep`` ran. ``command/record.py`` stores the versions."""
+"""Which version of its program each trial of ``raytrack sweep`` ran, by what ``command/memory`` has stored."""
 
 import json
 from bisect import bisect_right

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from raytrack._log import logger
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.commands import Command, Compact, Delete, ListCheckpoints, ListFiles, Store, Sync
 from raytrack.engine.events import Abandoned
-from raytrack.engine.sweep import Engine
 from raytrack.store import plain_ray
 from raytrack.store.compaction import compact
 from raytrack.store.folder import Folder, is_full

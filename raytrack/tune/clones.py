@@ -5,9 +5,9 @@ from ray.tune.schedulers import PopulationBasedTraining, PopulationBasedTraining
 from raytrack import _ray
 from raytrack._ray.manager import TrackedManager
 from raytrack._ray.search import offered_by_pbt
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.pins import CLONED, OFFERED, Place
 from raytrack.engine.rows import Row
-from raytrack.engine.sweep import Engine
 from raytrack.tune.run import TuneRun
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import ray
 
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.rows import Row
-from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import Checkpoint
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.plain import plain

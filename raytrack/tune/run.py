@@ -20,14 +20,14 @@ from raytrack._ray.post import NOTE
 from raytrack.engine import ports
 from raytrack.engine.attempt import Input, Order, Phase
 from raytrack.engine.driver import Driver
-from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.mailbox import Note
 from raytrack.engine.rows import Row
 from raytrack.metrics.watch import NameWatch
 from raytrack.passk.outcomes import Outcomes, take_outcomes
 from raytrack.policy.objective import Objectives, OneK
-from raytrack.policy.stopping import Decision
+from raytrack.policy.stop_rule import Decision
 from raytrack.results.listed import RAY_STATES
+from raytrack.scheduling.judge import Judge
 from raytrack.store.requests import ADDED_ID
 from raytrack.tune import wrappers
 

@@ -20,7 +20,7 @@ from raytrack._log import logger
 from raytrack._ray import processes
 from raytrack.engine.attempt import Attempt, Phase
 from raytrack.engine.mailbox import Note
-from raytrack.policy.stopping import Decision
+from raytrack.policy.stop_rule import Decision
 from raytrack.tune.run import TuneRun
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]

@@ -16,18 +16,18 @@ from raytrack._ray.manager import TrackedManager
 from raytrack._ray.post import KeyValuePost
 from raytrack._ray.trials import key_of
 from raytrack.engine import ports
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.evaluations import Evaluations
 from raytrack.engine.events import Abandoned, Added, Committed, Decided, Event, Named, Scored, Started
 from raytrack.engine.failures import last_failure
 from raytrack.engine.ledger import Ledger
 from raytrack.engine.mailbox import Brief
 from raytrack.engine.pins import Pins, Place
-from raytrack.engine.restoring import restore
 from raytrack.engine.rows import Row, index_of, step_of, without_config
-from raytrack.engine.steering import Steering
-from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import TrialState
 from raytrack.policy.retention import Keeping
+from raytrack.scheduling.interventions import Steering
+from raytrack.scheduling.restoring import restore
 from raytrack.session.links import not_shared
 from raytrack.store import settings
 from raytrack.store.lease import Lease, LeaseLost

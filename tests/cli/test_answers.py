@@ -9,9 +9,9 @@ import pytest
 from raytrack import score_rollouts
 from raytrack.engine.events import Decided, Revalidated
 from raytrack.policy import importance
-from raytrack.policy.ladder import Ladder
 from raytrack.policy.objective import Objectives
 from raytrack.results import overview
+from raytrack.scheduling.ladder import Ladder
 from raytrack.store.journal import Journal
 from tests.cli.test_commands import NASTY, run
 from tests.store.sweeps import Loop, by, describe, local

@@ -13,7 +13,7 @@ from raytrack.cli.progress import conclude
 from raytrack.engine.events import Named, Revalidated, Started
 from raytrack.integrations.wandb.rows import best_of, summary
 from raytrack.policy.objective import Objective, OneK
-from raytrack.policy.stopping import Progress, StopRule
+from raytrack.policy.stop_rule import Progress, StopRule
 from raytrack.results import overview
 from raytrack.results.leaderboard import leaderboard
 from raytrack.results.stored_sweep import StoredSweep

@@ -14,8 +14,9 @@ from click.testing import CliRunner
 import raytrack
 from raytrack.cli import main
 from raytrack.cli.wording import reworded
-from raytrack.command import masking, named_files
-from raytrack.command.sweep import Sweep
+from raytrack.command.memory import named_files
+from raytrack.command.process import masking
+from raytrack.command.tuner import Sweep
 from raytrack.engine.events import Decided, Named, Reported, SessionBegan, Started, StateChanged
 from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL, SWEEP, locate

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from raytrack.command import arrival
-from raytrack.command.program import Unfit
+from raytrack.command.process import arrival
+from raytrack.command.process.program import Unfit
 from tests.command.trial import Trial
 
 REPORTS = "session.report({'score': 1})"

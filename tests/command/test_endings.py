@@ -2,7 +2,7 @@
 
 import pytest
 
-from raytrack.command.program import ProgramFailed, Unfit
+from raytrack.command.process.program import ProgramFailed, Unfit
 from tests.command.trial import Trial
 
 BEHIND_TEE = ["sh", "-c", "python train.py | tee log"]
@@ -56,7 +56,7 @@ def test_a_silent_exit_fails_the_trial_and_a_silent_training_ends_the_sweep(tmp_
     trial = Trial(tmp_path)
     with pytest.raises(ProgramFailed, match=r"ended without a report\. Give --trainer"):
         trial.run(command=["true"])
-    monkeypatch.setattr("raytrack.command.program._TRAINING_SECONDS", 0)
+    monkeypatch.setattr("raytrack.command.process.program._TRAINING_SECONDS", 0)
     with pytest.raises(ProgramFailed):
         trial.run(command=["true"])
     assert [letter.after_trials for letter in trial.letters] == [5, 1]

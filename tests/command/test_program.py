@@ -10,7 +10,7 @@ import psutil
 import pytest
 from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
-from raytrack.command.program import ProgramFailed, Unfit
+from raytrack.command.process.program import ProgramFailed, Unfit
 from raytrack.engine.mailbox import Receipt
 from raytrack.store.folder import Folder
 from tests.command.trial import Trial, installed
@@ -106,7 +106,7 @@ def test_a_forked_child_has_a_link_of_its_own(tmp_path):
 
 
 def test_no_process_outlives_an_attempt_that_is_over(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrack.command.program._GRACE_SECONDS", 0)
+    monkeypatch.setattr("raytrack.command.process.program._GRACE_SECONDS", 0)
     Trial(tmp_path, stop_at=1).run(WITH_A_STRAY + "    time.sleep(600)")
     assert alive(tmp_path) == []
 

@@ -12,12 +12,12 @@ from click.testing import CliRunner
 
 import raytrack
 from raytrack.cli import main
-from raytrack.command import entries, search, sweep_file
-from raytrack.command.flags import Flags
-from raytrack.command.parameters import Parameter
-from raytrack.command.schedule import Schedule
-from raytrack.command.sweep import Sweep
-from raytrack.policy.ladder import NO_END
+from raytrack.command.sweep_file import entries, reading, search
+from raytrack.command.sweep_file.flags import Flags
+from raytrack.command.sweep_file.parameters import Parameter
+from raytrack.command.sweep_file.schedule import Schedule
+from raytrack.command.tuner import Sweep
+from raytrack.scheduling.ladder import NO_END
 from tests.conftest import ROOT
 from tests.examples.test_manual import blocks
 
@@ -47,7 +47,7 @@ def commands(text, *flags):
 def described(text, first_rules=False, **flags):
     with open("sweep.yaml", "w") as file:
         file.write(text)
-    return sweep_file.read(entries.read("sweep.yaml"), Flags(**flags), first_rules)
+    return reading.read(entries.read("sweep.yaml"), Flags(**flags), first_rules)
 
 
 def test_a_grid_gives_each_command_once():

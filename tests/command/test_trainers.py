@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import raytrack
 from raytrack.cli import main
-from raytrack.command.program import ProgramFailed
+from raytrack.command.process.program import ProgramFailed
 from tests.command.trial import Trial, installed
 
 pytestmark = pytest.mark.slow

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from raytrack.command.program import ProgramFailed, Unfit
+from raytrack.command.process.program import ProgramFailed, Unfit
 from tests.command.trial import Trial
-from tests.tune import wandb_server
+from tests.integrations.wandb import wandb_server
 
 BEHIND_TEE = ["sh", "-c", "python train.py | tee log"]
 
@@ -71,7 +71,7 @@ def test_the_summary_of_a_script_that_fails_is_no_score(tmp_path):
 
 def test_a_stopped_script_ends_at_its_next_log(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    monkeypatch.setattr("raytrack.command.program._GRACE_SECONDS", 60)
+    monkeypatch.setattr("raytrack.command.process.program._GRACE_SECONDS", 60)
     text = """
         import time, wandb
         wandb.init()

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pyarrow.fs import LocalFileSystem
 
-from raytrack.command import takeover
-from raytrack.command.program import Program
-from raytrack.command.words import Command
+from raytrack.command.process import takeover
+from raytrack.command.process.program import Program
+from raytrack.command.process.words import Command
 from raytrack.engine.mailbox import Brief
 from raytrack.policy.objective import Objective
 from raytrack.policy.retention import Keeping

@@ -14,17 +14,17 @@ from unittest.mock import patch
 
 import numpy as np
 
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.commands import Delete, ListFiles, Store
 from raytrack.engine.events import Reported
-from raytrack.engine.judges.counted import CountedHalving
-from raytrack.engine.judges.halving import Halving
-from raytrack.engine.judges.planned import Planned
-from raytrack.engine.judges.stopping import Judge
 from raytrack.engine.mailbox import Outbox
-from raytrack.engine.steering import Steering
-from raytrack.engine.sweep import Engine
-from raytrack.policy.budget import spend
 from raytrack.results.stored_trial import StoredTrial
+from raytrack.scheduling.budget import spend
+from raytrack.scheduling.counted import CountedHalving
+from raytrack.scheduling.halving import Halving
+from raytrack.scheduling.interventions import Steering
+from raytrack.scheduling.judge import Judge
+from raytrack.scheduling.planned import Planned
 from raytrack.store import lease
 from raytrack.store.folder import Folder
 from raytrack.store.lease import Lease, LeaseHeld, LeaseLost

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from raytrack.engine.judges.counted import CountedHalving
-from raytrack.engine.judges.halving import Halving
-from raytrack.engine.judges.stopping import Judge
-from raytrack.policy.ladder import quota
+from raytrack.scheduling.counted import CountedHalving
+from raytrack.scheduling.halving import Halving
+from raytrack.scheduling.judge import Judge
+from raytrack.scheduling.ladder import quota
 from tests.engine.simulation import World
 from tests.engine.test_decisions import PLAIN, reached, states, sweep
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from raytrack.engine.judges.halving import Halving
-from raytrack.engine.judges.planned import Planned
-from raytrack.engine.judges.stopping import Judge
-from raytrack.policy.budget import spend
+from raytrack.scheduling.budget import spend
+from raytrack.scheduling.halving import Halving
+from raytrack.scheduling.judge import Judge
+from raytrack.scheduling.planned import Planned
 from tests.engine.simulation import PlannedInASpace, World
 
 PLAIN = {"rates": {}, "style": "background", "scoring": "loop", "ranks": 1, "stride": 1, "runs_on": False}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from raytrack.engine.judges.planned import Planned
-from raytrack.policy.budget import spend
+from raytrack.scheduling.budget import spend
+from raytrack.scheduling.planned import Planned
 from raytrack.session.checkpoints import Save
 from tests.engine.simulation import World
 from tests.engine.workers import Actor, Staged

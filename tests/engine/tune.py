@@ -3,16 +3,16 @@
 from dataclasses import asdict
 
 from raytrack.engine.attempt import Order, Phase
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.driver import Driver
 from raytrack.engine.evaluations import Evaluations
 from raytrack.engine.events import Named, Started
 from raytrack.engine.ledger import Ledger
 from raytrack.engine.mailbox import Brief, Note
 from raytrack.engine.pins import Pins
-from raytrack.engine.restoring import Resume, restore
-from raytrack.engine.steering import Steering
-from raytrack.engine.sweep import Engine
 from raytrack.engine.trial import TrialState
+from raytrack.scheduling.interventions import Steering
+from raytrack.scheduling.restoring import Resume, restore
 from raytrack.store import lease
 from raytrack.store.folder import Folder
 from raytrack.store.reconcile import reconcile

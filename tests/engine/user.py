@@ -3,8 +3,8 @@
 import random
 
 from raytrack.engine.events import Added
-from raytrack.engine.judges.counted import CountedHalving
-from raytrack.engine.steering import ORIGIN_GONE
+from raytrack.scheduling.counted import CountedHalving
+from raytrack.scheduling.interventions import ORIGIN_GONE
 from raytrack.store.folder import Folder
 from raytrack.store.requests import Requests
 from tests.engine.audit import Violation

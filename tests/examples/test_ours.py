@@ -11,8 +11,8 @@ import pytest
 import raytrack
 from benchmarks.common import kill_tree
 from tests.conftest import ROOT
+from tests.integrations.wandb.wandb_files import stored
 from tests.loops import eventually, notes
-from tests.tune.wandb_files import stored
 
 
 @pytest.mark.slow

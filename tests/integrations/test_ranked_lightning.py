@@ -8,7 +8,7 @@ import torch
 from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 import raytrack
-from raytrack.integrations._steps import CutShort
+from raytrack.integrations.common.steps import CutShort
 from raytrack.store.folder import Folder
 from tests.command.trial import Trial
 from tests.integrations.tiny import RankedTrial, lightning_run, weights
@@ -21,7 +21,7 @@ EVERY_SECOND_STEP = {"val_check_interval": 4, "check_val_every_n_epoch": None}
 
 
 def test_a_score_from_the_modules_last_hook_earns_a_save_and_the_last_step_is_validated(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrack.integrations._steps.active_wandb_run", lambda: "a run")
+    monkeypatch.setattr("raytrack.integrations.common.steps.active_wandb_run", lambda: "a run")
     trial = RankedTrial(tmp_path / "t1", "bleu", command=True)
     saver = lightning.callbacks.ModelCheckpoint(every_n_train_steps=100)
     trainer, module, *data = lightning_run(tmp_path, callbacks=[saver], num_sanity_val_steps=0, **EVERY_SECOND_STEP)

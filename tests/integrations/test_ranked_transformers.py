@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import raytrack
-from raytrack.integrations._steps import CutShort
+from raytrack.integrations.common.steps import CutShort
 from tests.integrations.tiny import RankedTrial, prompts, reinforced, says_yes, supervised, weights
 
 transformers = pytest.importorskip("transformers")
@@ -44,7 +44,7 @@ def test_only_the_validations_that_would_be_kept_are_saved_and_resume_exactly(tm
 
 @pytest.mark.parametrize("hook", ["on_step_end", "on_log", "on_evaluate"])
 def test_a_score_that_a_callback_gives_wandb_joins_its_step_and_earns_a_save(tmp_path, hook, monkeypatch):
-    monkeypatch.setattr("raytrack.integrations._steps.active_wandb_run", lambda: "a run")
+    monkeypatch.setattr("raytrack.integrations.common.steps.active_wandb_run", lambda: "a run")
     trial = RankedTrial(tmp_path / "t1", "bleu", command=True)
     trial.logged = {"bleu": 1.0}
     trainer = supervised(tmp_path / "output", max_steps=4, **EACH_STEP)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pyarrow.fs import LocalFileSystem
 
-from raytrack.integrations._terms import Agreement, Terms
+from raytrack.integrations.common.validation_terms import Agreement, Terms
 from raytrack.store.folder import Folder
 
 
@@ -26,7 +26,7 @@ def test_terms_outlast_a_run_only_once_a_validation_has_used_them(tmp_path):
 
 
 def test_the_claim_of_a_trial_that_died_is_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrack.integrations._terms._CLAIM_SECONDS", 0.0)
+    monkeypatch.setattr("raytrack.integrations.common.validation_terms._CLAIM_SECONDS", 0.0)
     dead = agreement(tmp_path, "dead")
     dead._folder.create()
     dead._folder.write(dead._claim, b"claim")

@@ -3,9 +3,9 @@ import pytest
 
 from benchmarks.confidence import stop_rate
 from raytrack.policy.finalists import play_off
-from raytrack.policy.forecast import halving_work_left, seconds_left
 from raytrack.policy.plan import halving_schedule
-from raytrack.policy.stopping import Progress, StopRule
+from raytrack.policy.stop_rule import Progress, StopRule
+from raytrack.scheduling.work_left import halving_work_left, seconds_left
 
 
 def first_stop(rule, scores):

@@ -7,8 +7,8 @@ import raytrack
 from raytrack import PassKHalvingScheduler, PassKScheduler, TrackingCallback, WandbCallback, session
 from raytrack.cli import main
 from tests.conftest import slow
+from tests.integrations.wandb.wandb_files import stored
 from tests.loops import eventually, first_time, keeping, on_disk, report, resumed_step, sweep, vals
-from tests.tune.wandb_files import stored
 
 
 def test_a_step_needs_no_timer_and_a_bad_one_is_named(tmp_path):

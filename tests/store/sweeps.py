@@ -5,9 +5,9 @@ from concurrent.futures import Executor, Future
 
 from pyarrow.fs import LocalFileSystem
 
+from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.counting import record_outcomes
 from raytrack.engine.events import Named, Reported, SessionBegan, Started, StateChanged
-from raytrack.engine.sweep import Engine
 from raytrack.passk.outcomes import take_outcomes
 from raytrack.policy.objective import Objective
 from raytrack.policy.retention import Retention

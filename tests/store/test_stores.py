@@ -7,7 +7,7 @@ import pytest
 
 import raytrack
 from raytrack.policy.retention import Retention
-from raytrack.results import prune
+from raytrack.steering import prune
 from raytrack.store import plain_ray, snapshots
 from raytrack.store.lease import Lease, LeaseHeld, LeaseLost, is_held
 from raytrack.store.probe import require_fit

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
-from raytrack.engine.sweep import Engine
-from raytrack.results import prune
+from raytrack.engine.bookkeeping import Engine
+from raytrack.steering import prune
 from raytrack.store import snapshots
 from raytrack.store.folder import Folder
 from raytrack.store.writer import Writer

@@ -11,8 +11,8 @@ from ray.tune.schedulers import ASHAScheduler
 
 import raytrack
 from raytrack import PassKHalvingScheduler, TrackingCallback, session
-from raytrack.policy import pausing
 from raytrack.results.experiment import open_sweep
+from raytrack.scheduling import pausing
 from tests.cli.test_commands import run as command
 from tests.loops import (
     first_time,

@@ -57,7 +57,7 @@ def test_a_newer_ray_is_warned_of_once(monkeypatch, said):
     assert ["2.100.0" in message for message in said("tested up to")] == [True]
 
 
-@pytest.mark.parametrize("release", ["format1", "format2"])
+@pytest.mark.parametrize("release", ["format1", "format2", "format3"])
 def test_what_a_release_pickled_in_its_tuner_opens(release):
     stopping, halving, callback, wandb, *plan = pickle.loads(
         (ROOT / f"tests/store/fixtures/{release}.pkl").read_bytes()
@@ -65,3 +65,8 @@ def test_what_a_release_pickled_in_its_tuner_opens(release):
     assert isinstance(callback, raytrack.TrackingCallback) and isinstance(wandb, raytrack.WandbCallback)
     assert stopping.objective.metric == "val/pass_k" and halving.describe()["rungs"] == [1, 3]
     assert all(one.scheduler.plan().at[:2] == (2, 6) for one in plan)
+
+
+def test_what_a_release_pickled_for_a_sweep_file_opens():
+    searcher, space = pickle.loads((ROOT / "tests/store/fixtures/format3_command.pkl").read_bytes())
+    assert 0 <= searcher.next_after({})["lr"] <= 1 and 0 <= space["lr"].sample() <= 1

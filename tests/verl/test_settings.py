@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from raytrack.command.program import ProgramFailed
+from raytrack.command.process.program import ProgramFailed
 from tests.command.trial import Trial
 from tests.verl.conftest import INSTALLED
 
 COMPOSE = f"""
 import json, os, sys, hydra, omegaconf
-from raytrack.integrations._steps import Steps
+from raytrack.integrations.common.steps import Steps
 from raytrack.integrations.verl import launch, saving
 
 def composed(*overrides):

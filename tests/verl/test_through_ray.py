@@ -188,7 +188,7 @@ def test_a_notice_brings_a_save_and_a_fork_of_that_has_its_own_rate(verl, tmp_pa
 @pytest.mark.ray
 @pytest.mark.timeout(900)
 def test_a_training_metric_earns_a_save_and_the_first_trials_sampling_holds(verl, tmp_path):
-    from raytrack.integrations._terms import Agreement, Terms
+    from raytrack.integrations.common.validation_terms import Agreement, Terms
 
     trial = Trial(tmp_path)
     trial.brief = replace(trial.brief, keeping=Keeping(Objective("training/global_step", "min"), 1))

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from raytrack import session
 from raytrack._log import logger
-from raytrack.integrations._steps import Steps, set_aside
+from raytrack.integrations.common.steps import Steps, set_aside
 
 _FILE = "raytrack.json"
 _STATE = ["model", "optimizer", "extra"]  # The last has the schedule and the random state.

@@ -10,9 +10,9 @@ from verl.trainer.ppo.utils import need_critic
 
 from raytrack import session
 from raytrack._log import Once
-from raytrack.integrations import _settings
-from raytrack.integrations._steps import Steps
-from raytrack.integrations._terms import Terms, announce_sampling, conflict, described
+from raytrack.integrations.common import trainer_settings
+from raytrack.integrations.common.steps import Steps
+from raytrack.integrations.common.validation_terms import Terms, announce_sampling, conflict, described
 from raytrack.integrations.verl import lacks, validation
 from raytrack.integrations.verl.launch import LAUNCHED
 from raytrack.integrations.verl.saving import Saving
@@ -98,7 +98,7 @@ class _Trial:
         own = loop.current()
         assert isinstance(own, ProgramLoop)
         self._loop, self._steps, self._once = own, Steps(None, has_rollouts=True), Once()
-        self._steps.check_settings(_settings.flat(OmegaConf.to_container(config)))
+        self._steps.check_settings(trainer_settings.flat(OmegaConf.to_container(config)))
         self._trainer, self._rule = config.trainer, rule
         self._test_freq, self._save_freq = self._trainer.test_freq, self._trainer.save_freq
         self._sampling, self._given_k = config.actor_rollout_ref.rollout.val_kwargs, k

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raytrack.integrations._rollouts import prompt_label
+from raytrack.integrations.huggingface.rollouts import prompt_label
 from raytrack.passk import passing
 from raytrack.passk.scoring import score_rollouts
 

@@ -14,7 +14,7 @@ from raytrack.results.stored_trial import StoredTrial
 from raytrack.tune.resume.settings import Settings, refusal
 from raytrack.tune.run import TuneRun
 from raytrack.tune.schedulers.halving import PassKHalvingScheduler, PlannedScheduler
-from raytrack.tune.schedulers.stopping import PassKScheduler
+from raytrack.tune.schedulers.passk import PassKScheduler
 
 
 def describe(scheduler: Any) -> Row:

@@ -8,9 +8,9 @@ from ray.tune import ResumeConfig
 from raytrack import _ray
 from raytrack._log import logger
 from raytrack.engine.events import SessionBegan
-from raytrack.engine.restoring import Resume
 from raytrack.policy.objective import Objective, Objectives
 from raytrack.policy.retention import Retention
+from raytrack.scheduling.restoring import Resume
 from raytrack.store import snapshots
 from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease

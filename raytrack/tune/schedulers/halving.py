@@ -9,12 +9,12 @@ from raytrack import _ray
 from raytrack._ray import trials
 from raytrack._ray.search import spec_of
 from raytrack.engine.driver import Driver
-from raytrack.engine.judges.counted import CountedHalving
-from raytrack.engine.judges.halving import Halving
-from raytrack.engine.judges.planned import Planned
+from raytrack.scheduling.counted import CountedHalving
+from raytrack.scheduling.halving import Halving
+from raytrack.scheduling.planned import Planned
 from raytrack.tune.run import current_run
+from raytrack.tune.schedulers.passk import PassKScheduler
 from raytrack.tune.schedulers.space import Space
-from raytrack.tune.schedulers.stopping import PassKScheduler
 
 
 class PassKHalvingScheduler(Halving, PassKScheduler):

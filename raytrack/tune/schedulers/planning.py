@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from raytrack.metrics.checks import whole_number
-from raytrack.policy.budget import Spending, spend
+from raytrack.scheduling.budget import Spending, spend
 from raytrack.tune.schedulers.halving import PlannedScheduler
 from raytrack.tune.schedulers.searcher import RungSearcher
 

@@ -10,7 +10,7 @@ from ray.tune.search import Searcher
 
 from raytrack._log import logger
 from raytrack._ray import trials
-from raytrack.policy import search
+from raytrack.scheduling import surrogate
 from raytrack.tune.run import current_run
 from raytrack.tune.schedulers.halving import PlannedScheduler
 from raytrack.tune.schedulers.space import Space
@@ -37,8 +37,8 @@ class RungSearcher(Searcher):
         scheduler.check_samples(run.search.total_samples)
         space, rung, model = scheduler.space(), scheduler.first_rung(), None
         configs = [trials.unresolved_config(one) for one in run.search.made.values()]
-        if len(rung.trials) >= search.RANDOM_START and (known := scheduler.points_of(rung.trials)):
-            model = search.fit(*known, search.gains(rung.scores, rung.error))
+        if len(rung.trials) >= surrogate.RANDOM_START and (known := scheduler.points_of(rung.trials)):
+            model = surrogate.fit(*known, surrogate.gains(rung.scores, rung.error))
 
         seed = zlib.crc32(ascii(run.folder.name).encode()) if self._seed is None else self._seed
         taken = set(map(space.identity, configs))
@@ -47,7 +47,7 @@ class RungSearcher(Searcher):
             (model, np.random.default_rng([seed, len(configs)]), _TRIES if model else 0),
             (None, np.random.default_rng(seed), _TRIES + 20 * len(configs)),
         ):
-            for point in islice(search.draws(space.levels, used, rng), tries):
+            for point in islice(surrogate.draws(space.levels, used, rng), tries):
                 if space.identity(config := space.config_at(point)) not in taken:
                     scheduler.reasons[trial_id] = _reason(space, used, len(rung.trials))
                     return config
@@ -64,12 +64,12 @@ class RungSearcher(Searcher):
         pass
 
 
-def _reason(space: Space, model: search.Model | None, scores: int) -> str:
-    if model is None and scores < search.RANDOM_START:
-        return f"drawn at random, as the model needs {search.RANDOM_START} scores and there were {scores}"
+def _reason(space: Space, model: surrogate.Model | None, scores: int) -> str:
+    if model is None and scores < surrogate.RANDOM_START:
+        return f"drawn at random, as the model needs {surrogate.RANDOM_START} scores and there were {scores}"
     if model is None:
         return "drawn at random, as the configs that the model favours had been tried"
-    at, place = search.favourite(space.levels, model)
+    at, place = surrogate.favourite(space.levels, model)
     dimension = space.dimensions[at]
     best = f"near {dimension.value_at(place):.3g}" if dimension.ordered else f"at {dimension.value_at(place)!r:.60}"
     return (

@@ -1,0 +1,278 @@
+"""What a second run of ``raytrack sweep`` may change, and what it then does. It reads storage, and writes nothing.
+
+| What the sweep has               | What may change                                                             |
+| -------------------------------- | --------------------------------------------------------------------------- |
+| No checkpoint, score or finisher | Everything                                                                  |
+| No score                         | The metric, its goal, and how a pass is scored                              |
+| Anything                         | The other flags and the number of trials. With ``--accept-changes``, inputs |
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from raytrack.command.memory import inputs
+from raytrack.command.memory.record import Record, Search
+from raytrack.command.process.arrival import VOID
+from raytrack.command.sweep_file.flags import SCORING, spelt
+from raytrack.engine.rows import Row
+from raytrack.metrics.lookup import score
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.store import snapshots
+from raytrack.store.folder import Folder
+from raytrack.store.location import JOURNAL, SWEEP
+
+_UNCHANGED = "Nothing was changed."
+
+
+class Action(Enum):
+    START = "start"
+    RESUME = "resume"
+    NOTHING = "nothing"  # The sweep has finished.
+    RESTART = "restart"  # It was mended, and its trials so far are of no use. They are set aside, in its folder.
+    REPLACE = "replace"  # Its results are void. The whole folder is set aside.
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What this run asks for. ``record`` is as if the sweep were new, and ``shape`` is its scheduler's."""
+
+    record: Record
+    trials: int
+    shape: Row
+    is_ranked: bool
+    accepts_changes: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """``record`` is to be stored if the sweep runs. ``stored`` is the sweep that goes on."""
+
+    action: Action
+    record: Record
+    stored: StoredSweep | None = None
+    remarks: list[str] = field(default_factory=list)
+
+
+def decide(experiment: Folder, before: Record | None, wanted: Wanted) -> Verdict:
+    """Settle what this run does, or raise a ``ValueError`` that names what it cannot change."""
+    if before is not None and experiment.has(f"{SWEEP}/{VOID}"):
+        return _replace_void(experiment, wanted)
+    has_begun = snapshots.sessions(experiment) or snapshots.has_progress(experiment)
+    if not (has_begun or experiment.has(f"{SWEEP}/{JOURNAL}")):
+        return Verdict(Action.START, wanted.record)
+    if before is None:
+        raise ValueError(f"{experiment.path} holds an experiment that no sweep file began. Give another --name.")
+    return _Comparison(StoredSweep(experiment), before, wanted).verdict()
+
+
+def _replace_void(experiment: Folder, wanted: Wanted) -> Verdict:
+    reason = " ".join((experiment / SWEEP).read(VOID).decode(errors="replace").split())
+    if not experiment.is_local:
+        raise ValueError(f"the results in {experiment.path} are void: {reason} Give another --name. {_UNCHANGED}")
+    return Verdict(Action.REPLACE, wanted.record)
+
+
+class _Comparison:
+    def __init__(self, stored: StoredSweep, before: Record, wanted: Wanted) -> None:
+        self._stored, self._before, self._wanted, self._now = stored, before, wanted, wanted.record
+        self._states = [trial.state for trial in stored.trials]
+        self._outputs = sorted({*before.outputs, *self._outputs_of_last_run()})
+        self._version = inputs.without(self._now.accepted, self._outputs)
+        self._input_changes = inputs.changes(inputs.without(before.accepted, self._outputs), self._version)
+
+    def verdict(self) -> Verdict:
+        if self._has_nothing_to_lose():
+            return self._mend()
+        if fixed := self._search_changes() + self._schedule_changes():
+            raise self._refusal(fixed[0])
+        scoring = self._scoring_changes()
+        if scoring and self._has_scores:
+            raise self._refusal(f"{scoring[0]}, as the scores so far would not compare with the new ones")
+        if self._input_changes and not self._wanted.accepts_changes:
+            raise ValueError(
+                f"{_listed(self._input_changes)} changed since {self._stored.folder.path} last ran, so its trials "
+                "would not compare. Give --accept-changes to resume all the same, or another --name to start afresh. "
+                f"{_UNCHANGED}"
+            )
+        if (scoring or self._input_changes) and not self._has_scores and self._must_train_again(scoring):
+            return self._restart(scoring + self._input_changes)
+        if self._has_finished():
+            return Verdict(Action.NOTHING, self._before, self._stored)
+        return Verdict(Action.RESUME, self._continued(), self._stored, self._remarks(scoring))
+
+    def _has_nothing_to_lose(self) -> bool:
+        if any(state.checkpoints or state.state == "finished" for state in self._states):
+            return False
+        return not self._has_scores
+
+    @cached_property
+    def _has_scores(self) -> bool:
+        return any(_has_score(trial, self._before.metric) for trial in self._stored.trials)
+
+    def _mend(self) -> Verdict:
+        """Ray's snapshot has the old configs, and the journals have the old rungs. So a change to those restarts."""
+        changes = self._search_changes() + self._schedule_changes() + self._scoring_changes()
+        if changes:
+            return self._restart(changes)
+        record = replace(self._now, versions=[self._version], outputs=self._outputs, runs=self._before.runs)
+        return Verdict(Action.RESUME, record, self._stored)
+
+    def _restart(self, changes: list[str]) -> Verdict:
+        folder = self._stored.folder
+        if not folder.is_local and any(state.checkpoints for state in self._states):
+            raise self._refusal(f"{changes[0]}, as the trials that have run would be left without a score")
+        record = replace(self._now, versions=[self._version], outputs=self._outputs)
+        return Verdict(Action.RESTART, record)
+
+    def _must_train_again(self, scoring: list[str]) -> bool:
+        """Tell whether the trials so far could not be ranked fairly if the mended sweep went on from here."""
+        metric = self._now.metric
+        if not self._wanted.is_ranked:
+            return False
+        if any(trial.state.state == "finished" and not _has_score(trial, metric) for trial in self._stored.trials):
+            return True
+        # A trainer is made to save its best validations, which it could not know under the wrong name.
+        if scoring and self._now.flags.get("trainer"):
+            return any(_best_is_unsaved(trial, metric, self._now.mode) for trial in self._stored.trials)
+        return False
+
+    def _has_finished(self) -> bool:
+        stored, before, now = self._stored, self._before, self._now
+        if (before.flags, before.file_digest) != (now.flags, now.file_digest):
+            return False
+        if not stored.finished or stored.unstarted or stored.untaken:
+            return False
+        return all(state.state == "finished" for state in self._states)
+
+    def _search_changes(self) -> list[str]:
+        before, now = self._before.search, self._now.search
+        if (before.method == "plan") != (now.method == "plan"):
+            return ["whether it has a --budget"]
+        if before.method != now.method:
+            return [f"the method from {before.method} to {now.method}"]
+        if names := _changed_parameters(before, now):
+            return [f"the parameters ({', '.join(names)}). A grid may gain values, and `raytrack add` adds one trial"]
+        if before.whole_grid != now.whole_grid:
+            return ["whether run_cap cuts the grid short"]
+        return []
+
+    def _schedule_changes(self) -> list[str]:
+        """A plan has rules of its own for a larger budget, which its scheduler applies."""
+        session, now = self._stored.session, self._wanted.shape
+        if self._now.search.method == "plan":
+            if self._has_nothing_to_lose() and self._before.flags != self._now.flags:
+                return ["the plan"]
+            return []
+        if not self._now.search.whole_grid and self._wanted.trials < (session.samples or 0):
+            return [f"run_cap from {session.samples} to {self._wanted.trials}, as it can only grow"]
+        has_compared = any(decision.cause == "rung" for state in self._states for decision in state.decisions)
+        if has_compared and _rungs_differ(session.scheduler, now):
+            return ["the rungs that --first-rung or early_terminate set, as trials have been compared there"]
+        return []
+
+    def _scoring_changes(self) -> list[str]:
+        before, now = self._before, self._now
+        changes = []
+        if before.metric != now.metric:
+            changes.append(f"the metric from {before.metric} to {now.metric}")
+        elif before.mode != now.mode:
+            changes.append("the metric's goal")
+        changes += [spelt(name) for name in SCORING if before.flags.get(name) != now.flags.get(name)]
+        return changes
+
+    def _outputs_of_last_run(self) -> set[str]:
+        """A run that was killed could not note which files its trials wrote."""
+        if not self._before.runs:
+            return set()
+        ended = max((state.last_seen for state in self._states), default=0.0)
+        return inputs.written_by_trials(self._before.accepted, self._now.accepted, self._before.runs[-1].time, ended)
+
+    def _continued(self) -> Record:
+        """Make the record of a sweep that goes on, with a new version if the trials will run something else."""
+        *earlier, last = self._before.versions
+        if changes := inputs.changes(inputs.without(last, self._outputs), self._version):
+            versions = [*earlier, last, replace(self._version, changes=changes)]
+        else:
+            versions = [*earlier, replace(self._version, time=last.time, changes=last.changes)]
+        return replace(self._now, versions=versions, outputs=self._outputs, runs=self._before.runs)
+
+    def _remarks(self, scoring: list[str]) -> list[str]:
+        remarks = []
+        if scoring:
+            remarks.append(f"No trial has a score yet, so this run changes {_listed(scoring)}.")
+        if self._input_changes:
+            remarks.append(f"{_listed(self._input_changes)} changed. The results will say which trials ran what.")
+        return remarks
+
+    def _refusal(self, change: str) -> ValueError:
+        return ValueError(
+            f"a resume cannot change {change}. Put back what {self._stored.folder.path} was begun with, or give "
+            f"another --name. {_UNCHANGED}"
+        )
+
+
+def _changed_parameters(before: Search, now: Search) -> list[str]:
+    """Name the parameters that differ, other than by values that a whole grid has gained."""
+    old = {".".join(parameter["path"]): parameter for parameter in before.parameters}
+    new = {".".join(parameter["path"]): parameter for parameter in now.parameters}
+    is_grid = before.whole_grid and now.whole_grid
+    changed = []
+    for name in old | new:
+        if name not in old or name not in new:
+            changed.append(name)
+        elif is_grid:
+            if not set(map(_text, old[name]["values"])) <= set(map(_text, new[name]["values"])):
+                changed.append(name)
+        elif _text(old[name]) != _text(new[name]):
+            changed.append(name)
+    if not (changed or is_grid) and list(old) != list(new):
+        return ["their order, which the draws follow"]
+    return changed
+
+
+def _rungs_differ(before: Row, now: Row) -> bool:
+    """Compare two schedulers' rungs, as far as both reach. Halving may be taken out altogether."""
+    if "rungs" not in before or "rungs" not in now:
+        return False
+    end = min(before["max_t"], now["max_t"])
+    if [rung for rung in before["rungs"] if rung < end] != [rung for rung in now["rungs"] if rung < end]:
+        return True
+    return list(before.get("validation_rungs", ())) != list(now.get("validation_rungs", ()))
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def _scored_rows(trial: StoredTrial, metric: str | None) -> Iterator[tuple[float, bool]]:
+    """Give each score, and whether a checkpoint has it. The checkpoints come first, as they are read already."""
+    for checkpoint in trial.state.checkpoints.values():
+        if (value := score(metric, checkpoint.metrics)) is not None:
+            yield value, True
+    for row in trial.rows:
+        if (value := score(metric, row)) is not None:
+            yield value, False
+
+
+def _has_score(trial: StoredTrial, metric: str | None) -> bool:
+    return next(_scored_rows(trial, metric), None) is not None
+
+
+def _best_is_unsaved(trial: StoredTrial, metric: str | None, mode: str) -> bool:
+    scores = list(_scored_rows(trial, metric))
+    if not scores:
+        return False
+    choose_best = {"max": max, "min": min}[mode]
+    best = choose_best(value for value, _ in scores)
+    return (best, True) not in scores
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    return f"{', '.join(names[:-1])} and {names[-1]}"

@@ -1,0 +1,79 @@
+"""The flags of ``raytrack sweep``, and those that a sweep file holds under its ``raytrack`` key."""
+
+import re
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from raytrack.command.sweep_file.entries import Entry
+
+
+@dataclass(frozen=True)
+class Flags:
+    storage: str = "~/ray_results"
+    name: str | None = None
+    cpus: float = 1
+    gpus: float | None = None
+    concurrent: int | None = None
+    keep: int = 2
+    retries: int = 3
+    max_steps: int | None = None
+    first_rung: int | None = None
+    budget: float | None = None
+    trainer: str | None = None
+    k: int | None = None
+    reward: str | None = None
+    threshold: float | None = None
+    notices: str | None = None
+    grace_seconds: float = 30
+    rehearse: bool = False
+    dry_run: bool = False
+    accept_changes: bool = False
+
+
+_FOR_ONE_RUN = ("storage", "name", "rehearse", "dry_run", "accept_changes")
+REMEMBERED = tuple(field.name for field in fields(Flags) if field.name not in _FOR_ONE_RUN)
+SCORING = ("k", "reward", "threshold")
+
+
+def remembered(flags: Flags) -> dict[str, Any]:
+    """Select the flags that a sweep stores."""
+    return {name: value for name, value in asdict(flags).items() if name in REMEMBERED}
+
+
+def kept(stored: dict[str, Any], given: dict[str, Any], forgotten: Collection[str] = ()) -> dict[str, Any]:
+    """Select the stored flags that stay in force, because this run leaves them out."""
+    dropped = {*given, *forgotten}
+    if "trainer" in forgotten or given.get("trainer", "trl") not in ("trl", "verl"):
+        dropped.update(SCORING)
+    return {name: value for name, value in stored.items() if name in REMEMBERED and name not in dropped}
+
+
+def spelt(name: str, value: Any = None) -> str:
+    """Spell a flag as it is typed."""
+    flag = "--" + name.replace("_", "-")
+    if value is None:
+        return flag
+    if isinstance(value, float):
+        return f"{flag} {value:g}"
+    return f"{flag} {value}"
+
+
+def written_in(file: Entry) -> dict[str, Entry]:
+    """By the name as it was spelt, with hyphens or underscores."""
+    keys = file.keys()
+    if "raytrack" not in keys:
+        return {}
+    names = [field.name for field in fields(Flags)]
+    with_hyphens = [name.replace("_", "-") for name in names if "_" in name]
+    return keys["raytrack"].keys(names + with_hyphens)
+
+
+def sweep_name(file: Entry, flags: Flags) -> str:
+    """The name of the experiment's folder."""
+    keys = file.keys()
+    name = flags.name or (keys["name"].text() if "name" in keys else Path(file.file).stem)
+    if not name.strip(". "):
+        raise ValueError(f"{name!r} cannot be the name of the sweep's folder")
+    return re.sub(r"[/\\]", "-", name)

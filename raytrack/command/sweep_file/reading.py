@@ -1,0 +1,157 @@
+"""W&B's sweep file, checked, with the flags laid over it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from raytrack.command.process import takeover
+from raytrack.command.process.words import VERL, Command, checked
+from raytrack.command.sweep_file import first_release
+from raytrack.command.sweep_file.early_terminate import Rungs, read_rungs
+from raytrack.command.sweep_file.entries import Entry
+from raytrack.command.sweep_file.flags import Flags, sweep_name
+from raytrack.command.sweep_file.parameters import Parameter, read_parameters
+from raytrack.metrics.watch import Need
+from raytrack.policy.objective import Objective
+
+_KEYS = ["parameters", "method", "program", "command", "metric", "run_cap", "early_terminate"]
+_KEYS += ["name", "description", "project", "entity", "raytrack"]
+_USUAL_COMMAND = ["${env}", "${interpreter}", "${program}", "${args}"]
+_TRL_WITHOUT_ROLLOUTS = re.compile(r"(^|[ /])trl( |[./]scripts[./])(sft|dpo|kto|reward|distillation)\b")
+
+
+@dataclass
+class SweepFile:
+    flags: Flags
+    name: str
+    method: str  # "grid", "random", "bayes", or with a budget "plan".
+    parameters: list[Parameter]
+    typed_command: list[str]
+    command: Command
+    takeover: dict[str, Any] | None
+    objective: Objective
+    target: float | None
+    run_cap: int | None
+    max_steps: int | None
+    halving: Rungs | None
+    wandb: dict[str, str]
+    metric_need: Need = Need.NAMED
+    needs_winner: bool = True  # False if the file names no metric, so that its trials may go unranked.
+    remarks: list[str] = field(default_factory=list)
+
+
+def read(top: Entry, flags: Flags, first_rules: bool = False) -> SweepFile:
+    """Check the file and the flags. ``first_rules`` is for a stored sweep that the first release began."""
+    keys = top.keys(_KEYS, ["parameters", "method"])
+    remarks: list[str] = []
+    trainer_settings = takeover.settings(flags.trainer, k=flags.k, reward=flags.reward, threshold=flags.threshold)
+    method = keys["method"].choice("grid", "random", "bayes")
+    run_cap = keys["run_cap"].count() if "run_cap" in keys else None
+    halving, max_steps = read_rungs(keys.get("early_terminate"), flags, first_rules, remarks)
+    if flags.budget is not None:
+        if max_steps is None:
+            raise ValueError("--budget counts whole trainings, so it needs --max-steps: the steps of one")
+        replaced = [f"method: {method}"]
+        if halving:
+            replaced.append("early_terminate")
+        if flags.first_rung:
+            replaced.append("--first-rung")
+        remarks.append(
+            f"With a budget, the plan chooses the configs and the rungs, in place of {' and '.join(replaced)}."
+        )
+        method, halving = "plan", None
+
+    parameters = read_parameters(keys["parameters"], method, run_cap, first_rules)
+    if not parameters or (method in ("bayes", "plan") and all(len(each.values) == 1 for each in parameters)):
+        raise keys["parameters"].error("has nothing to search")
+
+    typed = _command(top, keys, flags.trainer)
+    whole = {".".join(parameter.path) for parameter in parameters}
+    with keys.get("command", top).blamed():
+        command = Command(typed, whole, flags.trainer, as_wandb=first_rules)
+    if not command.passes_config:
+        remarks.append("The command has no ${args}, so the program can get its parameters only from wandb.config.")
+    for parameter in parameters:
+        if flags.trainer is None and any(map(command.leaves_out, parameter.values)):
+            name = ".".join(parameter.path)
+            raise keys["parameters"].error(f"has null or [] for {name}, which trl can be given only with --trainer trl")
+
+    objective, target, need = Objective("val/pass_k", "max"), None, Need.ASSUMED
+    if "metric" in keys:
+        objective, target = _metric(keys["metric"], flags.trainer, first_rules)
+        need = Need.NAMED
+    elif not first_rules:
+        need = _without_metric(top, _what_ranks(method, halving), flags.trainer, typed, remarks)
+    return SweepFile(
+        flags=flags,
+        name=sweep_name(top, flags),
+        method=method,
+        parameters=parameters,
+        typed_command=typed,
+        command=command,
+        takeover=trainer_settings,
+        objective=objective,
+        target=target,
+        run_cap=run_cap,
+        max_steps=max_steps,
+        halving=halving,
+        wandb={name: keys[name].text() for name in ("project", "entity") if name in keys},
+        metric_need=need,
+        needs_winner=need is not Need.OPTIONAL,
+        remarks=remarks,
+    )
+
+
+def _command(top: Entry, keys: dict[str, Entry], trainer: str | None) -> list[str]:
+    words = keys["command"].items() if "command" in keys else []
+    for_verl = ["${interpreter}", *(["${program}"] if "program" in keys else ["-m", VERL]), "${args_no_hyphens}"]
+    typed = [word.text() for word in words] or (for_verl if trainer == "verl" else _USUAL_COMMAND)
+    if any("${program}" in word for word in typed):
+        program = top.keys(needed=["program"])["program"].text()
+        typed = [word.replace("${program}", program) for word in typed]
+    for entry, word in zip(words, typed, strict=False):
+        with entry.blamed():
+            checked(word)
+    return typed
+
+
+def _metric(entry: Entry, trainer: str | None, first_rules: bool) -> tuple[Objective, float | None]:
+    keys = entry.keys(["name", "goal", "target"], ["name"])
+    name = keys["name"].text()
+    if first_rules:
+        name = first_release.metric_name(name, trainer)
+    if "goal" in keys:
+        mode = keys["goal"].choice("minimize", "maximize")[:3]
+    elif re.search("loss|error", name, re.IGNORECASE):
+        mode = "min"
+    elif re.search(r"pass(_k|@\d+)$", name):
+        mode = "max"
+    else:  # W&B would minimize. Here a wrong guess deletes the best checkpoints.
+        raise entry.error("needs a goal: maximize or minimize")
+    return Objective(name, mode), keys["target"].number() if "target" in keys else None
+
+
+def _what_ranks(method: str, halving: Rungs | None) -> str | None:
+    """Name the setting that cannot work without scores, if there is one."""
+    if method == "plan":
+        return "--budget"
+    if halving and halving.validations:
+        return "early_terminate"
+    if halving:
+        return "--first-rung"
+    if method == "bayes":
+        return "method: bayes"
+    return None
+
+
+def _without_metric(top: Entry, ranker: str | None, trainer: str | None, typed: list[str], remarks: list[str]) -> Need:
+    """Decide how much a file with no metric needs the default, ``val/pass_k``, which any script may report."""
+    has_no_rollouts = bool(_TRL_WITHOUT_ROLLOUTS.search(" ".join(typed)))
+    if trainer in ("trl", "verl") and not has_no_rollouts:
+        return Need.ASSUMED
+    if ranker is None:
+        return Need.OPTIONAL
+    if has_no_rollouts:
+        raise top.error(f"needs a metric for {ranker} to rank by, such as {{name: eval/loss, goal: minimize}}")
+    remarks.append(f"The file has no metric, so {ranker} ranks by val/pass_k. The sweep ends if no trial reports that.")
+    return Need.ASSUMED
