@@ -47,7 +47,7 @@ _WAYS_TO_REPORT = (
     "Give --trainer if it trains with TRL, verl, transformers or Lightning. Otherwise it must call wandb.log or "
     "raytrack.session.report."
 )
-_PYTHONPATH = "raytrack sees the program through the PYTHONPATH that it sets, so add to that and do not replace it."
+_PYTHONPATH = "If it did train, see that no script replaces PYTHONPATH, through which raytrack sees the program."
 
 
 class ProgramFailed(RuntimeError):
