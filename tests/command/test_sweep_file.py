@@ -335,3 +335,8 @@ def test_the_manuals_sweep_file_and_command_are_accepted(page):
 def test_the_sweep_file_of_the_page_on_verl_is_accepted():
     (file,), (command,) = (blocks(ROOT / "docs/verl.md", language) for language in ("yaml", "sh"))
     assert commands(file, *command.split()[3:])[0][-1] == "actor_rollout_ref.rollout.val_kwargs.temperature=1.0"
+
+
+def test_a_k_of_1_is_refused_before_any_training():
+    file = json.dumps({"method": "grid", "program": "train.py", "parameters": {"x": {"values": [1, 2]}}})
+    assert "name val/accuracy as the metric" in invoke(file, "--trainer", "trl", "--k", "1").output

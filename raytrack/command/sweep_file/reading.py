@@ -82,6 +82,8 @@ def read(top: Entry, flags: Flags, first_rules: bool = False) -> SweepFile:
         need = Need.NAMED
     elif not first_rules:
         need = _without_metric(top, _what_ranks(method, halving), flags.trainer, typed, remarks)
+    if flags.k == 1 and objective.metric == "val/pass_k":
+        raise ValueError("with --k 1, val/pass_k is only accuracy. Raise --k, or name val/accuracy as the metric.")
     return SweepFile(
         flags=flags,
         name=sweep_name(top, flags),
