@@ -26,7 +26,8 @@ OVERVIEW = "overview.zip"
 _SMALL = 64_000  # A Parquet file of up to this many bytes is copied whole.
 
 
-def write(experiment: Folder, objectives: Objectives) -> None:
+def build(experiment: Folder, objectives: Objectives) -> bytes:
+    """Make the content of the overview. The caller stores it as ``OVERVIEW`` in the sweep's own folder."""
     metrics = objectives.metrics
     columns = [column for metric in metrics for column in curve_columns(metric)]
 
@@ -54,7 +55,7 @@ def write(experiment: Folder, objectives: Objectives) -> None:
         archive.writestr("outcomes.parquet", outcomes.to_parquet(outcomes.join(best)) if best else b"")
         index = {"last": sweep.last, "folders": folders, "metrics": list(metrics), "trials": trials}
         archive.writestr("index.json", json.dumps(index))
-    (experiment / SWEEP).write(OVERVIEW, buffer.getvalue())
+    return buffer.getvalue()
 
 
 def read(

@@ -83,7 +83,7 @@ def delete(experiment: Folder, judge: Callable[[StoredSweep], list[Holding]]) ->
                 _evict(sweep, paths)
                 if outdated:
                     with suppress(OSError):  # It is only a copy.
-                        overview.write(sweep.folder, sweep.objectives)
+                        (sweep.folder / SWEEP).write(overview.OVERVIEW, overview.build(sweep.folder, sweep.objectives))
                 return list(judged.values())
         except OSError as error:
             if not is_full(error) or is_held(experiment) or not (left := doomed(StoredSweep(experiment)) - freed):

@@ -14,7 +14,7 @@ from raytrack.results import overview
 from raytrack.scheduling.ladder import Ladder
 from raytrack.store.journal import Journal
 from tests.cli.test_commands import NASTY, run
-from tests.store.sweeps import Loop, by, describe, local
+from tests.store.sweeps import Loop, by, describe, local, write_overview
 
 KEEP = by("val/pass_k", per_trial=2)
 IDS = [f"{NASTY}{at}" for at in range(200)]
@@ -42,7 +42,7 @@ def test_ties_go_by_the_paired_test(root):
 
 
 def test_the_overview_has_the_outcomes_that_ties_need(root):
-    overview.write(local(root), Objectives(("val/pass_k", "max")))
+    write_overview(root, Objectives(("val/pass_k", "max")))
     _, trials = overview.read(local(root), local(root).folders(), None)
     assert [sum(one.outcomes_at["val", 2]["passes"].to_pylist()) for one in trials.values()] == [880, 800, 720]
 

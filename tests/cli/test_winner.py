@@ -14,7 +14,6 @@ from raytrack.engine.events import Named, Revalidated, Started
 from raytrack.integrations.wandb.rows import best_of, summary
 from raytrack.policy.objective import Objective, OneK
 from raytrack.policy.stop_rule import Progress, StopRule
-from raytrack.results import overview
 from raytrack.results.leaderboard import leaderboard
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store.folder import Folder
@@ -22,7 +21,7 @@ from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease
 from tests.cli.test_commands import run
 from tests.store.faults import Faulty
-from tests.store.sweeps import Driver, Loop, by, describe, local, steps_on_disk
+from tests.store.sweeps import Driver, Loop, by, describe, local, steps_on_disk, write_overview
 
 KEEP = by("score", per_trial=2)
 
@@ -114,7 +113,7 @@ def test_a_damaged_checkpoint_does_not_win_on_a_bucket_either(tmp_path, winner):
     train(root, "a", [0.9, 0.1]).finish()
     train(root, "b", [0.6]).finish()
     describe(root, KEEP)
-    overview.write(local(root), StoredSweep(local(root)).objectives)
+    write_overview(root, StoredSweep(local(root)).objectives)
     (root / "a/checkpoint_000000/weights").unlink()
     assert winner(root) == ("b", 1, 0.6)
     remote = StoredSweep.for_leaderboard(Folder(Faulty(tmp_path).filesystem, "sweep"), None)

@@ -11,6 +11,7 @@ from raytrack.engine.events import Named, Reported, SessionBegan, Started, State
 from raytrack.passk.outcomes import take_outcomes
 from raytrack.policy.objective import Objective
 from raytrack.policy.retention import Retention
+from raytrack.results import overview
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Journal
 from raytrack.store.reconcile import reconcile
@@ -113,3 +114,7 @@ def describe(root, retention, finished=True, trials=0, scheduler=None, **session
 
 def steps_on_disk(trial):
     return sorted(int(file.read_text()) for file in trial.glob("checkpoint_*/weights"))
+
+
+def write_overview(root, objectives):
+    (local(root) / "raytrack").write(overview.OVERVIEW, overview.build(local(root), objectives))

@@ -9,7 +9,7 @@ from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store import compaction, table
 from raytrack.store.folder import Folder
 from tests.store.faults import Faulty
-from tests.store.sweeps import Loop, by, describe, local
+from tests.store.sweeps import Loop, by, describe, local, write_overview
 
 
 def test_a_history_written_in_chunks_is_the_same_as_one_read_whole(tmp_path, monkeypatch):
@@ -53,7 +53,7 @@ def test_a_finished_sweeps_leaderboard_takes_as_many_requests_for_many_trials(tm
     for trial in range(8):
         Loop(local(root / f"t{trial}")).start().report({"score": trial, "loss": -trial}).finish()
     describe(root, by("score"))
-    overview.write(local(root), Objectives(("score", "max")))
+    write_overview(root, Objectives(("score", "max")))
     assert (board(), board("loss")) == (5, 5 if small else 5 + 8)
     Loop(local(root / "t0")).start().scores(99).finish()
     describe(root, by("score"))

@@ -7,6 +7,7 @@ from functools import partial
 from raytrack.engine.events import StateChanged
 from raytrack.results import overview
 from raytrack.store.lease import Lease
+from raytrack.store.location import SWEEP
 from raytrack.store.writer import Retries
 from raytrack.tune.resume.opening import Opening
 from raytrack.tune.run import TuneRun
@@ -38,8 +39,13 @@ class SweepFiles:
         mark = partial(self._opening.journal.append, [StateChanged("finished", time.time())])
         if not (self.store() and self.attempt("mark the sweep as finished", mark)):
             return False
-        self.attempt("write the overview", lambda: overview.write(self._lease.folder, self._opening.objectives))
+        self.attempt("write the overview", self._write_overview)
         return True
+
+    def _write_overview(self) -> None:
+        folder = self._lease.folder
+        content = overview.build(folder, self._opening.objectives)
+        (folder / SWEEP).write(overview.OVERVIEW, content)
 
     def attempt(self, what: str, operation: Callable[[], None], where: str | None = None) -> bool:
         def checked() -> None:
