@@ -11,7 +11,7 @@ from rich.live import Live
 from raytrack._log import printable
 from raytrack.cli import terminal
 from raytrack.cli.terminal import show
-from raytrack.results.leaderboard import Entry, Leaderboard, leaderboard
+from raytrack.results.leaderboard import BoardEntry, Leaderboard, leaderboard
 from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store.folder import Folder
@@ -69,7 +69,7 @@ def conclude(stored: StoredSweep, scheme: str, errors: list[Exception], needs_wi
     show(f"Report: {scheme}{stored.folder.path}/report.html")
 
 
-def _show_winner(board: Leaderboard, winner: Entry, scheme: str) -> None:
+def _show_winner(board: Leaderboard, winner: BoardEntry, scheme: str) -> None:
     assert winner.best is not None
     config = " ".join(f"{name}={value}" for name, value in winner.config.items())
     score = f"{board.metric} {terminal.point(winner.best)} at step {winner.best.shown_step}"

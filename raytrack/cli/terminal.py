@@ -17,8 +17,8 @@ from raytrack.engine.rows import Row
 from raytrack.results.completions import SideBySide
 from raytrack.results.curves import Point
 from raytrack.results.failures import SharedError
-from raytrack.results.leaderboard import Entry, Leaderboard
-from raytrack.results.seeds import Config, Seeds
+from raytrack.results.leaderboard import BoardEntry, Leaderboard
+from raytrack.results.seeds import RankedConfig, Seeds
 
 _MOST_ERRORS = 10
 
@@ -134,7 +134,7 @@ def leader_note(board: Leaderboard) -> str | None:
     return None
 
 
-def best_cell(board: Leaderboard, entry: Entry) -> str:
+def best_cell(board: Leaderboard, entry: BoardEntry) -> str:
     """Show a trial's score, and mark it if it ranks below the others for want of a checkpoint."""
     if entry.best and entry.checkpoint is None and board.leader and board.leader.checkpoint:
         return f"{point(entry.best)}, no checkpoint"
@@ -166,11 +166,11 @@ def settings(config: Row, names: Iterable[str], between: str = " ") -> str:
     return between.join(f"{name}={cell(config[name]):.40}" for name in names if name in config)
 
 
-def fork(one: Entry | Config) -> str:
+def fork(one: BoardEntry | RankedConfig) -> str:
     return f" (fork of {one.fork_of})" if one.fork_of else ""
 
 
-def interval(config: Config) -> str:
+def interval(config: RankedConfig) -> str:
     return "" if config.low is None else f"{config.low:.3g} to {config.high:.3g}"
 
 
@@ -196,13 +196,13 @@ def configs(board: Leaderboard, seeds: Seeds, top: int | None) -> list[Renderabl
     return ["", line(title), shown, *map(line, filter(None, [luck(board, seeds)]))]
 
 
-def _shown_state(entry: Entry) -> str:
+def _shown_state(entry: BoardEntry) -> str:
     if entry.stopped_early:
         return "stopped"
     return entry.state
 
 
-def _ranked_table(board: Leaderboard, shown: list[Entry]) -> Table:
+def _ranked_table(board: Leaderboard, shown: list[BoardEntry]) -> Table:
     rows = [
         [
             "=" if entry.tied else place,
@@ -219,7 +219,7 @@ def _ranked_table(board: Leaderboard, shown: list[Entry]) -> Table:
     return table(["#", "trial", "config", "best", "at step", "last", "step", "state"], rows)
 
 
-def _unranked_table(shown: list[Entry]) -> Table:
+def _unranked_table(shown: list[BoardEntry]) -> Table:
     rows = [
         [entry.trial_id, settings(entry.config, entry.config) + fork(entry), entry.shown_step, _shown_state(entry)]
         for entry in shown

@@ -12,12 +12,12 @@ import numpy as np
 from raytrack.metrics.checks import sign_of
 from raytrack.metrics.lookup import as_score
 from raytrack.policy import importance
-from raytrack.results.leaderboard import Entry, Leaderboard
+from raytrack.results.leaderboard import BoardEntry, Leaderboard
 
 
 @dataclass
 class Advice:
-    scored: list[Entry]  # Without forks, whose scores are partly their parents'.
+    scored: list[BoardEntry]  # Without forks, whose scores are partly their parents'.
     standing: np.ndarray
     effects: list[importance.Effect]
     parameters: list[str]  # Those that mattered come first.

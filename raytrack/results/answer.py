@@ -15,7 +15,7 @@ from raytrack.results.checkpoint import TrackedCheckpoint
 from raytrack.results.comparison import Comparison, paired
 from raytrack.results.completions import SideBySide, side_by_side
 from raytrack.results.curves import Point
-from raytrack.results.leaderboard import Entry, Leaderboard, inside, paired_or_none, validation_of
+from raytrack.results.leaderboard import BoardEntry, Leaderboard, inside, paired_or_none, validation_of
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.results.winner import Standing, runner_up, standings
@@ -24,7 +24,7 @@ from raytrack.store import outcomes, settings
 
 @dataclass
 class Contender:
-    entry: Entry
+    entry: BoardEntry
     standing: Standing
     point: Point
     config: Row
@@ -33,7 +33,7 @@ class Contender:
 
 
 @dataclass
-class Progress:
+class TrainingEffect:
     """The winner against its own trial's first validation."""
 
     first_step: Any
@@ -62,7 +62,7 @@ class Progress:
 @dataclass
 class Answer:
     winner: Contender
-    progress: Progress | None
+    progress: TrainingEffect | None
     second: Contender | None = None
     comparison: Comparison | None = None
     on_fresh: bool = False
@@ -134,7 +134,7 @@ def _contenders(sweep: StoredSweep, board: Leaderboard) -> list[Contender]:
     return contenders
 
 
-def _progress(trial: StoredTrial, metric: str, winner: Contender) -> Progress | None:
+def _progress(trial: StoredTrial, metric: str, winner: Contender) -> TrainingEffect | None:
     group = max((one for one in trial.state.counted if not one or metric.startswith(f"{one}/")), key=len, default="")
     every, step = trial.outcomes(group), winner.point.step
     first = pc.min(every["training_iteration"]).as_py()
@@ -150,4 +150,4 @@ def _progress(trial: StoredTrial, metric: str, winner: Contender) -> Progress | 
     shown = next((point.shown_step for point in winner.entry.curve if point.step == first), first)
     now, then = (trial.completions(group, one) for one in (step, first))
     texts = (side_by_side(now, then, ids) for ids in (at_one.gained, at_one.lost))
-    return Progress(shown, ks, curves[0], curves[1], at_one, paired(after, before, most), never, *texts)
+    return TrainingEffect(shown, ks, curves[0], curves[1], at_one, paired(after, before, most), never, *texts)

@@ -31,7 +31,7 @@ _DEFAULT_METRIC = "val/pass_k"  # That of a sweep file which names none.
 
 
 @dataclass
-class Entry(AtStep):
+class BoardEntry(AtStep):
     trial_id: str
     name: str
     state: str
@@ -57,21 +57,21 @@ class Leaderboard:
     finished: bool
     states: dict[str, int]
     seconds_left: float | None
-    trials: list[Entry]
+    trials: list[BoardEntry]
     dead: bool = False
     errors: list[SharedError] = field(default_factory=list)
     by_command: bool = False  # Whether ``raytrack sweep`` began it.
     ranked: bool = True  # False for a sweep file that names no metric, while its trials report no default one.
 
     @property
-    def leader(self) -> Entry | None:
+    def leader(self) -> BoardEntry | None:
         """The trial that is winning, if any has a score."""
         if self.trials and self.trials[0].best:
             return self.trials[0]
         return None
 
     @property
-    def better_unsaved(self) -> Entry | None:
+    def better_unsaved(self) -> BoardEntry | None:
         """The trial with the best validation of all, if that beats the leader's checkpoint and has none itself."""
         leader = self.leader
         if leader is None or leader.best is None or leader.finalist:
@@ -143,7 +143,7 @@ def _lacks_a_metric(sweep: StoredSweep, objective: Objective) -> bool:
 
 def _entries(
     sweep: StoredSweep, standings: list[Standing], curves: dict[StoredTrial, list[Point]], mode: str
-) -> list[Entry]:
+) -> list[BoardEntry]:
     configs = {trial: flatten(trial.state.config) for trial in sweep.trials}
     varied = [
         name
@@ -155,7 +155,7 @@ def _entries(
     for standing in standings:
         trial, state = standing.trial, standing.trial.state
         config, curve = configs[trial], curves[trial]
-        entry = Entry(
+        entry = BoardEntry(
             trial_id=state.trial_id,
             name=state.name or trial.folder.name,
             state=state.state,
@@ -206,7 +206,7 @@ def paired_or_none(a: tuple[pa.Table, int] | None, b: tuple[pa.Table, int] | Non
     return None
 
 
-def _mark_ties(sweep: StoredSweep, standings: list[Standing], entries: list[Entry], metric: str) -> None:
+def _mark_ties(sweep: StoredSweep, standings: list[Standing], entries: list[BoardEntry], metric: str) -> None:
     if len(entries) < 2 or (best := entries[0].best) is None:
         return
     leader = validation_of(standings[0], metric)

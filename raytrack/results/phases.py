@@ -13,7 +13,7 @@ _MEAN = re.compile(r"(?:timing/|(?=wait/))(.+)/mean")
 
 
 @dataclass
-class Phase:
+class PhaseTime:
     """Sums over a trial's reports of the mean, the least and the most seconds of any rank."""
 
     trial_id: str
@@ -33,7 +33,7 @@ class Phase:
         return named if usual and self.slowest > self.quickest else None
 
 
-def phases(trial: StoredTrial) -> list[Phase]:
+def phases(trial: StoredTrial) -> list[PhaseTime]:
     table = trial.history(["timing", "wait"])
     columns = set(table.column_names)
     found, elapsed = [], np.zeros(len(table))
@@ -47,7 +47,7 @@ def phases(trial: StoredTrial) -> list[Phase]:
             # The time that a report covers is not reported, but any span's mean and share give it.
             seconds, share = (table[f"{stem}/{leaf}"].fill_null(0).to_numpy() for leaf in ("mean", "share"))
             elapsed = np.maximum(elapsed, seconds / np.where(share > 0, share, 1))
-            found.append(Phase(trial.state.trial_id, match[1], mean, least, most, None, dict(ranks), reports))
+            found.append(PhaseTime(trial.state.trial_id, match[1], mean, least, most, None, dict(ranks), reports))
     for phase in found:
         phase.share = phase.seconds / float(elapsed.sum()) if elapsed.any() else None
     return sorted(found, key=lambda phase: -phase.seconds)

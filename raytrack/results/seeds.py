@@ -21,7 +21,7 @@ _PASS_AT_K = re.compile(r"(^|/)pass(_k|@\d+)$")
 
 
 @dataclass
-class Config:
+class RankedConfig:
     """The scores are each seed's best validation. One seed gives no interval."""
 
     config: Row
@@ -36,7 +36,7 @@ class Config:
 @dataclass
 class Seeds:
     keys: list[str]  # Those that hold a seed.
-    configs: list[Config]  # Best first.
+    configs: list[RankedConfig]  # Best first.
     lucky: str | None = None  # The trial of the best checkpoint, if that is not of the best config.
 
     @property
@@ -75,7 +75,7 @@ def by_config(sweep: StoredSweep, board: Leaderboard, seed: str | None = None) -
             draws[repr(seeds) if any(one is not None for one in seeds) else key].append(scores[key])
         means = [sum(one) / len(one) for one in draws.values()]
         figures = _mean_and_interval(means, is_chance=bool(_PASS_AT_K.search(board.metric)))
-        configs.append(Config(_without(flat[trials[0]], keys), trials, len(means), *figures, fork_of))
+        configs.append(RankedConfig(_without(flat[trials[0]], keys), trials, len(means), *figures, fork_of))
     configs.sort(key=lambda one: rank(one.mean, board.mode), reverse=True)
     found = Seeds(keys, configs)
     if found.repeated and board.leader and board.leader.checkpoint:

@@ -18,9 +18,9 @@ from raytrack._log import printable
 from raytrack.cli.terminal import cell, time_unit
 from raytrack.engine.costs import Attempt
 from raytrack.results.advice import as_numbers, is_logarithmic
-from raytrack.results.answer import Progress
-from raytrack.results.leaderboard import Entry, Leaderboard
-from raytrack.results.phases import Phase
+from raytrack.results.answer import TrainingEffect
+from raytrack.results.leaderboard import BoardEntry, Leaderboard
+from raytrack.results.phases import PhaseTime
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 GREY = "#a0a7b0"
@@ -93,7 +93,7 @@ def training(name: str, series: list[tuple[Any, Any]]) -> str:
 
 
 @matplotlib.rc_context(STYLE)
-def by_k(progress: Progress) -> str:
+def by_k(progress: TrainingEffect) -> str:
     figure = Figure(figsize=(4.9, 2.9), layout="constrained")
     axes = figure.subplots()
     axes.plot(progress.ks, progress.after, marker=".", color=COLOURS[0], label="winner")
@@ -139,7 +139,7 @@ def timeline(trials: list[list[Attempt]]) -> str | None:
 
 
 @matplotlib.rc_context(STYLE)
-def against(name: str, scored: list[Entry], standing: np.ndarray, board: Leaderboard) -> str:
+def against(name: str, scored: list[BoardEntry], standing: np.ndarray, board: Leaderboard) -> str:
     """Each trial's standing against one hyperparameter."""
     figure = Figure(figsize=(4.9, 2.4), layout="constrained")
     axes = figure.subplots()
@@ -172,9 +172,9 @@ def against(name: str, scored: list[Entry], standing: np.ndarray, board: Leaderb
 
 
 @matplotlib.rc_context(STYLE)
-def time_spent(phases: list[Phase]) -> list[str]:
+def time_spent(phases: list[PhaseTime]) -> list[str]:
     """Time in each phase over all trials, from the quickest rank to the slowest. Then who the slowest was."""
-    totals: dict[str, list[Phase]] = defaultdict(list)
+    totals: dict[str, list[PhaseTime]] = defaultdict(list)
     for phase in phases:
         totals[phase.name].append(phase)
     names = sorted(totals, key=lambda name: sum(phase.seconds for phase in totals[name]))[-_MOST_PHASES:]
