@@ -1,17 +1,20 @@
-"""The checkpoints that a loop reports."""
+"""The checkpoint of a report: its record, the checks of its arguments, and the job that writes a ``state``."""
 
 import json
 import os
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raytrack._log import Once
-from raytrack._ranks import Ranks, gather
+from raytrack._ranks import Ranks, gather, rank_of
 from raytrack.engine.manifests import METADATA, Files, damage
 from raytrack.engine.rows import CHECKPOINT_NAME
 from raytrack.store.folder import Folder
+
+if TYPE_CHECKING:
+    from raytrack.state import Stager
 
 _ESTIMATOR = "raytrack_estimator"
 _once = Once()
@@ -28,37 +31,50 @@ class Save:
     state: dict[str, Any] | None = None
     staged: Any = None
     metadata: dict[str, Any] | None = None
-    seconds: float = 0.0  # That the loop has stood still for it so far.
+    seconds: float = 0.0  # How long the loop has stood still for it so far.
 
 
 class StateJob:
+    """Writes a staged state. It is a ``Job`` of ``saves.py``."""
+
     can_wait = True
 
     def __init__(self, save: Save) -> None:
         self._save = save
 
     def write(self, folder: Folder, ranks: Ranks | None) -> Files:
-        rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
-        own = self._save.staged.write(folder.filesystem, folder.path, rank, size, lambda item: gather(ranks, item))
-        manifest = {name: size for files in gather(ranks, own) for name, size in files.items()}
+        rank = rank_of(ranks)
+        world = 1
+        if ranks:
+            world = ranks.size
+        written = self._save.staged.write(folder.filesystem, folder.path, rank, world, partial(gather, ranks))
+        manifest: Files = {}
+        for files in gather(ranks, written):
+            manifest.update(files)
         problem = None
-        try:
-            if rank == 0 and self._save.metadata:
-                folder.write(METADATA, json.dumps(self._save.metadata).encode())
-            problem = damage(manifest, folder.sizes()) if rank == 0 else None
-        except Exception as error:  # The other ranks must hear of it.
-            problem = str(error)
-        if problem := gather(ranks, problem)[0]:
+        if rank == 0:
+            problem = self._complete(folder, manifest)
+        problem = gather(ranks, problem)[0]
+        if problem:
             raise OSError(problem)
         return manifest
+
+    def _complete(self, folder: Folder, manifest: Files) -> str | None:
+        """Write the metadata and check the files. Return what went wrong, as the other ranks must hear of it."""
+        try:
+            if self._save.metadata:
+                folder.write(METADATA, json.dumps(self._save.metadata).encode())
+            return damage(manifest, folder.sizes())
+        except Exception as error:
+            return str(error)
 
     def finish(self, stored: bool) -> None:
         self._save.staged.release()
 
 
 @cache
-def stager() -> Any:
-    """One for the process, so that a reused actor keeps its buffers."""
+def stager() -> "Stager":
+    """Return the process's one ``Stager``, so that a reused actor keeps its buffers."""
     from raytrack.state import Stager
 
     return Stager()
@@ -81,26 +97,39 @@ def check_state(state: Any) -> None:
 
 
 def check_movable(checkpoint: Any, trial: Folder) -> None:
+    """Raise if ``move=True`` would take a folder that is not the loop's to give away."""
     if checkpoint.filesystem.type_name != "local":
         raise ValueError(f"move=True takes over a folder on local disk, and {checkpoint.path} is not on one")
     source = Path(checkpoint.path).resolve()
-    needed = [Path.cwd(), Path.home(), *([Path(trial.path).resolve()] if trial.is_local else [])]
-    if inside := [path for path in needed if path.is_relative_to(source)]:
-        raise ValueError(f"move=True would remove {source}, which holds {inside[0]}. Save into a folder of its own.")
-    for one in (source, *source.parents):
-        if CHECKPOINT_NAME.fullmatch(one.name) and (
-            one.parent.parent == Path(trial.path).resolve().parent
-            or any((one.parent / name).exists() for name in ("journal", "result.json"))
-        ):
-            raise ValueError(f"{source} is in a checkpoint that a sweep keeps, so move=True must not take it")
+    needed = [Path.cwd(), Path.home()]
+    if trial.is_local:
+        needed.append(Path(trial.path).resolve())
+    for path in needed:
+        if path.is_relative_to(source):
+            raise ValueError(f"move=True would remove {source}, which holds {path}. Save into a folder of its own.")
+    if any(_is_kept_by_a_sweep(path, trial) for path in (source, *source.parents)):
+        raise ValueError(f"{source} is in a checkpoint that a sweep keeps, so move=True must not take it")
+
+
+def _is_kept_by_a_sweep(path: Path, trial: Folder) -> bool:
+    """Say whether this is a checkpoint's folder, in a trial of this sweep or of any other."""
+    if not CHECKPOINT_NAME.fullmatch(path.name):
+        return False
+    its_trial = path.parent
+    if its_trial.parent == Path(trial.path).resolve().parent:
+        return True
+    return (its_trial / "journal").exists() or (its_trial / "result.json").exists()
 
 
 def as_checkpoint(checkpoint: Any, in_ray: bool) -> Any:
+    """Turn a folder's path into Ray's ``Checkpoint``. Outside Ray the path is only checked."""
     if checkpoint is None or hasattr(checkpoint, "as_directory"):
         return checkpoint
     if not isinstance(checkpoint, str | os.PathLike) or not os.path.isdir(checkpoint):
         raise ValueError(f"checkpoint must be Ray's Checkpoint or a folder that exists, got {checkpoint!r:.120}")
-    return local_checkpoint(os.path.abspath(checkpoint)) if in_ray else checkpoint
+    if in_ray:
+        return local_checkpoint(os.path.abspath(checkpoint))
+    return checkpoint
 
 
 def local_checkpoint(path: str) -> Any:
@@ -110,7 +139,7 @@ def local_checkpoint(path: str) -> Any:
 
 
 def store_estimator(save: Save, state: dict[str, Any]) -> None:
-    """The estimator's state travels in the checkpoint's metadata, so every kind of restore finds it."""
+    """Put the estimator's state in the checkpoint's metadata, where every kind of restore finds it."""
     save.metadata = {_ESTIMATOR: state}
     try:
         if hasattr(save.checkpoint, "update_metadata"):
@@ -119,5 +148,8 @@ def store_estimator(save: Save, state: dict[str, Any]) -> None:
         _once.warn("stow", f"The remaining-time estimate will start afresh after a restore: {error}")
 
 
-def estimator_in(resumed: Any) -> dict[str, Any] | None:
-    return resumed.get_metadata().get(_ESTIMATOR) if resumed else None
+def estimator_in(checkpoint: Any) -> dict[str, Any] | None:
+    """Return what ``store_estimator`` put in this checkpoint, if there is a checkpoint."""
+    if not checkpoint:
+        return None
+    return checkpoint.get_metadata().get(_ESTIMATOR)

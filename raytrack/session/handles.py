@@ -1,4 +1,4 @@
-"""``session.handle``."""
+"""``session.handle``: the functions of ``session``, for an actor or a task that a trial has started."""
 
 from collections.abc import Callable
 from functools import lru_cache, wraps
@@ -12,16 +12,21 @@ from raytrack.session.trial_loop import TrialLoop
 
 @lru_cache(maxsize=8)
 def _loop_at(address: Address) -> TrialLoop:
-    """One for each process, however often the handle is passed to it."""
+    """Connect to a trial. A process gets one loop for it, however often it is passed the handle."""
     link = RemoteLink(address)
     check_shared(link, "The node of an actor that uses session.handle()")
     return TrialLoop(link, None)
 
 
 def _for_its_trial(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function of ``session`` into a method, which runs it with the handle's loop as the current one."""
+
     @wraps(function)
     def method(handle: "Handle", *arguments: Any, **options: Any) -> Any:
-        token = loop.through_handle.set(handle._address and _loop_at(handle._address))
+        trial_loop = None
+        if handle._address is not None:
+            trial_loop = _loop_at(handle._address)
+        token = loop.through_handle.set(trial_loop)
         try:
             return function(*arguments, **options)
         finally:
@@ -40,7 +45,7 @@ class Handle:
     it.
     """
 
-    def __init__(self, address: Any) -> None:
+    def __init__(self, address: Address | None) -> None:
         self._address = address
 
     report = _for_its_trial(reporting.report)

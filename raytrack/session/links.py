@@ -1,8 +1,12 @@
-"""How a loop reaches its trial. A Tune function holds the link itself, and other processes call it: ``remote.py``."""
+"""The link by which a ``TrialLoop`` reaches its trial.
+
+``Link`` is the interface. ``HomeLink`` does the work, in the process of the trial's Tune function. Other processes call
+that one through ``remote.py``.
+"""
 
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -10,10 +14,11 @@ from typing import Any, Protocol
 from raytrack.engine.mailbox import RESEND_SECONDS, Brief, LateScore, Letter, Note, Outbox, Post
 from raytrack.engine.ports import Clock
 from raytrack.session.rungs import RungReport, Rungs
+from raytrack.session.saved_steps import SavedSteps
 from raytrack.store.folder import Folder
 
-_NEWS_SECONDS = 0.1
-FLUSH_SECONDS = 60.0
+_NEWS_SECONDS = 0.1  # The brief is read no more often than this.
+FLUSH_SECONDS = 60.0  # The longest wait for the driver.
 
 
 def in_a_thread(work: Callable[[], object]) -> None:
@@ -22,7 +27,7 @@ def in_a_thread(work: Callable[[], object]) -> None:
 
 @dataclass(frozen=True)
 class Machine:
-    """Time and threads. The simulation has others."""
+    """The clock and the threads that a loop uses. The simulation passes its own."""
 
     clock: Clock = time
     spawn: Callable[[Callable[[], object]], None] = in_a_thread
@@ -30,37 +35,41 @@ class Machine:
 
 
 class Link(Protocol):
-    """``brief`` is the attempt's first. There is none without ``TrackingCallback``, and then no letter goes."""
+    """All that a loop needs of its trial.
+
+    ``brief`` is the attempt's first. There is none without ``TrackingCallback``, and then no letter goes.
+    """
 
     folder: Folder
     plan: dict[str, Any] | None
     brief: Brief | None
 
     def checkpoint(self) -> Any:
-        """Ray's ``Checkpoint`` to resume from."""
+        """Return Ray's ``Checkpoint`` to resume from."""
 
     def reserve(self) -> str:
-        """The name of the next checkpoint's folder."""
+        """Take the name of the next checkpoint's folder."""
 
     def stored(self, name: str) -> None:
-        """``checkpoint`` is this one from now on."""
+        """Note that this checkpoint is whole, so that ``checkpoint`` returns it from now on."""
 
     def deliver(self, metrics: dict[str, Any], note: Note) -> None:
         """Send a report, in order, without waiting for its answer. After the attempt's end it goes nowhere."""
 
     def goes_on(self, timeout: float | None) -> bool | None:
-        """Tune's answer to all reports so far, or ``None`` if that does not come in time."""
+        """Say whether Tune lets the trial go on after all reports so far, or ``None`` if it does not say in time."""
 
     def release(self) -> None:
         """Send the report of a rung that waits for its late score, if there is one: see ``rungs.py``."""
 
-    def post(self, letter: Letter) -> None: ...
+    def post(self, letter: Letter) -> None:
+        """Send the driver a letter, again and again until it has it."""
 
     def flush(self) -> None:
         """Wait until the driver has every letter, or has ended the attempt."""
 
     def news(self) -> Brief | None:
-        """The brief as it is now. Asking costs next to nothing."""
+        """Return the brief as it is now, or ``None`` once the attempt has ended. Asking costs next to nothing."""
 
 
 class Function(Protocol):
@@ -80,49 +89,37 @@ class Function(Protocol):
     def answer(self, timeout: float | None) -> bool | None: ...
 
 
-class SavedSteps:
-    """Tells metrics that join an earlier checkpoint from those of a loop whose count has begun again."""
-
-    def __init__(self, brief: Brief | None) -> None:
-        resumed = [brief.resumed] if brief and brief.resumed else []
-        self._saved = {step: (name, False) for step, name in resumed}  # With whether its score is awaited.
-        self._last = resumed[0][0] if resumed else 0
-        self._first_names: set[str] | None = None
-
-    def joins(self, step: int | None, names: Collection[str], save: str | None, scored_later: bool) -> str | None:
-        """Take each report in turn. Returns the checkpoint that it joins, if it is no row of its own."""
-        if step is None:
-            return None
-        name, awaited = self._saved.get(step, (None, False))
-        # A count that begins again goes back, and reports what it did at first.
-        again = step < self._last and (bool(save) or set(names) == self._first_names)
-        if name and not save and (awaited or not again):
-            self._saved[step] = name, False
-            return name
-        if again:
-            self._saved = {at: one for at, one in self._saved.items() if at < step or one[1]}
-        if step and self._first_names is None:
-            self._first_names = set(names)
-        self._last = step if again else max(step, self._last)
-        self._saved |= {step: (save, scored_later)} if save else {}
-        return None
-
-
 class HomeLink:
-    """In the trial's own process. Any thread may call it."""
+    """The link in the trial's own process. Any thread may call it."""
 
     def __init__(self, function: Function, post: Post, machine: Machine) -> None:
-        self.folder, self.plan = function.folder, function.plan
-        self.checkpoint, self.stored = function.checkpoint, function.stored
-        self._function, self._machine, self._clock = function, machine, machine.clock
-        self.brief: Brief | None = _first_brief(post, self.folder.path, machine.clock)
-        self._outbox = self.brief and Outbox(post, self.folder.path, self.brief)
+        self.folder = function.folder
+        self.plan = function.plan
+        self._function = function
+        self._machine = machine
+        self._clock = machine.clock
+        self.brief = _first_brief(post, self.folder.path, machine.clock)
+
+        # Reports, which go to Tune.
+        self._reporting = threading.RLock()
         self._steps = SavedSteps(self.brief)
         self._rungs = Rungs(self.plan, self.brief)
         self._at_rung: RungReport | None = None  # It waits for its late score.
-        self._reporting, self._posting = threading.RLock(), threading.Lock()
-        self._answer: bool | None = True
-        self._resending, self._read_at = False, self._clock.monotonic()
+        self._answer: bool | None = True  # ``None`` until Tune has answered the last report.
+
+        # Letters, which go to the driver.
+        self._posting = threading.Lock()
+        self._outbox: Outbox | None = None
+        if self.brief:
+            self._outbox = Outbox(post, self.folder.path, self.brief)
+        self._is_resending = False
+        self._news_read_at = self._clock.monotonic()
+
+    def checkpoint(self) -> Any:
+        return self._function.checkpoint()
+
+    def stored(self, name: str) -> None:
+        self._function.stored(name)
 
     def reserve(self) -> str:
         with self._reporting:
@@ -130,15 +127,18 @@ class HomeLink:
 
     def deliver(self, metrics: dict[str, Any], note: Note) -> None:
         with self._reporting:
-            joins = self._outbox and self._steps.joins(note.step, metrics, note.name, note.scored_later)
-            if self._at_rung and joins == self._at_rung.note.name:
+            joined_checkpoint = None
+            if self._outbox:
+                joined_checkpoint = self._steps.joins(note.step, metrics, note.name, note.scored_later)
+            if self._at_rung and joined_checkpoint == self._at_rung.note.name:
                 self._at_rung = self._at_rung.with_score(metrics, note)
-                return self.release()
+                self.release()
+                return
             self.release()
             if not self.goes_on(None):
                 return
-            if joins:
-                self.post(LateScore(joins, metrics))
+            if joined_checkpoint:
+                self.post(LateScore(joined_checkpoint, metrics))
             elif self._rungs.awaits_score(metrics, note):
                 self._at_rung = RungReport(metrics, note)
                 self._machine.spawn(self._release_at_notice)
@@ -149,29 +149,50 @@ class HomeLink:
         if self._at_rung is None:  # Without the lock, which a wait for Tune's answer holds.
             return
         with self._reporting:
-            report, self._at_rung = self._at_rung, None
+            report = self._at_rung
+            self._at_rung = None
             if report:
                 self._send(report.metrics, report.note)
 
     def _release_at_notice(self) -> None:
-        """A machine that is about to go cannot wait for the validation, and the checkpoint must be committed."""
-        while self._at_rung and (brief := self.news()):
+        """Send the rung's report without its score if a preemption notice comes.
+
+        A machine that is about to go cannot wait for the validation, and the checkpoint must be committed.
+        """
+        while self._at_rung:
+            brief = self.news()
+            if brief is None:
+                return
             if brief.notice:
-                return self.release()
+                self.release()
+                return
             self._clock.sleep(RESEND_SECONDS)
 
     def _send(self, metrics: dict[str, Any], note: Note) -> None:
         if self._outbox and (note.name or note.last) and self._outbox.mail.letters:
             note = replace(note, mail=self._outbox.mail)
-        # Tune would stop the trial as soon as it has the last checkpoint, though the script has more to do.
-        whole = note.receipt and note.receipt.manifest and not (note.last and self.brief)
-        self._function.send(metrics, note if self.brief or self.plan else None, note.name if whole else None)
+        stored = None
+        if note.receipt and note.receipt.manifest:
+            stored = note.name
+        if note.last and self.brief:
+            # Tune would stop the trial as soon as it has the last checkpoint, though the script has more to do.
+            stored = None
+        if self.brief or self.plan:
+            self._function.send(metrics, note, stored)
+        else:  # Nothing of raytrack's is there to take the note out of the result.
+            self._function.send(metrics, None, stored)
         self._answer = None
 
     def goes_on(self, timeout: float | None) -> bool | None:
-        if self._answer is None and self._reporting.acquire(timeout=-1 if timeout is None else timeout):
+        if self._answer is not None:
+            return self._answer
+        lock_timeout = -1.0  # A lock's word for no limit.
+        if timeout is not None:
+            lock_timeout = timeout
+        if self._reporting.acquire(timeout=lock_timeout):
             try:
-                self._answer = self._function.answer(timeout) if self._answer is None else self._answer
+                if self._answer is None:  # Another thread may have taken it meanwhile.
+                    self._answer = self._function.answer(timeout)
             finally:
                 self._reporting.release()
         return self._answer
@@ -181,22 +202,31 @@ class HomeLink:
             return
         with self._posting:
             self._outbox.add(letter)
-            idle, self._resending = not self._resending, True
-        if idle:
+            was_resending = self._is_resending
+            self._is_resending = True
+        if not was_resending:
             self._machine.spawn(self._resend)
 
     def flush(self) -> None:
         self.release()
         deadline = self._clock.monotonic() + FLUSH_SECONDS
-        while self.news() and self._outbox and self._outbox.mail.letters and self._clock.monotonic() < deadline:
+        while self.news() and self._has_letters() and self._clock.monotonic() < deadline:
             self._clock.sleep(_NEWS_SECONDS / 2)
 
     def news(self) -> Brief | None:
-        if self._outbox and self._clock.monotonic() - self._read_at >= _NEWS_SECONDS:
+        if self._outbox is None:
+            return None
+        if self._clock.monotonic() - self._news_read_at >= _NEWS_SECONDS:
             with self._posting:
-                self._read_at = self._clock.monotonic()
+                self._news_read_at = self._clock.monotonic()
                 self._outbox.refresh()
-        return self._outbox.brief if self._outbox and not self._outbox.closed else None
+        if self._outbox.closed:
+            return None
+        return self._outbox.brief
+
+    def _has_letters(self) -> bool:
+        """Say whether there are letters that the driver has not acknowledged."""
+        return self._outbox is not None and bool(self._outbox.mail.letters)
 
     def _resend(self) -> None:
         assert self._outbox is not None
@@ -204,12 +234,13 @@ class HomeLink:
             self._clock.sleep(RESEND_SECONDS)
             with self._posting:
                 self._outbox.send()
-                if self._outbox.closed or not self._outbox.mail.letters:
-                    self._resending = False
+                if self._outbox.closed or not self._has_letters():
+                    self._is_resending = False
                     return
 
 
-def _first_brief(post: Post, address: str, clock: Clock) -> Any:
+def _first_brief(post: Post, address: str, clock: Clock) -> Brief | None:
+    """Read the attempt's brief, trying again while the post fails. An untracked trial has none."""
     deadline = clock.monotonic() + FLUSH_SECONDS
     while True:
         try:
@@ -221,8 +252,11 @@ def _first_brief(post: Post, address: str, clock: Clock) -> Any:
 
 
 def check_shared(link: Link, who: str) -> None:
+    """Raise unless this process sees the driver's storage. ``who`` names this process in the error."""
     folder = link.folder
-    if link.brief and not folder.is_bucket and not folder.filesystem.get_file_info(link.brief.claim).is_file:
+    if link.brief is None or folder.is_bucket:
+        return
+    if not folder.filesystem.get_file_info(link.brief.claim).is_file:
         raise not_shared(folder, who)
 
 

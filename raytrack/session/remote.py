@@ -33,20 +33,25 @@ class Address(NamedTuple):
 
 
 class Server:
+    """Runs in the trial's process, and passes each caller's calls to the link, on a thread for each connection."""
+
     def __init__(self, link: Link, host: str) -> None:
         self._link = link
-        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        family = socket.AF_INET
+        if ":" in host:
+            family = socket.AF_INET6
+        self._listener = socket.create_server((host, 0), family=family)
         self._sockets = {self._listener}
         self._closed = False
         self.address = Address(host, self._listener.getsockname()[1], secrets.token_bytes(32))
         in_a_thread(self._accept)
 
     def close(self) -> None:
-        """Each caller then finds that the attempt has ended."""
+        """Stop serving. Each caller then finds that the attempt has ended."""
         self._closed = True
-        for one in list(self._sockets):
+        for open_socket in list(self._sockets):
             with suppress(OSError):
-                one.shutdown(socket.SHUT_RDWR)
+                open_socket.shutdown(socket.SHUT_RDWR)
 
     def _accept(self) -> None:
         with self._listener, suppress(OSError):
@@ -66,7 +71,8 @@ class Server:
                 try:
                     method, arguments = pickle.loads(request)
                     answer = getattr(link, method)(*arguments)
-                    answer = link.goes_on(None) if method == "deliver" else answer
+                    if method == "deliver":
+                        answer = link.goes_on(None)
                 except Exception as error:  # It is raised in the caller.
                     answer = error
                 _send(connection, answer)
@@ -74,17 +80,23 @@ class Server:
 
 
 class RemoteLink:
-    """Reports have a connection of their own, so that no letter waits behind one that Tune holds."""
+    """A ``Link`` in another process than the trial's, which calls a ``Server``.
+
+    Reports have a connection of their own, so that no letter waits behind one that Tune holds.
+    """
 
     folder: Folder
     plan: dict[str, Any] | None
     brief: Brief | None
 
     def __init__(self, address: Address) -> None:
-        self._reports, self._calls = self._connect(address), self._connect(address)
+        self._reports = self._connect(address)
+        self._calls = self._connect(address)
         self._calling = threading.Lock()
-        self._unanswered, self._ended = 0, False
-        self._news, self._read_at = self.brief, -_NEWS_SECONDS
+        self._unanswered = 0  # Reports whose answers have not been read.
+        self._ended = False
+        self._news = self.brief
+        self._read_at = -_NEWS_SECONDS
 
     def checkpoint(self) -> Any:
         return self._call("checkpoint")
@@ -118,17 +130,24 @@ class RemoteLink:
         return self._news
 
     def deliver(self, metrics: dict[str, Any], note: Note) -> None:
-        self._take_answers(WINDOW - 1, None)
+        self._take_answers(leaving=WINDOW - 1, timeout=None)
         with suppress(OSError):  # The next answer shows it.
             self._unanswered += 1
             _send(self._reports, ("deliver", (metrics, note)))
 
     def goes_on(self, timeout: float | None) -> bool | None:
-        self._take_answers(0, timeout)
-        return False if self._ended else None if self._unanswered else True
+        self._take_answers(leaving=0, timeout=timeout)
+        if self._ended:
+            return False
+        if self._unanswered:
+            return None
+        return True
 
     def _take_answers(self, leaving: int, timeout: float | None) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
+        """Read Tune's answers until only ``leaving`` reports lack one, the attempt has ended or the time is up."""
+        deadline = None
+        if timeout is not None:
+            deadline = time.monotonic() + timeout
         with suppress(Ended):
             while self._unanswered > leaving and not self._ended:
                 if deadline is not None and not self._reports.poll(max(0.0, deadline - time.monotonic())):
@@ -153,10 +172,11 @@ class RemoteLink:
         return answer
 
     def _connect(self, address: Address) -> Connection:
+        """Open a connection, and take the trial's folder, plan and brief from the server's greeting."""
         try:
-            with socket.create_connection(address[:2], _CONNECT_SECONDS) as own:
-                own.settimeout(None)
-                connection = _connection(own)
+            with socket.create_connection((address.host, address.port), _CONNECT_SECONDS) as tcp:
+                tcp.settimeout(None)
+                connection = _connection(tcp)
             answer_challenge(connection, address.key)
             deliver_challenge(connection, address.key)
         except (OSError, EOFError, AuthenticationError) as error:
@@ -169,12 +189,13 @@ class Ended(RuntimeError):
     """The attempt is over."""
 
 
-def _connection(own: socket.socket) -> Connection:
-    own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    return Connection(os.dup(own.fileno()))
+def _connection(tcp: socket.socket) -> Connection:
+    tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return Connection(os.dup(tcp.fileno()))
 
 
 def _send(connection: Connection, message: Any) -> None:
-    """Where Ray runs, a report may hold objects of a script's own classes."""
-    connection.send_bytes(sys.modules.get("ray.cloudpickle", pickle).dumps(message))
+    """Send a message, by cloudpickle where Ray runs: there a report may hold objects of a script's own classes."""
+    pickler = sys.modules.get("ray.cloudpickle", pickle)
+    connection.send_bytes(pickler.dumps(message))

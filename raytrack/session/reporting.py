@@ -64,17 +64,23 @@ def report(
     """
     if timer is None and final and wait:
         raise ValueError("final is for a timer or for wait=False; pass one of them too")
-    step = None if step is None else whole_number("step", step, least=0)
+    if step is not None:
+        step = whole_number("step", step, least=0)
     if scored_later and (step is None or (checkpoint is None and state is None)):
         raise ValueError("scored_later is for a report with a checkpoint and a step=, by which its score finds it")
     if not isinstance(wait, bool):
         raise TypeError(f"wait must be True or False, got {wait!r}")
-    own = loop.current()
+    current = loop.current()
     checkpoints.check_arguments(checkpoint, state, move)
-    checkpoint, is_state = checkpoints.as_checkpoint(checkpoint, own.in_ray), state is not None
-    save = checkpoints.Save(checkpoint, move, is_state, scored_later, state) if is_state or checkpoint else None
-    sent = own.report(metrics, step, save, timer, wait or final, timeout)
-    return sent if wait else None
+    checkpoint = checkpoints.as_checkpoint(checkpoint, current.in_ray)
+    is_state = state is not None
+    save = None
+    if is_state or checkpoint:
+        save = checkpoints.Save(checkpoint, move, is_state, scored_later, state)
+    sent = current.report(metrics, step, save, timer, wait or final, timeout)
+    if not wait:
+        return None
+    return sent
 
 
 def should_save(every: float | str | None = None) -> bool:
@@ -91,15 +97,15 @@ def should_save(every: float | str | None = None) -> bool:
         every: It is true this many seconds after the last save, too. ``"auto"`` chooses the period from the measured
             cost of a save and the sweep's interruptions so far.
     """
-    own = loop.current()
-    return own.prompts.ask(every, own.ranks())
+    current = loop.current()
+    return current.prompts.ask(every, current.ranks())
 
 
 def get_checkpoint() -> Any:
     """Ray's ``Checkpoint`` to resume from; ``None`` on a fresh start and outside Ray."""
-    own = loop.current()
-    own.looked = True
-    return own.checkpoint()
+    current = loop.current()
+    current.looked = True
+    return current.checkpoint()
 
 
 def load_state(state: dict[str, Any]) -> bool:
@@ -121,14 +127,18 @@ def load_state(state: dict[str, Any]) -> bool:
         state: A dict with the same keys as the one that was saved.
     """
     checkpoints.check_state(state)
-    uses_torch = "torch" in sys.modules and loop.current().in_ray
-    if (checkpoint := get_checkpoint()) is None and not uses_torch:
-        return False
+    will_stage = "torch" in sys.modules and loop.current().in_ray
+    checkpoint = get_checkpoint()
+    if checkpoint is None and not will_stage:
+        return False  # Without importing torch.
     from raytrack.state import load, note_config
 
     note_config(state)
     if checkpoint is not None:
-        load(state, checkpoint.filesystem, checkpoint.path, None if loop.current().has_ranks else 0)
+        rank = None  # That of torch.distributed.
+        if not loop.current().has_ranks:
+            rank = 0
+        load(state, checkpoint.filesystem, checkpoint.path, rank)
     # The first save may be the one that a notice asks for, which has no time to allocate.
     in_a_thread(partial(checkpoints.stager().prepare, state))
     return checkpoint is not None

@@ -18,6 +18,8 @@ _TIMERS = ("timing/", "wait/", "throughput/")
 
 @dataclass(frozen=True)
 class RungReport:
+    """The report of a rung's checkpoint, while it waits for its score."""
+
     metrics: dict[str, Any]
     note: Note
 

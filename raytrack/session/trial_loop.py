@@ -1,8 +1,10 @@
 """A loop that works for a Tune trial: its function, one of its Train workers, or an actor with a handle."""
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from raytrack import _ranks
@@ -24,7 +26,10 @@ class TrialEnded(SystemExit):
 
 
 class TrialLoop(Loop):
-    """``thread`` is ``None`` where raytrack cannot see the loop end, and so leaves nothing for then.
+    """Stores a loop's checkpoints in its trial's folder, and delivers its reports over the trial's link.
+
+    ``thread`` runs the loop. It is ``None`` for a handle, where raytrack cannot see the loop end, and so holds back no
+    report and leaves no save in flight.
 
     A loop with a ``rank_timeout`` is one of several ranks. Only its reports with a checkpoint wait for Tune.
     """
@@ -38,8 +43,11 @@ class TrialLoop(Loop):
         rank_timeout: float | None = None,
         machine: Machine = Machine(),  # noqa: B008
     ) -> None:
-        self.link, self.brief, self.thread = link, link.brief, thread
-        self.has_ranks, self._timeout = rank_timeout is not None, rank_timeout or _ranks.DEFAULT_TIMEOUT
+        self.link = link
+        self.brief = link.brief
+        self.thread = thread
+        self.has_ranks = rank_timeout is not None
+        self._timeout = rank_timeout or _ranks.DEFAULT_TIMEOUT
         super().__init__(link.plan, link.news, machine.clock)
         self.saves = Saves(link, machine, in_background=thread is not None)
         self.closing = ExitStack()  # What must not outlive the attempt in a reused process.
@@ -55,7 +63,7 @@ class TrialLoop(Loop):
         return super().ranks(self._timeout)
 
     def refuse(self, reason: str) -> None:
-        """It waits to be ended, so that the trial does not count as failed."""
+        """Tell the driver, and wait for it to end the attempt, so that the trial does not count as failed."""
         self.link.post(Refusal(reason))
         deadline = self.clock.monotonic() + FLUSH_SECONDS
         while self.link.news() and self.clock.monotonic() < deadline:
@@ -68,26 +76,22 @@ class TrialLoop(Loop):
         if self._server is None:
             import ray
 
-            server, thread = Server(self.link, ray.util.get_node_ip_address()), self.thread
-            self._server = server
+            self._server = Server(self.link, ray.util.get_node_ip_address())
             self.link.post(Owned())
-            in_a_thread(lambda: (thread.join(), server.close()))  # type: ignore[func-returns-value]
+            in_a_thread(partial(_close_after, self.thread, self._server))
         return self._server.address
 
     def own(self, group: Any) -> None:
+        """Have the driver remove this placement group when the attempt ends."""
         if self.brief is None:
             raise ValueError("handle.own needs TrackingCallback, which is what removes the group")
         self.link.post(Owned((group,)))
         self.link.flush()
 
     def hand_over(self, metrics: dict[str, Any], note: Note, save: Save | None, ranks: Ranks | None) -> float:
-        leads, began = ranks is None or ranks.rank == 0, self.clock.monotonic()
+        leads = ranks is None or ranks.rank == 0
         if save:
-            # Nothing is uploaded for a trial that an earlier report has already stopped.
-            self.wait_for_tune(ranks)
-            name = gather(ranks, self.link.reserve() if leads else None)[0]
-            receipt = self.saves.store(name, save, ranks)
-            note = replace(note, name=name, receipt=receipt, saving=save.seconds + self.clock.monotonic() - began)
+            note = self._store(save, note, ranks)
         if leads:
             self.link.deliver(metrics, note)
         if save or self._owes_score:
@@ -96,10 +100,14 @@ class TrialLoop(Loop):
         return self.saves.write_seconds
 
     def wait_for_tune(self, ranks: Ranks | None = None) -> None:
-        """Tune may keep a trial at a rung for longer than the ranks wait for each other, so they meet meanwhile."""
-        answers: list[bool | None] = [None]
+        """Wait for Tune's answer to the reports so far, and end the loop if the trial does not go on."""
+        timeout = None
+        if ranks:
+            # Tune may keep a trial at a rung for longer than the ranks wait for each other, so they meet meanwhile.
+            timeout = min(5.0, self._timeout / 2)
+        answers = gather(ranks, self.link.goes_on(timeout))
         while None in answers:
-            answers = gather(ranks, self.link.goes_on(min(5.0, self._timeout / 2) if ranks else None))
+            answers = gather(ranks, self.link.goes_on(timeout))
         if not all(answers):
             self.end()
 
@@ -108,24 +116,26 @@ class TrialLoop(Loop):
 
     def end(self) -> None:
         self.closing.close()
-        raise Ended(ENDED) if self.thread is None else TrialEnded(0)
+        if self.thread is None:
+            raise Ended(ENDED)
+        raise TrialEnded(0)
 
     def catch_up(self) -> None:
-        """Before anything goes to Tune that is not a report of ours."""
+        """Send every held report and wait for Tune. Call it before a result that is not ours goes to Tune."""
         self.backlog.flush()
         self.link.release()
         self.wait_for_tune()
 
     def settle(self) -> None:
-        """Before anything that may end the attempt: see its saves and letters arrive."""
+        """Wait until the saves and letters have arrived. Call it before anything that may end the attempt."""
         self.saves.wait()
         self.link.flush()
 
-    def run(self, loop: Any) -> None:
-        """Run a rank's whole loop."""
+    def run(self, train: Callable[[], object]) -> None:
+        """Run one rank's training function, and see its last reports and saves arrive."""
         with suppress(TrialEnded):
             try:
-                loop()
+                train()
                 self.backlog.flush()
             finally:
                 self.closing.close()
@@ -134,6 +144,19 @@ class TrialLoop(Loop):
             # A rank that still reports hears of it here at once. One that is only slow to end is no fault.
             with suppress(RanksApart):
                 gather(self.ranks(), None)
+
+    def _store(self, save: Save, note: Note, ranks: Ranks | None) -> Note:
+        """Store a checkpoint, or begin to, and return the note with its name. Every rank calls it."""
+        began = self.clock.monotonic()
+        # Nothing is uploaded for a trial that an earlier report has already stopped.
+        self.wait_for_tune(ranks)
+        name = None
+        if _ranks.rank_of(ranks) == 0:
+            name = self.link.reserve()
+        rank_zeros_name = gather(ranks, name)[0]
+        receipt = self.saves.store(rank_zeros_name, save, ranks)
+        stalled = save.seconds + self.clock.monotonic() - began
+        return replace(note, name=rank_zeros_name, receipt=receipt, saving=stalled)
 
     def _prepare(self, save: Save) -> None:
         if save.move:
@@ -146,9 +169,14 @@ class TrialLoop(Loop):
 
     def _after_report(self, urgent: bool) -> None:
         if self.has_ranks:
-            return
+            return  # Ranks hear of a stop together, in the backlog's next exchange.
         if urgent or self.clock.monotonic() - self._reported_at >= _QUICK_STEP_SECONDS:
             self.wait_for_tune()
         elif self.is_stopped():
             self.end()
         self._reported_at = self.clock.monotonic()
+
+
+def _close_after(thread: threading.Thread, server: Server) -> None:
+    thread.join()
+    server.close()

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrack.engine.mailbox import Brief, Inbox, Outbox, Receipt, Refusal
-from raytrack.session.links import SavedSteps
+from raytrack.session.saved_steps import SavedSteps
 
 
 class Post(dict):

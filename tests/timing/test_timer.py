@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from raytrack import Timer, Timings, session
-from raytrack.session.base_loop import TrainerLoop
+from raytrack.session.trainer_loop import TrainerLoop
 from raytrack.timing.timings import Total, summarize
 from tests.timing.fake_gpu import Clock
 
