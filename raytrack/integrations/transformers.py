@@ -1,11 +1,14 @@
 """``fit`` for ``transformers.Trainer``."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from transformers import Trainer
 
-from raytrack.integrations.common.steps import in_ray
-from raytrack.integrations.huggingface.reporting import Reporting, train_alone
+from raytrack.integrations.common.surroundings import in_ray
+from raytrack.integrations.common.wrapping import wrap
+from raytrack.integrations.huggingface.place import randomness_of
+from raytrack.integrations.huggingface.reporting import Reporting
 
 __all__ = ["fit"]
 
@@ -44,4 +47,13 @@ def fit(trainer: Any, *, save_every: float | str | None = None, **options: Any) 
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, got a {type(trainer).__name__}")
-    return Reporting(trainer, save_every).train(options) if in_ray(save_every) else train_alone(trainer, options)
+    if not in_ray(save_every):
+        return train_alone(trainer, options)
+    return Reporting(trainer, save_every).train(options)
+
+
+def train_alone(trainer: Any, options: dict[str, Any]) -> Any:
+    """Train outside a sweep. It validates as it does inside, so that a config trains to the same weights in both."""
+    with ExitStack() as undo:
+        wrap(undo, trainer, "evaluate", randomness_of(trainer).left_alone)
+        return trainer.train(**options)

@@ -104,7 +104,7 @@ def test_an_evaluations_completions_are_kept_with_their_prompts_and_verdicts(tmp
     assert {place for place, *_ in kept} == set(range(5)) and "outcomes" not in row["train"]
     assert {(int(outcomes.prompt_ids[place][0]), passed, text) for place, passed, text in kept} <= seen
     turns = [{"reasoning_content": "hm", "content": None, "tool_calls": ["add"]}, {"content": [{"text": "4"}]}]
-    assert raytrack.integrations.huggingface.rollouts._written(turns) == "hm\n['add']\n4"
+    assert raytrack.integrations.huggingface.rollouts.completion_text(turns) == "hm\n['add']\n4"
 
 
 def test_a_threshold_judges_the_weighted_sum_of_async_and_partly_missing_rewards(tmp_path):

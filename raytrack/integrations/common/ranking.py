@@ -8,15 +8,31 @@ from raytrack.policy.retention import Keeping
 from raytrack.session.base_loop import Loop
 
 DEFAULT_METRIC = "val/pass_k"
-_VALIDATION: tuple[str, ...] = ("eval_", "eval/", "val_", "val/", "valid_", "valid/", "validation_", "validation/")
-_VALIDATION += ("val-core/", "val-aux/")  # verl's.
+# How the names of a validation's metrics begin. The last two are verl's.
+_VALIDATION = (
+    "eval_",
+    "eval/",
+    "val_",
+    "val/",
+    "valid_",
+    "valid/",
+    "validation_",
+    "validation/",
+    "val-core/",
+    "val-aux/",
+)
 # These come from raytrack or Ray, or only once training has ended.
 _NOT_LOGGED = ("timing/", "time/", "time_", "global_step", "training_iteration", "test", "total_flos")
 _TOTALS = ("train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second")
 
 
 class Ranking:
-    """``metrics`` are the names that the scheduler and the checkpoints go by. There are none in an unranked sweep."""
+    """Follows a trainer's rows for ``Steps``, to tell which would be kept and which metrics are missing.
+
+    Attributes:
+        metrics: The names that the scheduler and the checkpoints go by. There are none in an unranked sweep.
+        unseen: Those that no row has had yet.
+    """
 
     def __init__(self, loop: Loop, has_rollouts: bool) -> None:
         self._keeping = Keeping()
@@ -31,8 +47,12 @@ class Ranking:
         self._seen_names: set[str] = set()
 
     def goes_by(self, prefixes: tuple[str, ...]) -> str | None:
-        """The first of the metrics that begins in one of these ways."""
+        """Return the first of the metrics that begins in one of these ways."""
         return next((metric for metric in self.metrics if metric.startswith(prefixes)), None)
+
+    def may_go_by_rollouts(self) -> bool:
+        """Whether the sweep ranks by raytrack's scores of a validation's rollouts, or names no metric at all."""
+        return not self.metrics or self.goes_by(("val/",)) is not None
 
     def has_score(self, row: Mapping[str, Any]) -> bool:
         return any(find(metric, row) is not MISSING for metric in self.metrics)
@@ -44,6 +64,7 @@ class Ranking:
         return self._keeping.would_keep(row)
 
     def reported(self, row: Mapping[str, Any], saved: bool) -> None:
+        """Take note of a row that is being reported."""
         if saved:
             self._keeping = self._keeping.after_saving(row)
         self.unseen = [metric for metric in self.unseen if find(metric, row) is MISSING]

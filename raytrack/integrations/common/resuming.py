@@ -3,11 +3,12 @@
 import inspect
 import os
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
 
-from raytrack.integrations.common.steps import from_all_ranks
+from raytrack.integrations.common.surroundings import from_all_ranks
 from raytrack.state import fingerprints, hyperparameters, precision
 from raytrack.state.objects import parameters
 
@@ -15,8 +16,8 @@ _FILE = "raytrack.pt"
 
 
 def write(folder: str, rank: int, owners: dict[str, Any], **others: Any) -> None:
-    """Every rank calls it. ``owners`` are the model and its optimizers, by name."""
-    configured = {name: hyperparameters.configured(one) for name, one in owners.items()}
+    """Add the file to a checkpoint. Every rank calls it. ``owners`` are the model and its optimizers, by name."""
+    configured = {name: hyperparameters.configured(owner) for name, owner in owners.items()}
     ranks = from_all_ranks({"fingerprint": fingerprints.take(owners), "configured": configured, **others})
     if rank == 0:
         os.makedirs(folder, exist_ok=True)
@@ -24,40 +25,48 @@ def write(folder: str, rank: int, owners: dict[str, Any], **others: Any) -> None
 
 
 class Saved:
-    """What ``write`` was given. A new rank gets rank 0's."""
+    """Reads that file. ``of_rank`` is what this rank gave ``write``, or what rank 0 did if this rank is new."""
 
     def __init__(self, folder: str, rank: int, checkpoint: str) -> None:
         self._ranks = torch.load(os.path.join(folder, _FILE), map_location="cpu", weights_only=False)
         self._checkpoint = checkpoint
         self.world = len(self._ranks)
-        self.own: dict[str, Any] = self._ranks[rank if rank < self.world else 0]
+        if rank >= self.world:
+            rank = 0
+        self.of_rank: dict[str, Any] = self._ranks[rank]
 
     @staticmethod
     def is_in(folder: str) -> bool:
         return os.path.exists(os.path.join(folder, _FILE))
 
     def keep_precision(self, owners: dict[str, Any]) -> None:
-        """Call it before the trainer loads the optimizers, so that their state is not rounded to the weights' type."""
-        for name, samples in self.own["fingerprint"].items():
+        """Keep the optimizers' state from being rounded to the weights' type. Call it before they are loaded."""
+        for name, samples in self.of_rank["fingerprint"].items():
             if isinstance(owners.get(name), torch.optim.Optimizer):
                 precision.keep_through_next_load(owners[name], samples)
 
     def check(self, owners: dict[str, Any]) -> None:
-        """Every rank calls it, and all fail if one does."""
-        if "optimizer" not in self.own["configured"]:  # It was saved with ``save_only_model``.
+        """Check that what was loaded is what was saved. Every rank calls it, and all fail if one does."""
+        if "optimizer" not in self.of_rank["configured"]:  # It was saved with ``save_only_model``.
             owners = {name: owner for name, owner in owners.items() if name != "optimizer"}
-        everyone = [one["fingerprint"] for one in self._ranks]
-        found = fingerprints.differences(owners, self.own["fingerprint"], everyone)
-        ranks = from_all_ranks(found)
-        # FSDP1 shows each rank a flat piece of a parameter, and not where in it that piece lies.
-        is_flat = any(type(one).__name__ == "FullyShardedDataParallel" for one in owners["model"].modules())
-        if not (is_flat and len(ranks) != self.world):
-            fingerprints.require_same(list(dict.fromkeys(name for each in ranks for name in each)), self._checkpoint)
+        all_fingerprints = [record["fingerprint"] for record in self._ranks]
+        differences = fingerprints.differences(owners, self.of_rank["fingerprint"], all_fingerprints)
+        differences_by_rank = from_all_ranks(differences)
+        if len(differences_by_rank) != self.world and _has_flat_pieces(owners["model"]):
+            return
+        names = dict.fromkeys(chain.from_iterable(differences_by_rank))
+        fingerprints.require_same(list(names), self._checkpoint)
 
     def follow_config(self, owners: dict[str, Any], schedulers: Iterable[Any]) -> None:
-        for name, before in self.own["configured"].items():
+        """Give the optimizers any hyperparameter that the config has changed since the save."""
+        for name, before in self.of_rank["configured"].items():
             if before and name in owners:
                 hyperparameters.follow_config(owners[name], before, schedulers)
+
+
+def _has_flat_pieces(model: torch.nn.Module) -> bool:
+    """Whether it is under FSDP1, which shows each rank a flat piece of a parameter, and not where that piece lies."""
+    return any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
 
 
 class Configured:
@@ -70,7 +79,7 @@ class Configured:
         self._schedules = [(scheduler, _settings_of(scheduler)) for scheduler in schedulers]
 
     def restore(self, optimizers: Iterable[Any]) -> None:
-        """The optimizers keep their state, and the schedules their place."""
+        """Put the config's settings back. The optimizers keep their state, and the schedules their place."""
         for scheduler, settings in self._schedules:
             vars(scheduler).update(settings)
         for optimizer in optimizers:
@@ -88,7 +97,7 @@ class _Groups:
 
 
 def _settings_of(scheduler: Any) -> dict[str, Any]:
-    """What its constructor was given, such as ``gamma``."""
+    """Return what its constructor was given, such as ``gamma``."""
     names = inspect.signature(type(scheduler).__init__).parameters.keys() - {"optimizer", "last_epoch"}
     return {name: value for name, value in vars(scheduler).items() if name in names}
 
@@ -98,11 +107,12 @@ def unsaved_problem(names: list[str], advice: str) -> str:
 
 
 def outside(model: torch.nn.Module, optimizers: Iterable[Any]) -> list[str]:
-    """The trained parameters that an optimizer has and the model has not."""
-    own = set(map(id, model.parameters()))
-    return [
-        f"parameter {at} of the optimizer"
-        for optimizer in optimizers
-        for at, one in enumerate(parameters(optimizer))
-        if isinstance(one, torch.nn.Parameter) and one.requires_grad and id(one) not in own
-    ]
+    """Name the trained parameters that an optimizer has and the model has not."""
+    in_model = set(map(id, model.parameters()))
+    names = []
+    for optimizer in optimizers:
+        for index, parameter in enumerate(parameters(optimizer)):
+            is_trained = isinstance(parameter, torch.nn.Parameter) and parameter.requires_grad
+            if is_trained and id(parameter) not in in_model:
+                names.append(f"parameter {index} of the optimizer")
+    return names

@@ -1,27 +1,25 @@
-"""What every trainer's callback does: gather an optimizer step's logs, timings and checkpoint into one report."""
+"""Gather an optimizer step's logs, timings and checkpoint into one report. Every trainer's callback uses it."""
 
 import os
 import secrets
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from importlib.metadata import version
+from dataclasses import dataclass
 from typing import Any
 
 from raytrack import session
-from raytrack._log import logger
-from raytrack._ranks import gather
 from raytrack.engine.rows import GLOBAL_STEP
 from raytrack.integrations.common.ranking import Ranking
+from raytrack.integrations.common.surroundings import active_wandb_run, from_all_ranks, from_rank_zero, is_command
 from raytrack.integrations.common.validation_terms import Agreement, Terms
 from raytrack.session import loop
-from raytrack.session.prompts import check_period
 from raytrack.session.trial_loop import TrialLoop
+from raytrack.store.folder import Folder
 from raytrack.timing.timer import Timer
 
 DATA = "data"
 _GROUPS = ("train", "val")  # Of the scores of rollouts.
-_RAYS_REPORTERS = ("RayTrainReportCallback", "TuneReportCheckpointCallback")
 
 
 class CutShort(RuntimeError):
@@ -31,92 +29,48 @@ class CutShort(RuntimeError):
         super().__init__(f"A signal cut training short at step {step}, so the trial is not finished")
 
 
-def in_ray(save_every: float | str | None) -> bool:
-    """Whether there is a trial or a Ray trainer to report to. A bad period is refused either way."""
-    check_period("save_every", save_every)
-    return loop.current().in_ray
+@dataclass(frozen=True)
+class _Span:
+    """The scheduler's time before and after a step."""
 
-
-def require(owner: object, names: Iterable[str], library: str, tested: str) -> None:
-    if missing := [name for name in names if not hasattr(owner, name)]:
-        kind = owner if isinstance(owner, type) else type(owner)
-        problem = (
-            f"raytrack needs {kind.__name__}.{missing[0]}, which {library} {version(library)} does not have. "
-            f"It is tested with {library} {tested}."
-        )
-        if is_command():
-            loop.current().refuse(problem)
-        raise RuntimeError(problem)
-
-
-def is_command() -> bool:
-    return loop.current().command_trial is not None
-
-
-def option(name: str, value: object) -> str:
-    """Spell an option of ``fit`` as this user gives it: as an argument, or as a flag of ``raytrack sweep``."""
-    if is_command():
-        return f"--{name} {value}"
-    return f"{name}={value!r}"
-
-
-def set_aside(setting: str, why: str) -> None:
-    ranks = loop.current().ranks()
-    if ranks is None or ranks.rank == 0:
-        logger.info(f"{setting} is set aside in a trial, as {why}.")
-
-
-def without_other_reporters(callbacks: Iterable[Any]) -> list[Any]:
-    """Ray's own callbacks would report each step again. A command's script cannot drop them, so this does."""
-    kept = []
-    for callback in callbacks:
-        name = next((kind.__name__ for kind in type(callback).__mro__ if kind.__name__ in _RAYS_REPORTERS), None)
-        if name is None:
-            kept.append(callback)
-        elif is_command():
-            set_aside(name, "raytrack reports each step and checkpoint")
-        else:
-            loop.current().refuse(
-                f"fit reports each step and checkpoint itself; remove {name} from the trainer's callbacks"
-            )
-    return kept
-
-
-def from_all_ranks(own: Any) -> list[Any]:
-    return gather(loop.current().ranks(), own)
-
-
-def active_wandb_run() -> Any:
-    return getattr(sys.modules.get("wandb"), "run", None)
+    before: float
+    after: float
 
 
 class Steps:
-    """A step's row stays open until the next step begins, as only then is it certain that nothing more will join it."""
+    """Holds the open row, and reports it.
+
+    A step's row stays open until the next step begins, as only then is it certain that nothing more will join it.
+    """
 
     def __init__(self, save_every: float | str | None, has_rollouts: bool = False) -> None:
-        own = self._loop = loop.current()
-        own.trainer_begins()
-        ranks = own.ranks()
+        self._loop = loop.current()
+        self._loop.trainer_begins()
+        ranks = self._loop.ranks()
         self.leads = ranks is None or ranks.rank == 0
-        self.ranking = Ranking(own, has_rollouts)
-        self.takes_folders = isinstance(own, TrialLoop)  # A plain Ray trainer copies them.
-        self.storage = own.link.folder if isinstance(own, TrialLoop) else None
-        self.tracked = own.brief is not None
+        self.ranking = Ranking(self._loop, has_rollouts)
+        self.tracked = self._loop.brief is not None
+        self.storage: Folder | None = None  # The trial's folder. A plain Ray trainer has none.
+        if isinstance(self._loop, TrialLoop):
+            self.storage = self._loop.link.folder
         self.timer = Timer()
+        self.is_cut_short = False  # By a signal. All ranks agree on it.
+        self.has_logged_training = False  # Whether the trainer has shown every name that it logs while it trains.
+
+        # The open row. There is none while ``step`` is None.
         self.step: int | None = None
         self.metrics: dict[str, Any] = {}
-        self.folder: str | None = None
-        self.validated = False  # Whether the open row has a validation.
-        self.has_validated = False
-        self.has_logged_training = False  # Whether the trainer has shown every name that it logs while it trains.
-        self.is_cut_short = False  # By a signal. All ranks agree on it.
+        self.folder: str | None = None  # Its checkpoint.
+        self.validated = False
+        self._logged: dict[str, Any] = {}  # What the program gave ``wandb.log``.
+
+        self._has_validated = False  # In any row.
         self._trainers_names = {GLOBAL_STEP}
         self._programs_names: set[str] = set()
-        self._logged: dict[str, Any] = {}  # What the program gave ``wandb.log`` for the open row.
         self._unsettled: list[tuple[Agreement, Terms]] = []
-        self._plan = own.plan or {}
-        self._prompts = own.prompts
-        self._span: tuple[float, float] | None = None  # Of the last step, as the scheduler counts.
+        self._plan = self._loop.plan or {}
+        self._prompts = self._loop.prompts
+        self._span: _Span | None = None  # Of the last step.
         self._save_every = save_every
         self._phase = ExitStack()
 
@@ -127,8 +81,9 @@ class Steps:
         if is_command():
             logged = self._take_logged()
             is_baseline = self._loop.checkpoint() is None and self.ranking.has_score(logged)
-            if from_all_ranks(is_baseline)[0]:
-                self.step, self._logged = 0, logged
+            if from_rank_zero(is_baseline):
+                self.step = 0
+                self._logged = logged
         self.phase(DATA)
 
     def refuse(self, message: str) -> None:
@@ -138,7 +93,7 @@ class Steps:
         if self.leads:
             self._loop.check_settings(settings)
 
-    def lacks_validation(self, prefixes: tuple[str, ...], advice: str, certain: tuple[str, ...] = ()) -> None:
+    def refuse_without_validation(self, prefixes: tuple[str, ...], advice: str, certain: tuple[str, ...] = ()) -> None:
         """Refuse a trainer that has no validation data, unless the score has another source.
 
         A metric that begins as one of ``certain`` does is never the program's own.
@@ -166,8 +121,7 @@ class Steps:
             agreement = Agreement(self.storage, self._loop.brief.claim, topic)
             agreed = agreement.join(proposed)
             self._unsettled.append((agreement, agreed))
-        agreed = from_all_ranks(agreed)[0]
-        return agreed
+        return from_rank_zero(agreed)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Add the trainer's own metrics to the open row."""
@@ -175,12 +129,18 @@ class Steps:
         self._trainers_names.update(metrics)
 
     def _take_logged(self) -> dict[str, Any]:
-        """The trainer's W&B logger repeats its metrics, at times a step late. Those copies are left out."""
+        """Take what the program gave ``wandb.log``, without the trainer's own metrics.
+
+        The trainer's W&B logger repeats those, at times a step late.
+        """
         logged = self._loop.take_logged()
         return {name: value for name, value in logged.items() if name not in self._trainers_names}
 
     def _row(self) -> dict[str, Any]:
-        """A name that the trainer or the program logs, such as ``val/accuracy``, is left out of raytrack's groups."""
+        """Put the open row together.
+
+        A name that the trainer or the program logs, such as ``val/accuracy``, is left out of raytrack's groups.
+        """
         self._programs_names.update(self._logged)
         row = self._logged | self.metrics
         for group in _GROUPS:
@@ -199,8 +159,10 @@ class Steps:
             self._logged |= self._take_logged()
             would_keep = self.ranking.would_keep(self._row(), self.validated)
         answers = from_all_ranks((would_keep, signalled))
-        self.is_cut_short |= any(was_signalled for _, was_signalled in answers)
-        return bool(answers[0][0])
+        if any(was_signalled for _, was_signalled in answers):
+            self.is_cut_short = True
+        rank_zero_would_keep, _ = answers[0]
+        return bool(rank_zero_would_keep)
 
     def was_signalled(self) -> bool:
         return self._loop.was_signalled()
@@ -215,78 +177,128 @@ class Steps:
         if isinstance(self._loop, TrialLoop):
             self._loop.saves.wait()
 
-    def finish_at_end(self, run: Any, returns: bool) -> None:
-        """A reused process would give this W&B run to the next trial. If ``fit`` returns, the script may log more."""
-        if run is not None and isinstance(self._loop, TrialLoop):
-            self._loop.closing.callback(run.finish) if returns else run.finish()
+    def finish_wandb_run(self, run: Any, fit_returns: bool) -> None:
+        """Finish a run that the trainer began, which a reused process would give to the next trial.
+
+        If ``fit`` returns, the script may log more, so the run lasts until the attempt ends.
+        """
+        if run is None or not isinstance(self._loop, TrialLoop):
+            return
+        if fit_returns:
+            self._loop.closing.callback(run.finish)
+        else:
+            run.finish()
 
     def trial_folder(self, parent: str) -> str:
-        """A command's trials all run in one folder, so each gets its own inside the one that the script names."""
+        """Name a folder for a command's trial inside the one that its script names, which all trials share."""
         if self._loop.command_trial is None:
             return parent
         return os.path.join(parent, self._loop.command_trial)
 
-    def own_folder(self, parent: str) -> str:
-        """Trials that run at once may have been given the same folder to save in."""
-        return os.path.join(os.path.abspath(parent), f"raytrack-{from_all_ranks(secrets.token_hex(4))[0]}")
+    def attempt_folder(self, parent: str) -> str:
+        """Name a new folder to save in, as trials that run at once may have the same ``parent``. All ranks call it."""
+        token = from_rank_zero(secrets.token_hex(4))
+        return os.path.join(os.path.abspath(parent), f"raytrack-{token}")
 
     def phase(self, name: str | None) -> None:
+        """Stop timing the present phase, and time this one."""
         self._phase.close()
-        if name is not None:
-            self._phase.enter_context(self.timer.wait(name) if name == DATA else self.timer(name))
+        if name == DATA:
+            self._phase.enter_context(self.timer.wait(name))
+        elif name is not None:
+            self._phase.enter_context(self.timer(name))
 
     def should_save(self) -> bool:
         return session.should_save(self._save_every)
 
-    def took(self, step: int) -> None:
+    def open_row(self, step: int) -> None:
         """Open the row of an optimizer step. By default a scheduler counts rows, which need not be the same."""
-        self.step, rows = step, self._prompts.t if self._plan.get("time_attr") == "training_iteration" else None
-        before = step - 1 if self._span is None else self._span[1]
-        self._span = (before, step) if rows is None else (rows, rows + 1)
+        self.step = step
+        rows = self._prompts.t
+        if self._plan.get("time_attr") == "training_iteration" and rows is not None:
+            self._span = _Span(rows, rows + 1)
+        elif self._span is None:
+            self._span = _Span(step - 1, step)
+        else:
+            self._span = _Span(self._span.after, step)
 
     def is_last(self) -> bool:
         """Whether the scheduler ends the trial at this step."""
-        return bool(self._span and self._plan.get("at") and self._span[1] >= self._plan["at"][-1])
+        if self._span is None or not self._plan.get("at"):
+            return False
+        return bool(self._span.after >= self._plan["at"][-1])
 
     def is_planned(self, has_own_period: bool) -> bool:
         """Whether the scheduler wants a validation at this step. A trainer's own period replaces the plan's."""
-        before, now = self._span or (0, 0)
-        every = None if has_own_period else self._plan.get("every")
-        return any(before < t <= now for t in self._plan.get("at", ())) or bool(
-            every and now // every > before // every
-        )
+        span = self._span
+        if span is None:
+            return False
+        if any(span.before < time <= span.after for time in self._plan.get("at", ())):
+            return True
+        period = self._plan.get("every")
+        if has_own_period or not period:
+            return False
+        return bool(span.after // period > span.before // period)
 
     def report(self, final: bool = False) -> None:
+        """Report the open row, if there is one, and close it."""
         self.phase(None)
         if self.step is None:
             return
-        late = self._take_logged()
-        # It is too late to save for a score that was logged as the next step began, so that step gets it.
-        belongs_to_next = self.folder is None and not final and self.ranking.has_score(late)
-        if not belongs_to_next:
-            self._logged, late = self._logged | late, {}
-        step, metrics, folder = self.step, self._row(), self.folder
+        for_next_row = self._take_last_logged(final)
+        step = self.step
+        row = self._row()
+        folder = self._written_folder()
         if self.leads:
-            self._check_row(metrics)
-        self.step, self.metrics, self.folder, self.validated, self._logged = None, {}, None, False, late
-        # A rank on another node may have written nothing.
-        folder = folder if folder and os.path.isdir(folder) else None
+            self._check_row(row)
+            self._settle_terms()
+
+        self.step = None
+        self.metrics = {}
+        self.folder = None
+        self.validated = False
+        self._logged = for_next_row
+
         if final:
             self._loop.last_step()
-        waits = final or not self.takes_folders
-        session.report(metrics, folder, self.timer, move=bool(folder) and self.takes_folders, step=step, wait=waits)
+        can_move = isinstance(self._loop, TrialLoop)  # A plain Ray trainer copies a folder, while the loop waits.
+        moves = can_move and folder is not None
+        session.report(row, folder, self.timer, move=moves, step=step, wait=final or not can_move)
+
+    def _take_last_logged(self, final: bool) -> dict[str, Any]:
+        """Add what the program has just logged to the open row, or else return it for the next row.
+
+        It is too late to save for a score that was logged as the next step began, so that step gets it.
+        """
+        logged = self._take_logged()
+        if self.folder is None and not final and self.ranking.has_score(logged):
+            return logged
+        self._logged = self._logged | logged
+        return {}
+
+    def _written_folder(self) -> str | None:
+        """Return the open row's checkpoint, if it is here. A rank on another node may have written nothing."""
+        if self.folder and os.path.isdir(self.folder):
+            return self.folder
+        return None
 
     def _check_row(self, row: dict[str, Any]) -> None:
         """Refuse a metric that will never come, before more is trained for nothing."""
         self.ranking.reported(row, saved=self.folder is not None)
-        self.has_validated |= self.validated
-        if self.ranking.unseen and not (self._has_evaluators() or self._program_may_log()):
-            # A function that calls ``fit`` may report a metric of any other name itself, afterwards.
-            problem = self.ranking.overdue(self.has_validated, self.has_logged_training and is_command())
-            if problem and is_command():
-                self.refuse(f"{problem} Correct the sweep file's metric, and run the same command again.")
-            elif problem:
-                self.refuse(problem)
+        if self.validated:
+            self._has_validated = True
+        if not self.ranking.unseen or self._has_evaluators() or self._program_may_log():
+            return
+        # A function that calls ``fit`` may report a metric of any other name itself, afterwards.
+        problem = self.ranking.overdue(self._has_validated, self.has_logged_training and is_command())
+        if not problem:
+            return
+        if is_command():
+            problem += " Correct the sweep file's metric, and run the same command again."
+        self.refuse(problem)
+
+    def _settle_terms(self) -> None:
+        """Make the agreed terms last, once a validation has used them."""
         while self.validated and self._unsettled:
             agreement, terms = self._unsettled.pop()
             agreement.settle(terms)

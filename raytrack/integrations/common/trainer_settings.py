@@ -14,29 +14,48 @@ _INCIDENTAL = re.compile(
     r"(^|[._])(port|token|secret|password|api_key)$"
     r"|(^|\.)(output_dir|logging_dir|run_name|experiment_name|local_rank|hub_model_id|default_local_dir|ray_kwargs)$"
 )
-_LORA_NAMES = {"r": "lora_r", "target_modules": "lora_target_modules", "modules_to_save": "lora_modules_to_save"}
-_LORA_NAMES |= {name: name for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
-_LIGHTNING_LIMITS = """max_epochs min_epochs max_steps min_steps limit_train_batches limit_val_batches
-    val_check_interval check_val_every_n_epoch accumulate_grad_batches gradient_clip_val gradient_clip_algorithm
-    precision""".split()  # noqa: SIM905
+# PEFT's names, and the flags that TRL's scripts have for them.
+_LORA_NAMES = {
+    "r": "lora_r",
+    "target_modules": "lora_target_modules",
+    "modules_to_save": "lora_modules_to_save",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "use_rslora": "use_rslora",
+    "use_dora": "use_dora",
+}
+_LIGHTNING_LIMITS = (
+    "max_epochs",
+    "min_epochs",
+    "max_steps",
+    "min_steps",
+    "limit_train_batches",
+    "limit_val_batches",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "precision",
+)
 
 
 def flat(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Give nested settings dotted names and plain values."""
-    found: dict[str, Any] = {}
+    flattened: dict[str, Any] = {}
     for key, value in settings.items():
         name = f"{prefix}{key}"
         if _INCIDENTAL.search(name):
             continue
         if isinstance(value, Mapping):
-            found |= flat(value, f"{name}.")
+            flattened |= flat(value, f"{name}.")
         else:
-            found[name] = _plain(value)
-    return found
+            flattened[name] = _plain(value)
+    return flattened
 
 
 def _plain(value: Any) -> Any:
-    """An object stands for itself by its name, since its ``repr`` may hold an address."""
+    """Turn a value into one that JSON can hold. Other objects become their names, as a ``repr`` may hold an address."""
     if isinstance(value, Enum):
         return _plain(value.value)
     if value is None or isinstance(value, bool | str):
@@ -57,7 +76,7 @@ def _plain(value: Any) -> Any:
 
 
 def of_training(model: Any, optimizers: list[Any]) -> dict[str, Any]:
-    """The model's size, and the optimizers' hyperparameters as they were before any checkpoint was loaded."""
+    """Return the model's size, and the optimizers' hyperparameters from before any checkpoint was loaded."""
     settings: dict[str, Any] = {
         "model.class": type(model).__name__,
         "model.trained_parameters": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
@@ -87,7 +106,7 @@ def of_hugging_face(trainer: Any) -> dict[str, Any]:
 
 
 def of_lightning(trainer: Any) -> dict[str, Any]:
-    """Call it once the trainer has its data and its optimizers."""
+    """Return a Lightning trainer's settings. Call it once the trainer has its data and its optimizers."""
     settings = flat({name: getattr(trainer, name, None) for name in _LIGHTNING_LIMITS})
     settings["train_batches.length"] = str(trainer.num_training_batches)  # It is infinite for a stream.
     settings["train_batches.size"] = _plain(getattr(trainer.train_dataloader, "batch_size", None))

@@ -34,16 +34,17 @@ class Terms:
 
 
 class Agreement:
-    """Only rank 0 uses it. ``run`` is any text that tells this run of the sweep from earlier ones.
+    """One trial's part in agreeing on the terms. Only rank 0 has one.
 
+    ``run`` is any text that tells this run of the sweep from earlier ones.
     Terms that a trainer learns at different moments have a ``topic`` each.
     """
 
     def __init__(self, trial: Folder, run: str, topic: str) -> None:
         sweep = Folder(trial.filesystem, trial.path.rpartition("/")[0])
         self._folder = sweep / SWEEP / "validation" / topic
-        self._run = hashlib.sha256(run.encode()).hexdigest()[:12]
-        self._claim = f"{self._run}.{hashlib.sha256(trial.name.encode()).hexdigest()[:12]}{_CLAIM}"
+        self._run = _digest(run)
+        self._claim = f"{self._run}.{_digest(trial.name)}{_CLAIM}"
 
     def join(self, proposed: Terms) -> Terms:
         """Return the sweep's terms, which are ``proposed`` if this trial is the first."""
@@ -63,9 +64,7 @@ class Agreement:
             if not rivals:
                 return self._read(chosen) or proposed
             if time.monotonic() > deadline:
-                for name in rivals:
-                    with suppress(FileNotFoundError):
-                        self._folder.delete_file(name)
+                self._remove_claims(rivals)
             time.sleep(random.SystemRandom().uniform(0.01, 0.3))  # Not from the generator that training draws from.
 
     def settle(self, terms: Terms) -> None:
@@ -81,6 +80,11 @@ class Agreement:
     def _claims(self) -> list[str]:
         return [name for name in self._folder.files() if name.startswith(self._run) and name.endswith(_CLAIM)]
 
+    def _remove_claims(self, names: list[str]) -> None:
+        for name in names:
+            with suppress(FileNotFoundError):
+                self._folder.delete_file(name)
+
     def _read(self, name: str) -> Terms | None:
         if not self._folder.has(name):
             return None
@@ -91,6 +95,10 @@ class Agreement:
 
     def _write(self, name: str, terms: Terms) -> None:
         self._folder.write(name, json.dumps(asdict(terms)).encode())
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def described(sampling: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Where transformers' checkpoints and its resume do not cover a model's weights."""
+"""Find and load the weights that transformers' own checkpoints, or its resume, would miss."""
 
 import copy
 import glob
@@ -15,46 +15,63 @@ from raytrack.state.objects import wrappers
 
 
 def unsaved(model: Any) -> list[str]:
-    """The trained parameters that ``save_pretrained`` would leave out."""
+    """Name the trained parameters that ``save_pretrained`` would leave out."""
     *_, model = wrappers(model)
-    named, weights = dict(model.named_parameters()), model.state_dict(keep_vars=True)
-    if adapters := getattr(model, "peft_config", None):
-        from peft import get_peft_model_state_dict
+    weights = model.state_dict(keep_vars=True)
+    if getattr(model, "peft_config", None):
+        return left_out(model, _saved_by_peft(model, weights))
+    ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    return left_out(model, [weight for name, weight in weights.items() if name not in ignored])
 
-        saved = [one for name in adapters for one in get_peft_model_state_dict(model, weights, name).values()]
+
+def _saved_by_peft(model: Any, weights: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    from peft import get_peft_model_state_dict
+
+    saved = []
+    for adapter in model.peft_config:
+        saved.extend(get_peft_model_state_dict(model, weights, adapter).values())
+    for name, parameter in model.named_parameters():
         # A tuned prompt is saved as its encoder's output, which is all that there is to a plain one.
-        saved += [one for name, one in named.items() if name.startswith("prompt_encoder.") and ".embedding." in name]
-    else:
-        ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
-        saved = [one for name, one in weights.items() if name not in ignored]
-    return left_out(model, saved)
+        if name.startswith("prompt_encoder.") and ".embedding." in name:
+            saved.append(parameter)
+    return saved
 
 
 def load(trainer: Any, trainers_load: Any, folder: str, *arguments: Any) -> None:
-    """The trainer saves an adapter that was added with ``add_adapter``, and then finds no weights to resume from."""
-    model, path = trainer.model, os.path.join(folder, "adapter_model.safetensors")
-    if arguments or not (isinstance(model, PreTrainedModel) and os.path.exists(path)):
+    """Load a checkpoint's weights, also those of an adapter that was added with ``add_adapter``.
+
+    The trainer saves such an adapter, and then finds no weights to resume from.
+    """
+    model = trainer.model
+    path = os.path.join(folder, "adapter_model.safetensors")
+    has_added_adapter = isinstance(model, PreTrainedModel) and os.path.exists(path)
+    if arguments or not has_added_adapter:
         return trainers_load(folder, *arguments)
     from peft import set_peft_model_state_dict
 
-    weights = {name.removeprefix("base_model.model."): one for name, one in load_file(path).items()}
+    weights = {name.removeprefix("base_model.model."): weight for name, weight in load_file(path).items()}
     set_peft_model_state_dict(model, weights, model.active_adapters()[0])
 
 
 def load_renamed(model: Any, folder: str) -> None:
-    """Some weights have other names or shapes on disk, such as experts. Only ``from_pretrained`` converts them back."""
+    """Load weights that have other names or shapes on disk, such as experts. Only ``from_pretrained`` converts them."""
     *_, model = wrappers(model)
     if not isinstance(model, PreTrainedModel):
         return
-    own, stored = model.state_dict(), set()
-    for path in glob.glob(os.path.join(glob.escape(folder), "model*.safetensors")):
-        with safe_open(path, "pt") as file:
-            stored |= set(file.keys())
-    if stored <= own.keys():
+    if model.state_dict().keys() >= _names_on_disk(folder):
         return
     with torch.random.fork_rng(devices=[]):
-        loaded, found = type(model).from_pretrained(
+        loaded, loading_info = type(model).from_pretrained(
             folder, config=copy.deepcopy(model.config), dtype=model.dtype, output_loading_info=True
         )
-    weights = {name: one for name, one in loaded.state_dict().items() if name not in found["missing_keys"]}
+    missing = loading_info["missing_keys"]
+    weights = {name: weight for name, weight in loaded.state_dict().items() if name not in missing}
     model.load_state_dict(weights, strict=False)
+
+
+def _names_on_disk(folder: str) -> set[str]:
+    names = set()
+    for path in glob.glob(os.path.join(glob.escape(folder), "model*.safetensors")):
+        with safe_open(path, "pt") as file:
+            names.update(file.keys())
+    return names

@@ -1,4 +1,4 @@
-"""Copies what a trainer writes beside its checkpoints, such as TRL's completions, to the trial's storage."""
+"""Copy what a trainer writes beside its checkpoints, such as TRL's completions, to the trial's storage."""
 
 import os
 import shutil
@@ -12,9 +12,12 @@ NAME = "trainer_output"
 
 
 class Outputs:
+    """The files in an attempt's output folder. ``Reporting`` stores them with each checkpoint, and at the end."""
+
     def __init__(self, local: str, trial: Folder) -> None:
-        self._local, self._target = Path(local), trial / NAME
-        self._stored: dict[Path, tuple[int, int]] = {}
+        self._local = Path(local)
+        self._target = trial / NAME
+        self._stored: dict[Path, tuple[int, int]] = {}  # Each file's time and size when it was copied.
         self._once = Once()
 
     def store(self) -> bool:
@@ -29,22 +32,29 @@ class Outputs:
         return True
 
     def close(self) -> None:
+        """Store the files, and delete them here if that worked."""
         if self.store():
             for entry in self._own_entries():
-                shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink(missing_ok=True)
+                if entry.is_dir():
+                    shutil.rmtree(entry, ignore_errors=True)
+                else:
+                    entry.unlink(missing_ok=True)
         with suppress(OSError):  # A checkpoint may be waiting in it.
             self._local.rmdir()
 
     def _own_entries(self) -> list[Path]:
-        """A checkpoint goes with its report, and may be waiting here for its upload."""
-        return [one for one in self._local.glob("*") if not one.name.startswith(("checkpoint-", ".raytrack-"))]
+        """List all but the checkpoints. One of those goes with its report, and may be waiting here for its upload."""
+        return [path for path in self._local.glob("*") if not path.name.startswith(("checkpoint-", ".raytrack-"))]
 
     def _store(self, path: Path) -> None:
         stat = path.stat()
-        if self._stored.get(path) == (version := (stat.st_mtime_ns, stat.st_size)):
+        version = (stat.st_mtime_ns, stat.st_size)
+        if self._stored.get(path) == version:
             return
         parent = os.path.dirname(path.relative_to(self._local).as_posix())
-        folder = self._target / parent if parent else self._target
+        folder = self._target
+        if parent:
+            folder = folder / parent
         folder.create()
         with path.open("rb") as file:
             folder.write(path.name, file)

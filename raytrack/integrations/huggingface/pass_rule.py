@@ -1,12 +1,13 @@
 """Which of a TRL trainer's rewards decide a pass, and the scores that follow."""
 
+import math
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from raytrack.integrations.common.steps import option
+from raytrack.integrations.common.surroundings import option
 from raytrack.integrations.huggingface.rollouts import Batch
 from raytrack.metrics.checks import whole_number
 from raytrack.passk import passing
@@ -14,7 +15,10 @@ from raytrack.passk.scoring import score_rollouts
 
 
 class PassRule:
-    """``weights`` has one for each reward function, and is empty if nothing says which of several decides."""
+    """What the ``k``, ``reward`` and ``threshold`` of ``trl.fit`` ask for.
+
+    ``weights`` has one for each reward function, and is empty if nothing says which of several decides.
+    """
 
     def __init__(self, trainer: Any, k: Any, reward: Any, threshold: float | None) -> None:
         self.has_k = k is not None
@@ -26,10 +30,7 @@ class PassRule:
         self.ks = [whole_number("k", count) for count in k]
         if not self.ks:
             raise ValueError("k is empty; give one or more, or leave it out")
-        is_number = isinstance(threshold, Real) and not isinstance(threshold, bool) and threshold == threshold
-        if threshold is not None and not is_number:
-            raise ValueError(f"threshold must be a number, got {threshold!r}")
-        self.threshold = None if threshold is None else float(threshold)
+        self.threshold = _checked_threshold(threshold)
         self._is_sum = reward is None and threshold is not None
         self.weights = _weights(trainer, reward, threshold)
 
@@ -39,8 +40,8 @@ class PassRule:
             self.weights = weights
 
     def rewards(self, batch: Batch) -> np.ndarray:
-        """NaN where no function that counts gave a reward."""
-        parts = np.array([weight * batch.rewards[at] for at, weight in enumerate(self.weights) if weight])
+        """Return each rollout's weighted sum. It is NaN where no function that counts gave a reward."""
+        parts = np.array([weight * batch.rewards[index] for index, weight in enumerate(self.weights) if weight])
         parts = parts.reshape(-1, len(batch.rewards[0]))
         return np.where(np.isnan(parts).all(0), np.nan, np.nansum(parts, 0))
 
@@ -50,11 +51,13 @@ class PassRule:
         ks: list[int],
         datasets: list[Any] | None = None,
         ids: list[str] | None = None,
-        texts: Any = None,
+        texts: list[list[str]] | None = None,
     ) -> dict[str, Any] | None:
         """Score each prompt's group of rewards. With ``ids``, the outcomes are kept, and a sample of any ``texts``."""
         if not groups:
             return None
+        if not ids:
+            texts = None
         rewards = np.array(groups)
         return score_rollouts(
             passing.fill_missing(rewards),
@@ -63,8 +66,16 @@ class PassRule:
             passed=passing.passes(rewards, self.threshold),
             datasets=datasets,
             keep_outcomes=bool(ids),
-            completions=texts if ids else None,
+            completions=texts,
         )
+
+
+def _checked_threshold(threshold: object) -> float | None:
+    if threshold is None:
+        return None
+    if not isinstance(threshold, Real) or isinstance(threshold, bool) or math.isnan(threshold):
+        raise ValueError(f"threshold must be a number, got {threshold!r}")
+    return float(threshold)
 
 
 def _weights(trainer: Any, reward: Any, threshold: float | None) -> list[float]:

@@ -36,12 +36,16 @@ class _Monitored:
 
 
 def record(folder: str, step: int, metrics: dict[str, Any], savers: list[Any]) -> None:
+    """Write into a checkpoint's folder the values that the ``savers`` monitor."""
     scores = {saver.monitor: as_score(metrics.get(saver.monitor)) for saver in savers if saver.monitor}
     Path(folder, _RECORD).write_text(json.dumps(asdict(_Monitored(step, scores))))
 
 
 def hand_back(trainer: Any, savers: list[Any], trial: Folder) -> None:
-    """Call it once every save is stored. A download that no monitor suggests is needed waits until it is asked for."""
+    """Point each saver at its best stored checkpoint. Call it once every save is stored.
+
+    If no saver monitors a value or saves the last, a download waits until the script asks for a checkpoint.
+    """
     if trial.is_local or any(saver.monitor or saver.save_last for saver in savers):
         _point_at_stored(savers, trial)
     else:
@@ -62,12 +66,17 @@ def _point_at_stored(savers: list[Any], trial: Folder) -> None:
     for saver in savers:
         ranks = {name: rank(stored[name].scores.get(saver.monitor), saver.mode) for name in newest_first}
         best_first = sorted(newest_first, key=ranks.__getitem__, reverse=True)
-        if name := _fetch_first(best_first, trial, local):
-            saver.best_model_path = os.path.join(local, name, FILE)
-            if (score := stored[name].scores.get(saver.monitor)) is not None:
+        best = _fetch_first(best_first, trial, local)
+        if best:
+            saver.best_model_path = os.path.join(local, best, FILE)
+            score = stored[best].scores.get(saver.monitor)
+            if score is not None:
                 saver.best_model_score = torch.tensor(score)
-        if saver.save_last and (name := _fetch_first(newest_first, trial, local)):
-            saver.last_model_path = os.path.join(local, name, FILE)
+        if not saver.save_last:
+            continue
+        last = _fetch_first(newest_first, trial, local)
+        if last:
+            saver.last_model_path = os.path.join(local, last, FILE)
             saver._find_last_checkpoints = partial(_only, saver.last_model_path)
 
 
@@ -100,7 +109,10 @@ def _fetch_first(names: list[str], trial: Folder, local: str) -> str | None:
 
 
 def _fetch(source: Folder, target: Path) -> None:
-    """A hard link costs nothing, and outlasts the sweep's deletion. A sharded checkpoint is a folder."""
+    """Download a checkpoint, or link to a local one.
+
+    A hard link costs nothing, and outlasts the sweep's deletion. A sharded checkpoint is a folder, which has none.
+    """
     if not source.is_local:
         copy_files(source.path, str(target), source_filesystem=source.filesystem)
         return

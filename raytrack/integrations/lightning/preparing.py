@@ -1,17 +1,14 @@
-"""Prepare a Lightning trainer to be a trial: its processes, its folders, and the checkpoint that it starts from."""
+"""Prepare a Lightning trainer to be a trial: start its processes, and give it folders of its own."""
 
 import os
 from typing import Any
 
 import torch
 
-from raytrack.integrations.common.steps import Steps, from_all_ranks, is_command, set_aside
+from raytrack.integrations.common.classes import is_a
+from raytrack.integrations.common.steps import Steps
+from raytrack.integrations.common.surroundings import announce_set_aside, from_all_ranks, is_command
 from raytrack.session import loop
-
-
-def is_a(instance: Any, name: str) -> bool:
-    """Go by the class's name, since ``lightning`` and ``pytorch_lightning`` each have their own."""
-    return any(kind.__name__ == name for kind in type(instance).__mro__)
 
 
 def start_processes(trainer: Any) -> None:
@@ -43,7 +40,7 @@ def _launch(trainer: Any) -> None:
         strategy._configure_launcher()
     strategy.launcher.launch(strategy.setup_distributed, trainer=trainer)
     if spawns:
-        set_aside("The strategy's way to spawn or fork", "each process must run the script, as with ddp")
+        announce_set_aside("The strategy's way to spawn or fork", "each process must run the script, as with ddp")
 
 
 def separate_folders(trainer: Any, steps: Steps) -> None:
@@ -56,11 +53,3 @@ def separate_folders(trainer: Any, steps: Steps) -> None:
     for callback in trainer.callbacks:
         if is_a(callback, "SaveConfigCallback"):
             callback.overwrite = True  # LightningCLI's config.yaml is there already when the trial is retried.
-
-
-def starting_file(ckpt_path: Any) -> Any:
-    """The checkpoint that a new trial starts from, if the script names one."""
-    if ckpt_path in ("last", "best", "hpc"):
-        set_aside(f'ckpt_path="{ckpt_path}"', "each trial resumes from its own checkpoints")
-        return None
-    return ckpt_path

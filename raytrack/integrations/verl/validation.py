@@ -1,45 +1,56 @@
-"""pass@k from verl's own validation."""
+"""Score pass@k from the rollouts of verl's own validation, for ``VerlTrial``."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from raytrack.integrations.huggingface.rollouts import prompt_label
+from raytrack.integrations.common.prompt_labels import UniqueLabels, prompt_label
+from raytrack.integrations.common.rewards import reward_or_nan
 from raytrack.passk import passing
 from raytrack.passk.scoring import score_rollouts
 
 _ROLLOUTS = "__rollout_n__"  # verl's column for a prompt's own number of rollouts.
 
 
-class Prompt(NamedTuple):
+@dataclass(frozen=True)
+class Prompt:
     source: str
     label: str
     rollouts: int
+
+
+@dataclass(frozen=True)
+class _Rollout:
+    prompt: Prompt
+    reward: float
+    text: str
 
 
 class Prompts:
     """In place of verl's validation loader. It asks for ``rollouts`` of each prompt, and remembers which is which."""
 
     def __init__(self, loader: Any, rollouts: int) -> None:
-        self._loader, self.rollouts = loader, rollouts
+        self._loader = loader
+        self.rollouts = rollouts
         self.by_uid: dict[str, Prompt] = {}
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self.by_uid, seen = {}, Counter[tuple[str, str]]()
+        self.by_uid = {}
+        unique = UniqueLabels()
         for batch in self._loader:
             size = len(batch["raw_prompt"])
             counts = batch.setdefault(_ROLLOUTS, np.array([self.rollouts] * size, dtype=object))
-            sources, labels = batch.get("data_source", ["unknown"] * size), [*map(prompt_label, batch["raw_prompt"])]
+            sources = batch.get("data_source", ["unknown"] * size)
+            labels = [prompt_label(prompt) for prompt in batch["raw_prompt"]]
             yield batch  # verl adds the column ``uid``, which is random.
             for uid, source, label, count in zip(batch["uid"], map(str, sources), labels, counts, strict=True):
-                seen[source, label] += 1
-                again = f" ({seen[source, label]})" if seen[source, label] > 1 else ""
-                self.by_uid[uid] = Prompt(source, label + again, int(count))
+                self.by_uid[uid] = Prompt(source, unique.add(source, label), int(count))
 
 
 class NoPassRule(ValueError):
@@ -55,22 +66,15 @@ def score(
     reward: str | None = None,
     threshold: float | None = None,
 ) -> dict[str, Any]:
-    """``values`` has ``reward`` and whatever else the reward function gave. A rollout that verl lost fails."""
+    """Score a validation. A rollout that verl lost fails.
+
+    ``uids``, ``texts`` and each of the ``values`` have an entry for each rollout. The values are ``reward`` and
+    whatever else the reward function gave.
+    """
     if reward is not None and reward not in values:
         raise NoPassRule(f"--reward {reward} must be one of the reward function's results: {', '.join(values)}")
-    # As in verl's own val-core, a data source that has acc is judged by that.
-    has_acc = {prompts[uid].source for uid, acc in zip(uids, values.get("acc", ()), strict=False) if acc is not None}
-    found = defaultdict(list)
-    for at, (uid, text) in enumerate(zip(uids, texts, strict=True)):
-        value = values[reward or ("acc" if prompts[uid].source in has_acc else "reward")][at]
-        found[uid].append((np.nan if value is None else float(value), text))
-    rows = [
-        (prompt.source, prompt.label, *rollout)
-        for uid, prompt in prompts.items()
-        for rollout in found[uid] + [(np.nan, "")] * (prompt.rollouts - len(found[uid]))
-    ]
-    sources, ids, given, written = map(list, zip(*rows, strict=True))
-    rewards = np.array(given)
+    rollouts = _rollouts(prompts, uids, values, texts, reward)
+    rewards = np.array([rollout.reward for rollout in rollouts])
     try:
         passed = passing.passes(rewards, threshold)
     except passing.PartialRewards as error:
@@ -79,5 +83,36 @@ def score(
             "return acc too."
         ) from None
     return score_rollouts(
-        passing.fill_missing(rewards), prompt_ids=ids, k=k, passed=passed, datasets=sources, completions=written
+        passing.fill_missing(rewards),
+        prompt_ids=[rollout.prompt.label for rollout in rollouts],
+        k=k,
+        passed=passed,
+        datasets=[rollout.prompt.source for rollout in rollouts],
+        completions=[rollout.text for rollout in rollouts],
     )
+
+
+def _rollouts(
+    prompts: dict[str, Prompt],
+    uids: Sequence[str],
+    values: dict[str, list[Any]],
+    texts: Sequence[str],
+    reward: str | None,
+) -> list[_Rollout]:
+    """List every rollout that was asked for, prompt by prompt."""
+    # As in verl's own val-core, a data source that has acc is judged by that.
+    judged_by = {prompt.source: reward or "reward" for prompt in prompts.values()}
+    for uid, accuracy in zip(uids, values.get("acc", ()), strict=False):
+        if accuracy is not None:
+            judged_by[prompts[uid].source] = reward or "acc"
+    by_uid = defaultdict(list)
+    for index, (uid, text) in enumerate(zip(uids, texts, strict=True)):
+        prompt = prompts[uid]
+        value = values[judged_by[prompt.source]][index]
+        by_uid[uid].append(_Rollout(prompt, reward_or_nan(value), text))
+    rollouts = []
+    for uid, prompt in prompts.items():
+        lost = prompt.rollouts - len(by_uid[uid])
+        rollouts += by_uid[uid]
+        rollouts += [_Rollout(prompt, np.nan, "")] * lost
+    return rollouts

@@ -29,14 +29,18 @@ _REFUSED = re.compile(r'"status":(409|410)\b|\b(409 Conflict|410 Gone)')
 
 
 def mode_of(options: dict[str, Any]) -> str:
-    """``online``, ``offline`` or ``disabled``, for these arguments of ``wandb.init``."""
+    """Return ``online``, ``offline`` or ``disabled``, for these arguments of ``wandb.init``."""
     mode = options.get("mode") or options["settings"].get("mode") or os.environ.get("WANDB_MODE")
     mode = mode or wandb.setup().settings.mode
-    return "offline" if mode in ("offline", "dryrun") else "disabled" if mode == "disabled" else "online"
+    if mode in ("offline", "dryrun"):
+        return "offline"
+    if mode == "disabled":
+        return "disabled"
+    return "online"
 
 
 def has_key(options: dict[str, Any]) -> bool:
-    """It asks no server, which may be down."""
+    """Whether there is an API key. It asks no server, which may be down."""
     if options["settings"].get("api_key"):
         return True
     return bool(wbauth.authenticate_session(host=_host_of(options), source="raytrack", prompt=False))
@@ -66,20 +70,28 @@ def says_deleted(text: str) -> bool:
 
 def is_deleted(folder: str, run_id: str) -> bool:
     """Whether the server refuses the run for good. The client retries that for ever, and says so only in its log."""
+    lines = _last_log_lines(folder, run_id)
+    refusals = [line for line in lines if _REFUSED.search(line)]
+    # One conflict can also be two writes that met.
+    lasting = len(lines) >= 3 and refusals[-3:] == lines[-3:]
+    return lasting or any(says_deleted(line) or "fatal error" in line for line in refusals)
+
+
+def _last_log_lines(folder: str, run_id: str) -> list[str]:
+    """Read the end of the client's newest log of a run."""
     logs = glob.glob(f"{glob.escape(str(folder))}/*wandb/run-*-{glob.escape(run_id)}/logs/debug-internal.log")
     with suppress(OSError, ValueError), open(max(logs), "rb") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - 2**16))
-        lines = log.read().decode(errors="replace").splitlines()
-        refusals = [line for line in lines if _REFUSED.search(line)]
-        # One conflict can also be two writes that met.
-        lasting = len(lines) >= 3 and refusals[-3:] == lines[-3:]
-        return lasting or any(says_deleted(line) or "fatal error" in line for line in refusals)
-    return False
+        size = log.seek(0, os.SEEK_END)
+        log.seek(max(0, size - 2**16))
+        return log.read().decode(errors="replace").splitlines()
+    return []
 
 
 def wait_until_stored(artifact: Any) -> None:
-    """``artifact.wait()`` also fetches the artifact back."""
-    if problem := artifact._save_handle.wait_or(timeout=None).response.log_artifact_response.error_message:
+    """Wait for an artifact's upload. ``artifact.wait()`` would also fetch the artifact back."""
+    answer = artifact._save_handle.wait_or(timeout=None)
+    problem = answer.response.log_artifact_response.error_message
+    if problem:
         raise OSError(problem)
 
 
@@ -91,7 +103,7 @@ def uploaded_bytes(run: Any) -> int | None:
 
 
 def kill_service() -> None:
-    """W&B's own exit handler waits for ever on a run that is still connecting."""
+    """End the client's service process. W&B's own exit handler waits for ever on a run that is still connecting."""
     connection = wandb.sdk.wandb_setup.singleton()._connection
     # A run of the user's own, or a service that another process started, is not ours to cut short.
     if wandb.run is None and connection and connection._proc and connection._cleanup:
@@ -100,15 +112,28 @@ def kill_service() -> None:
 
 
 def loggable(value: Any, image: dict[str, Any], video: dict[str, Any]) -> Any:
-    """``image`` and ``video`` are the options for arrays of three to five dimensions."""
+    """Turn a value into one that W&B takes. ``image`` and ``video`` are the options for arrays that become media."""
     if isinstance(value, float | int | str | None | WBValue):
         return value
     if isinstance(value, np.ndarray) and 3 <= value.ndim <= 5:
-        make, options = (wandb.Video, video) if value.ndim == 5 else (wandb.Image, image)
-        media = [make(one, **options) for one in ([value] if value.ndim == 3 else value)]
-        return media if len(media) > 1 else media[0]
+        return _media(value, image, video)
     if isinstance(value, dict):
         return {str(key): loggable(item, image, video) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
         return [loggable(item, image, video) for item in value]
-    return loggable(value.tolist(), image, video) if hasattr(value, "tolist") else str(value)
+    if hasattr(value, "tolist"):
+        return loggable(value.tolist(), image, video)
+    return str(value)
+
+
+def _media(array: np.ndarray, image: dict[str, Any], video: dict[str, Any]) -> Any:
+    """Three dimensions are an image, four a batch of images, and five a batch of videos."""
+    if array.ndim == 3:
+        return wandb.Image(array, **image)
+    if array.ndim == 4:
+        media = [wandb.Image(pixels, **image) for pixels in array]
+    else:
+        media = [wandb.Video(frames, **video) for frames in array]
+    if len(media) > 1:
+        return media
+    return media[0]

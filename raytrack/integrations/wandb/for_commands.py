@@ -44,15 +44,21 @@ class CommandCallback(WandbCallback):
         run = self._programs.get(trial.trial_id)
         if run is not None and run.online:
             kept = ray_trials.kept_checkpoints(trial, ray_trials.manager_of(trial))
-            ledger = self._tune.driver.ledger
-            stop = ledger and ledger.engine[ray_trials.key_of(trial)].stop
-            reason = stop.reason if stop else "finished"
+            reason = self._stop_reason(trial)
             best = self._best.pop(trial.trial_id, None)
             self._runs.annotate(run.run_id, summary(self._tune.objectives.choose(), best, kept, reason))
 
-    def _heard(self, own: ports.Trial, event: Event, metrics: Row) -> None:
-        if own.id in self._open:
-            super()._heard(own, event, metrics)
+    def _stop_reason(self, trial: Trial) -> str:
+        ledger = self._tune.driver.ledger
+        if ledger:
+            stop = ledger.engine[ray_trials.key_of(trial)].stop
+            if stop:
+                return stop.reason
+        return "finished"
+
+    def _heard(self, driven_trial: ports.Trial, event: Event, metrics: Row) -> None:
+        if driven_trial.id in self._open:
+            super()._heard(driven_trial, event, metrics)
 
     def _has_own_run(self, trial: Trial) -> bool:
         if trial.trial_id not in self._programs and trial.trial_id not in self._open:

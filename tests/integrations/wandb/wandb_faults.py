@@ -7,7 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from raytrack.integrations.wandb import client
-from raytrack.integrations.wandb.runs import Runs, Subject
+from raytrack.integrations.wandb.open_run import Subject
+from raytrack.integrations.wandb.runs import Runs
 from tests.loops import eventually
 from tests.store.sweeps import local
 from tests.integrations.wandb.wandb_server import WandbServer
