@@ -12,8 +12,10 @@ import ray
 from raytrack._log import Once
 
 TESTED = (2, 61)
-_SESSION, _CONTROLLER = "ray.train._internal.session:", "ray.tune.execution.tune_controller:TuneController."
-_GRID, _SEARCH = "ray.tune.search:BasicVariantGenerator.__init__>", "ray.tune.search:SearchGenerator.__init__>"
+_SESSION = "ray.train._internal.session:"
+_CONTROLLER = "ray.tune.execution.tune_controller:TuneController."
+_GRID = "ray.tune.search:BasicVariantGenerator.__init__>"
+_SEARCH = "ray.tune.search:SearchGenerator.__init__>"
 _TRAIN = "ray.train.v2._internal."
 
 # By feature: where its names are, and the names.
@@ -91,16 +93,30 @@ _once = Once()
 
 
 def lacking(feature: str) -> str | None:
-    """A name that the feature needs and this Ray does not have."""
-    for name in (place + one for place, names in FEATURES[feature].items() for one in names.split()):
-        module, path, attribute = name.replace(">", ":").split(":") + [""] * (">" not in name)
-        try:
-            found = attrgetter(path)(import_module(module))
-        except (AttributeError, ImportError):
-            return f"{module}.{path}"
-        if attribute and attribute not in getattr(found, "__wrapped__", found).__code__.co_names:
-            return f"{module}.{path.rpartition('.')[0]}.{attribute}"
+    """Return a name that the feature needs and this Ray does not have, if there is one."""
+    for place, names in FEATURES[feature].items():
+        for name in names.split():
+            missing = _missing_part(place + name)
+            if missing:
+                return missing
     return None
+
+
+def _missing_part(entry: str) -> str | None:
+    """Look for ``module:path`` or ``module:path>attribute``. Returns the dotted name of what is not there."""
+    module, _, rest = entry.partition(":")
+    path, _, attribute = rest.partition(">")
+    try:
+        target = attrgetter(path)(import_module(module))
+    except (AttributeError, ImportError):
+        return f"{module}.{path}"
+    if not attribute:
+        return None
+    method = getattr(target, "__wrapped__", target)
+    if attribute in method.__code__.co_names:
+        return None
+    owner = path.rpartition(".")[0]
+    return f"{module}.{owner}.{attribute}"
 
 
 def unsupported(feature: str, name: str) -> RuntimeError:
@@ -111,13 +127,13 @@ def unsupported(feature: str, name: str) -> RuntimeError:
 
 
 def require(feature: str) -> None:
-    """Fail before a sweep starts, not in the middle of it."""
+    """Raise if this Ray lacks a name of the feature's, so that a sweep fails before it starts."""
     if name := lacking(feature):
         raise unsupported(feature, name)
 
 
 def has(feature: str) -> bool:
-    """For one that a sweep can do without."""
+    """Whether this Ray has a feature that a sweep can do without. It warns once if not."""
     if name := lacking(feature):
         _once.warn(feature, f"{unsupported(feature, name)} All else works without.")
     return name is None

@@ -18,33 +18,26 @@ _PING_SECONDS = 0.2
 
 
 def find() -> tuple[TuneController | None, FrameType | None]:
-    """Ray hands callbacks neither the controller nor the arguments of ``tune.run``, so both come off the stack."""
-    controller, frame = None, inspect.currentframe()
+    """Find Tune's controller and the frame of ``tune.run`` on the stack, as Ray hands callbacks neither."""
+    controller = None
+    frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__") == TuneController.__module__:
             owner = frame.f_locals.get("self")
-            controller = owner if isinstance(owner, TuneController) else controller
+            if isinstance(owner, TuneController):
+                controller = owner
         elif frame.f_globals.get("__name__") == "ray.tune.tune" and frame.f_code.co_name == "run":
             break
         frame = frame.f_back
     return controller, frame
 
 
-def tuner_parts(tuner: Any) -> tuple[Any, dict[str, Any]]:
-    """Its ``RunConfig``, and the further arguments that it gives ``tune.run``."""
-    return tuner._local_tuner.get_run_config(), tuner._local_tuner._tuner_kwargs
-
-
-def tuner_sweep(tuner: Any) -> tuple[Any, Any, Any]:
-    """Its trainable, ``param_space`` and ``TuneConfig``."""
-    return tuner._local_tuner.trainable, tuner._local_tuner.param_space, tuner._local_tuner._tune_config
-
-
 class Controller:
     """``tune`` is Ray's own object, for its public methods."""
 
     def __init__(self, tune: TuneController, reuses_actors: bool) -> None:
-        self.tune, self.reuses_actors = tune, reuses_actors
+        self.tune = tune
+        self.reuses_actors = reuses_actors
         self.storage = tune._storage
         self.folder = Folder(self.storage.storage_filesystem, self.storage.experiment_fs_path)
         self._pinged: dict[Trial, float] = {}
@@ -72,17 +65,22 @@ class Controller:
         return bool(self.tune._fail_fast and self.tune._has_errored)
 
     def interpose(self, scheduler: Any, search: Any) -> None:
-        self.tune._scheduler_alg, self.tune._search_alg = scheduler, search
+        self.tune._scheduler_alg = scheduler
+        self.tune._search_alg = search
 
     def set_stopper(self, stopper: Any) -> None:
         """Ray is shown no metric, as it would demand that of every report."""
-        self.tune._stopper, self.tune._metric = stopper, None
+        self.tune._stopper = stopper
+        self.tune._metric = None
 
     def set_arguments(self, checkpoint_config: Any, fail_fast: Any, concurrent: int | None) -> None:
-        """Those of a resume, in place of the snapshot's."""
+        """Put a resume's arguments in place of the snapshot's."""
         tune = self.tune
-        tune._trial_checkpoint_config, tune._reuse_actors = checkpoint_config, self.reuses_actors
-        tune._fail_fast = fail_fast.upper() if isinstance(fail_fast, str) else fail_fast
+        tune._trial_checkpoint_config = checkpoint_config
+        tune._reuse_actors = self.reuses_actors
+        if isinstance(fail_fast, str):
+            fail_fast = fail_fast.upper()
+        tune._fail_fast = fail_fast
         tune._has_errored = any(trial.status == Trial.ERROR for trial in tune.get_trials())
         tune._max_pending_trials = max(concurrent or 0, tune._max_pending_trials)
 
@@ -102,7 +100,7 @@ class Controller:
         self.tune._resumed = True
 
     def changed(self, trial: Trial) -> None:
-        """Ray's snapshot reuses a trial's JSON until it is told otherwise."""
+        """Have the next snapshot store the trial afresh. Ray reuses its JSON until it is told otherwise."""
         trial.invalidate_json_state()
         trial.run_metadata.invalidate_cache()
         self.tune._mark_trial_to_checkpoint(trial)
@@ -110,20 +108,23 @@ class Controller:
     def set_status(self, trial: Trial, status: str) -> None:
         self.tune._set_trial_status(trial, status)
         live = self.tune.get_live_trials()
-        (live.discard if status == Trial.TERMINATED else live.add)(trial)
+        if status == Trial.TERMINATED:
+            live.discard(trial)
+        else:
+            live.add(trial)
 
     def save(self, trial: Trial) -> None:
         self.tune._schedule_trial_save(trial)
 
     def hold(self, trial: Trial) -> None:
-        """Tune keeps its decision on the result being processed back while the trial is saving."""
+        """Keep back Tune's decision on the result being processed, as Tune does while a trial is saving."""
         trial.temporary_state.saving_to = _HELD
 
     def is_saving(self, trial: Trial) -> bool:
         return trial.is_saving and trial.temporary_state.saving_to is not _HELD
 
     def forget_hold(self, trial: Trial) -> None:
-        """A decision that was kept back is in Ray's snapshot too, and would follow the next attempt's first save."""
+        """Drop a decision that was kept back. It is in the snapshot too, and would follow a new attempt's save."""
         self._pinged.pop(trial, None)
         self._without_workers.discard(trial)
         if not self.is_saving(trial):
@@ -131,21 +132,29 @@ class Controller:
             self.tune._cached_trial_decisions.pop(trial.trial_id, None)
 
     def carry_out(self, trial: Trial, action: str) -> None:
-        """For a trial whose last result Tune has done nothing about, and which has saved since."""
+        """Act on a trial whose last result Tune has done nothing about, and which has saved since."""
         self.forget_hold(trial)
         if action == TrialScheduler.STOP and trial.status == Trial.RUNNING:
             trial.run_metadata.last_result["done"] = True
         self.tune._execute_action(trial, action, after_save=True)
 
     def has_workers(self, trial: Trial) -> bool:
-        """By the last answer. Tune learns of a dead actor only through a task, and a held trial has no other."""
+        """Whether the trial's actor had workers at its last answer. Each call may ask it again.
+
+        Tune learns of a dead actor only through a task, and a held trial has no other.
+        """
+
+        def ping(trainable: Any) -> bool:
+            return getattr(trainable, "has_workers", True)
 
         def answered(trial: Trial, has_workers: bool) -> None:
             self._pinged[trial] = time.monotonic()
-            self._without_workers.update([] if has_workers else [trial])
+            if not has_workers:
+                self._without_workers.add(trial)
 
-        if time.monotonic() - self._pinged.setdefault(trial, time.monotonic()) > _PING_SECONDS:
-            self._pinged[trial], ping = float("inf"), lambda trainable: getattr(trainable, "has_workers", True)
+        answered_at = self._pinged.setdefault(trial, time.monotonic())
+        if time.monotonic() - answered_at > _PING_SECONDS:
+            self._pinged[trial] = float("inf")  # No other is sent until this one is answered.
             self.tune._schedule_trial_task(
                 trial, "execute", (ping,), on_result=answered, on_error=self.tune._trial_task_failure
             )
@@ -153,7 +162,8 @@ class Controller:
 
     def holders(self) -> dict[Trial, Any]:
         """The trials that hold their resources, each with its placement group. Some have yet to start."""
-        live, trials = self.tune._actor_manager._live_actors_to_ray_actors_resources, self.tune._actor_to_trial
+        live = self.tune._actor_manager._live_actors_to_ray_actors_resources
+        trials = self.tune._actor_to_trial
         return {trials[actor]: resources.placement_group for actor, (_, resources) in live.items() if actor in trials}
 
     def look_past_starting(self) -> None:
@@ -162,7 +172,7 @@ class Controller:
         self.tune._max_pending_trials += sum(trial.status == Trial.PENDING for trial in self.holders())
 
     def kill_all(self) -> None:
-        """Tune gives an actor that is in the middle of a step 15 s to end."""
+        """Kill every trial's actor. Tune would give one that is in the middle of a step 15 s to end."""
         for actor, _ in self.tune._actor_manager._live_actors_to_ray_actors_resources.values():
             ray.kill(actor)
 
@@ -171,7 +181,9 @@ class Controller:
     @property
     def unmade(self) -> int:
         search = self.tune.search_alg
-        return 0 if search.inner.is_finished() else max(0, search.total_samples - len(search.made))
+        if search.inner.is_finished():
+            return 0
+        return max(0, search.total_samples - len(search.made))
 
     @property
     def unplaced(self) -> bool:

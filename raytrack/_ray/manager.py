@@ -1,4 +1,4 @@
-"""The replacement for Ray's ``_CheckpointManager``."""
+"""The replacement for Ray's ``_CheckpointManager``. It deletes nothing, and shows Ray what the engine keeps."""
 
 from collections.abc import Callable
 from typing import Any
@@ -52,17 +52,24 @@ class TrackedManager(_CheckpointManager):
             self._on_register(name, checkpoint_result.metrics)
         else:
             logger.warning(f"{path} is not where Ray puts this trial's checkpoints, so it is not tracked.")
-            self._latest_checkpoint_result, self.names_are_rays = checkpoint_result, False
+            self._latest_checkpoint_result = checkpoint_result
+            self.names_are_rays = False
 
     @property
     def _latest_checkpoint_result(self) -> _TrainingResult | None:
+        if self.foreign:
+            return self.foreign
         latest = self._state.latest
-        return self.foreign or (latest and self._result(latest))
+        if latest is None:
+            return None
+        return self._result(latest)
 
     @_latest_checkpoint_result.setter
     def _latest_checkpoint_result(self, result: _TrainingResult | None) -> None:
         """PBT assigns another trial's checkpoint here."""
-        self.foreign = result if result and result.checkpoint else None
+        if not (result and result.checkpoint):
+            result = None
+        self.foreign = result
         self._clones.pop(self._folder.name, None)
         if self.foreign:
             self._clones[self._folder.name] = self.foreign.checkpoint.path
@@ -70,13 +77,15 @@ class TrackedManager(_CheckpointManager):
     @property
     def _checkpoint_results(self) -> list[_TrainingResult]:
         """Worst first, as Ray has them."""
-        kept = self._state.usable
-        return [self._result(one) for one in sorted(kept, key=lambda one: self._objective.rank(one.metrics, one.time))]
+        ranked = sorted(self._state.usable, key=lambda kept: self._objective.rank(kept.metrics, kept.time))
+        return [self._result(checkpoint) for checkpoint in ranked]
 
-    def _result(self, own: trial.Checkpoint) -> _TrainingResult:
-        folder = self._folder / own.name
+    def _result(self, checkpoint: trial.Checkpoint) -> _TrainingResult:
+        folder = self._folder / checkpoint.name
         # A copy, because Ray makes these metrics the trial's last result and then writes to it.
-        return _TrainingResult(Checkpoint(folder.path, folder.filesystem), {**own.metrics, "config": own.config})
+        return _TrainingResult(
+            Checkpoint(folder.path, folder.filesystem), {**checkpoint.metrics, "config": checkpoint.config}
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as the stock class, so that Ray's snapshot opens where raytrack is not installed."""

@@ -8,14 +8,20 @@ import ray
 
 
 def draining() -> dict[str, float]:
-    """The seconds that each has left."""
+    """Give the seconds that each draining node has left."""
     from ray._private.state import state
 
-    return {node: ms / 1000 - time.time() if ms else math.inf for node, ms in state.get_draining_nodes().items()}
+    seconds_left = {}
+    for node, deadline_ms in state.get_draining_nodes().items():
+        if deadline_ms:
+            seconds_left[node] = deadline_ms / 1000 - time.time()
+        else:
+            seconds_left[node] = math.inf
+    return seconds_left
 
 
 def drain(node: str, seconds: float) -> None:
-    """Ray then places nothing new on it, and counts no failure there towards ``max_failures``."""
+    """Drain a node. Ray then places nothing new on it, and counts no failure there towards ``max_failures``."""
     from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
     gcs = ray._raylet.GcsClient(address=ray.get_runtime_context().gcs_address)

@@ -19,7 +19,9 @@ class KeyValuePost:
 
     def get(self, address: str) -> Any:
         message = self._call(internal_kv._internal_kv_get, address)
-        return pickle.loads(message) if message else None
+        if not message:
+            return None
+        return pickle.loads(message)
 
     def delete(self, address: str) -> None:
         self._call(internal_kv._internal_kv_del, address)

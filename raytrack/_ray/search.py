@@ -11,14 +11,16 @@ from ray.tune.stopper import CombinedStopper, ExperimentPlateauStopper, TrialPla
 
 
 def spec_of(search: Any) -> dict[str, Any] | None:
-    """What it makes trials from, as a resume has restored it."""
-    if isinstance(search, BasicVariantGenerator):
-        return search._iterators[-1].unresolved_spec if search._iterators else None
-    return search._experiment.spec if isinstance(search, SearchGenerator) and search._experiment else None
+    """Return the spec that a generator makes trials from, as a resume has restored it."""
+    if isinstance(search, BasicVariantGenerator) and search._iterators:
+        return search._iterators[-1].unresolved_spec
+    if isinstance(search, SearchGenerator) and search._experiment:
+        return search._experiment.spec
+    return None
 
 
 def set_samples(search: Any, spec: dict[str, Any], samples: int) -> bool:
-    """False if it cannot be done."""
+    """Change a generator's ``num_samples``. Returns False if that cannot be done."""
     before = spec["num_samples"]
     if isinstance(search, BasicVariantGenerator):
         if search._iterators[-1].num_points_to_evaluate or search._total_samples % before:
@@ -39,28 +41,34 @@ def has_points(search: BasicVariantGenerator) -> bool:
 
 def variants_of(search: BasicVariantGenerator, spec: dict[str, Any]) -> Iterator[Any]:
     """The chosen values and the spec of each trial, drawn as the generator would."""
-    own = search._iterators[-1]
+    iterator = search._iterators[-1]
     for _ in range(spec["num_samples"]):
-        yield from generate_variants(spec, own.constant_grid_search, own.random_state)
+        yield from generate_variants(spec, iterator.constant_grid_search, iterator.random_state)
 
 
 def set_variants(search: BasicVariantGenerator, made: list[Trial], rest: list[Any]) -> None:
-    """It makes these and no others, and numbers them after those ``made``."""
+    """Have the generator make the variants in ``rest`` and no others, numbered after the trials ``made``."""
     from ray.tune.search.basic_variant import _VariantIterator
 
-    own, numbers = search._iterators[-1], (trial.experiment_tag.partition("_")[0] for trial in made)
-    own.variants, own.num_samples_left = _VariantIterator(rest), 0
-    own.counter = max((int(number) + 1 for number in numbers if number.isdigit()), default=len(made))
-    search._trial_generator, search._trial_iter, search._total_samples = own, None, len(made) + len(rest)
+    iterator = search._iterators[-1]
+    numbers = (trial.experiment_tag.partition("_")[0] for trial in made)
+    iterator.variants = _VariantIterator(rest)
+    iterator.num_samples_left = 0
+    iterator.counter = max((int(number) + 1 for number in numbers if number.isdigit()), default=len(made))
+    search._trial_generator = iterator
+    search._trial_iter = None
+    search._total_samples = len(made) + len(rest)
 
 
 def start_over(search: BasicVariantGenerator, experiments: Any) -> None:
-    search._iterators, search._trial_generator, search._total_samples = [], [], 0
+    search._iterators = []
+    search._trial_generator = []
+    search._total_samples = 0
     search.add_configurations(experiments)
 
 
 def reopen(search: Any) -> None:
-    """Ray calls a generator finished to halt a sweep. One that is spent says so again."""
+    """Undo the mark of being finished by which Ray halts a sweep. A generator that is spent sets it again."""
     if isinstance(search, BasicVariantGenerator | SearchGenerator):
         search._finished = False
 
@@ -72,7 +80,9 @@ def set_made(search: Any, count: int) -> None:
 
 def counted_by(limiter: Any) -> set[str]:
     """The trials that count against ``max_concurrent_trials``."""
-    return limiter._live_trials if isinstance(limiter, BasicVariantGenerator) else limiter.live_trials
+    if isinstance(limiter, BasicVariantGenerator):
+        return limiter._live_trials
+    return limiter.live_trials
 
 
 def make_trial(spec: dict[str, Any], trial_id: str, tag: str) -> Trial:
@@ -83,12 +93,14 @@ def make_trial(spec: dict[str, Any], trial_id: str, tag: str) -> Trial:
 
 def stoppers_in(stopper: Any) -> list[Any]:
     if isinstance(stopper, CombinedStopper):
-        return [one for part in stopper._stoppers for one in stoppers_in(part)]
+        return [inner for part in stopper._stoppers for inner in stoppers_in(part)]
     return [stopper]
 
 
 def metrics_of_stopper(stopper: Any) -> list[str]:
-    return [stopper._metric] if isinstance(stopper, TrialPlateauStopper | ExperimentPlateauStopper) else []
+    if isinstance(stopper, TrialPlateauStopper | ExperimentPlateauStopper):
+        return [stopper._metric]
+    return []
 
 
 def limit_of(stopper: Any) -> float | None:
@@ -108,18 +120,30 @@ def mode_of(owner: Any) -> Any:
 def max_t_of(scheduler: Any) -> dict[str, Any]:
     """The ``max_t`` and ``time_attr`` of ASHA or HyperBand."""
     max_t = getattr(scheduler, "_max_t", None) or getattr(scheduler, "_max_t_attr", None)
-    return {"max_t": max_t, "time_attr": getattr(scheduler, "_time_attr", "training_iteration")} if max_t else {}
+    if not max_t:
+        return {}
+    return {"max_t": max_t, "time_attr": getattr(scheduler, "_time_attr", "training_iteration")}
 
 
 def offered_by_pbt(scheduler: Any) -> set[str]:
-    """The checkpoints that it has noted for other trials to clone, which it does not tell the manager."""
+    """Collect the paths of the checkpoints that PBT has noted for other trials to clone. It tells no manager."""
     paths = set()
     for trial, state in scheduler._trial_state.items():
-        checkpoint = state.last_checkpoint
-        if (future := getattr(checkpoint, "future", None)) is not None:
-            # A save that is still running is for its trial's newest checkpoint, which stays anyway.
-            saved = ray.wait([future], timeout=0)[0] and checkpoint.resolve()
-            checkpoint = saved.checkpoint if saved else None
+        checkpoint = _once_saved(state.last_checkpoint)
         if checkpoint is not None and not trial.is_finished():
             paths.add(checkpoint.path)
     return paths
+
+
+def _once_saved(noted: Any) -> Any:
+    """Return the checkpoint that PBT has noted, which it may hold as the future of a save."""
+    future = getattr(noted, "future", None)
+    if future is None:
+        return noted
+    ready, _ = ray.wait([future], timeout=0)
+    if not ready:
+        return None  # That save is for its trial's newest checkpoint, which stays anyway.
+    saved = noted.resolve()
+    if not saved:
+        return None
+    return saved.checkpoint

@@ -23,11 +23,17 @@ _OURS = "raytrack"
 
 
 class TuneFunction:
-    """One attempt's. A reused actor keeps its session for the next trial, so this holds on to the parts of its own."""
+    """A Tune function's session, for one attempt.
+
+    A reused actor keeps its session for the next trial, so this holds on to the parts that are this attempt's.
+    """
 
     def __init__(self, session: Any) -> None:
-        self._session, self._storage = session, session.storage
-        self._results, self._answers, self._stop = session.result_queue, session.continue_lock, session.stop_event
+        self._session = session
+        self._storage = session.storage
+        self._results = session.result_queue
+        self._answers = session.continue_lock
+        self._stop = session.stop_event
         self._checkpoint = session.loaded_checkpoint
         self.thread: threading.Thread = session.training_thread
         self.plan = getattr(self._storage, PLAN, None)
@@ -38,7 +44,9 @@ class TuneFunction:
         return self._session.training_thread is self.thread
 
     def checkpoint(self) -> Any:
-        return self._session.loaded_checkpoint if self._is_current else self._checkpoint
+        if self._is_current:
+            return self._session.loaded_checkpoint
+        return self._checkpoint
 
     def reserve(self) -> str:
         self._storage.current_checkpoint_index += 1
@@ -52,9 +60,13 @@ class TuneFunction:
     def send(self, metrics: dict[str, Any], note: Note | None, stored: str | None) -> None:
         """The first half of ``tune.report``, for a checkpoint that is ``stored`` in the trial's folder already."""
         metrics = self._session._auto_fill_metrics(metrics) | {"checkpoint_dir_name": stored}
-        checkpoint = Checkpoint((self.folder / stored).path, self.folder.filesystem) if stored else None
+        checkpoint = None
+        if stored:
+            checkpoint = Checkpoint((self.folder / stored).path, self.folder.filesystem)
         self._storage.persist_artifacts(force=bool(stored) and self._storage.sync_config.sync_artifacts_on_checkpoint)
-        self._results.put(_TrainingResult(checkpoint, metrics | ({NOTE: note} if note else {})))
+        if note:
+            metrics[NOTE] = note
+        self._results.put(_TrainingResult(checkpoint, metrics))
 
     def answer(self, timeout: float | None) -> bool | None:
         """The second half: whether the trial goes on, or ``None`` if Tune has not said so in time."""
@@ -94,7 +106,8 @@ class TuneFunction:
 
 class _Watched:
     def __init__(self, queue: Any, first: Callable[[Any], None]) -> None:
-        self._queue, self._first = queue, first
+        self._queue = queue
+        self._first = first
 
     def put(self, item: Any, **options: Any) -> None:
         self._first(item)
@@ -128,18 +141,29 @@ class TrainV2:
         return self._context.get_checkpoint()
 
     def send(self, metrics: dict[str, Any], checkpoint: Any) -> None:
-        self._context.report(metrics, checkpoint and ray.train.Checkpoint(checkpoint.path, checkpoint.filesystem))
+        if checkpoint:
+            checkpoint = ray.train.Checkpoint(checkpoint.path, checkpoint.filesystem)
+        self._context.report(metrics, checkpoint)
 
 
 def kept_loop() -> Any:
     """What ``keep`` was given. Ray drops the session of a stopped trial, whose loop may have yet to hear of that."""
-    own = getattr(threading.current_thread(), _OURS, None)
-    return own or getattr((session := get_session()) and session.training_thread, _OURS, None)
+    loop = getattr(threading.current_thread(), _OURS, None)
+    if loop:
+        return loop
+    session = get_session()
+    if not session:
+        return None
+    return getattr(session.training_thread, _OURS, None)
 
 
 def current() -> TuneFunction | TrainV1 | TrainV2 | None:
-    if (session := get_session()) is not None:
-        return TuneFunction(session) if session.world_rank is None else TrainV1(session)
+    """Return the session of Ray's that this process is in, if any."""
+    session = get_session()
+    if session is not None:
+        if session.world_rank is None:
+            return TuneFunction(session)
+        return TrainV1(session)
     try:
         from ray.train.v2._internal.execution.context import get_train_context
 

@@ -20,5 +20,6 @@ def redirect(report: Callable[..., None], get_checkpoint: Callable[[], Any]) -> 
         )
 
     methods = {"report": report, "get_checkpoint": get_checkpoint, "get_all_reported_checkpoints": all_reported}
-    own = type("TrainFnUtils", (utils.DistributedTrainFnUtils,), {k: staticmethod(v) for k, v in methods.items()})
-    utils.set_train_fn_utils(own())
+    static_methods = {name: staticmethod(method) for name, method in methods.items()}
+    subclass = type("TrainFnUtils", (utils.DistributedTrainFnUtils,), static_methods)
+    utils.set_train_fn_utils(subclass())

@@ -18,7 +18,8 @@ from raytrack.metrics.shape import flatten
 from raytrack.store.folder import Folder
 from raytrack.store.plain_ray import RESULTS
 
-PLAN, _REASON = "raytrack_plan", "raytrack_reason"
+PLAN = "raytrack_plan"
+_REASON = "raytrack_reason"
 PLACEHOLDERS = ("__ref_ph", "__fn_ph")  # Ray's stand-ins for the objects and functions in a config.
 
 
@@ -40,7 +41,7 @@ def rename_folder(trial: Trial, name: str) -> None:
 
 
 def set_storage(trial: Trial, sweeps: Any) -> None:
-    """A generator that was restored makes its trials in the place where the sweep began, though that has moved."""
+    """Point a trial at the sweep's storage. A restored generator still makes trials where a moved sweep began."""
     for name in ("storage_filesystem", "storage_fs_path", "experiment_dir_name"):
         setattr(trial.storage, name, getattr(sweeps, name))
 
@@ -60,8 +61,8 @@ def set_checkpoint_config(trial: Trial, config: Any) -> None:
 def kept_checkpoints(trial: Trial, manager: Any) -> list[tuple[str, Row]]:
     """The path and metrics of each checkpoint of its own that ``manager`` has, worst first."""
     results = [*manager._checkpoint_results, manager.latest_checkpoint_result]
-    own = {result.checkpoint.path: result.metrics for result in results if result}
-    return [(path, metrics) for path, metrics in own.items() if path.rpartition("/")[0] == trial.path]
+    by_path = {result.checkpoint.path: result.metrics for result in results if result}
+    return [(path, metrics) for path, metrics in by_path.items() if path.rpartition("/")[0] == trial.path]
 
 
 def set_checkpoint_index(trial: Trial, index: int) -> None:
@@ -71,7 +72,10 @@ def set_checkpoint_index(trial: Trial, index: int) -> None:
 
 
 def send_plan(trial: Trial, plan: dict[str, Any]) -> None:
-    """The storage context is the one thing besides the config that reaches every new or reused actor."""
+    """Give the trial its validation plan, on the storage context.
+
+    That is the one thing besides the config that reaches every new or reused actor.
+    """
     setattr(trial.storage, PLAN, plan)
 
 
@@ -85,7 +89,7 @@ def reason_of(trial: Trial) -> str | None:
 
 
 def unresolved_config(trial: Trial) -> Row:
-    """With Ray's placeholders for objects, as the search space has them."""
+    """Return the config with Ray's placeholders for objects, as the search space has them."""
     return dict(trial._Trial__unresolved_config or trial.config)
 
 
@@ -118,12 +122,17 @@ def catch_up(trial: Trial, rows: list[Row]) -> None:
         if step_of(row) > step_of(snapshot):
             count_metrics(trial, row, step_of(row))
     if rows:
-        tag = {"experiment_tag": trial.experiment_tag} if trial.experiment_tag else {}
-        trial.run_metadata.last_result = {**rows[-1], **tag, "config": trial.config}
+        result = dict(rows[-1])
+        if trial.experiment_tag:
+            result["experiment_tag"] = trial.experiment_tag
+        result["config"] = trial.config
+        trial.run_metadata.last_result = result
 
 
 def count_metrics(trial: Trial, metrics: Row, step: int) -> None:
-    for name, value in flatten({k: v for k, v in metrics.items() if k not in DEBUG_METRICS}).items():
+    """Add a report's numbers to the statistics that Ray keeps for the trial."""
+    counted = {name: value for name, value in metrics.items() if name not in DEBUG_METRICS}
+    for name, value in flatten(counted).items():
         if isinstance(value, Number):
             trial.run_metadata.update_metric(name, value, step=step)
 
@@ -160,6 +169,9 @@ def sampled_by_functions(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tup
     elif isinstance(space, Categorical):
         for choice in space.categories:
             yield from sampled_by_functions(choice, path)
-    elif isinstance(space, dict | list | tuple):
-        for key, item in space.items() if isinstance(space, dict) else enumerate(space):
-            yield from sampled_by_functions(item, (*path, key))
+    elif isinstance(space, dict):
+        for name, item in space.items():
+            yield from sampled_by_functions(item, (*path, name))
+    elif isinstance(space, list | tuple):
+        for index, item in enumerate(space):
+            yield from sampled_by_functions(item, (*path, index))

@@ -56,20 +56,40 @@ def on_this_node() -> NodeAffinitySchedulingStrategy:
 def worker_count(scaling_config: Any) -> int:
     """An elastic range gets its lower end, the one size that a trial can count on again after it loses a node."""
     count = scaling_config.num_workers
-    return max(1, count[0]) if isinstance(count, tuple) else count
+    if isinstance(count, tuple):
+        return max(1, count[0])
+    return count
 
 
 def trial_resources(scaling_config: Any) -> PlacementGroupFactory:
-    """A bundle for the trial's actor, then one for each worker."""
-    count, strategy = worker_count(scaling_config), scaling_config.placement_strategy
-    # A strict strategy would bind the head node's bundle too. Without one, the actor joins a worker.
-    own = [] if strategy.startswith("STRICT") else [_ON_HEAD_NODE]
+    """Ask for a bundle for the trial's actor, then one for each worker."""
+    count = worker_count(scaling_config)
+    strategy = scaling_config.placement_strategy
+    # A strict strategy would bind the head node's bundle too. With an empty bundle, the actor joins a worker.
+    actors_bundle = _ON_HEAD_NODE
+    if strategy.startswith("STRICT"):
+        actors_bundle = {}
     options: dict[str, Any] = {}
-    if labels := getattr(scaling_config, "label_selector", None):
-        each = labels[:count] if isinstance(labels, list) else [labels] * count
-        options["bundle_label_selector"] = [{}] * len(own) + each
+    labels = getattr(scaling_config, "label_selector", None)
+    if labels:
+        if not isinstance(labels, list):
+            labels = [labels] * count
+        selectors = labels[:count]
+        if actors_bundle:
+            selectors.insert(0, {})
+        options["bundle_label_selector"] = selectors
     bundles = [scaling_config._resources_per_worker_not_none] * count
-    return PlacementGroupFactory([*(own or [{}]), *bundles], strategy, **options)
+    return PlacementGroupFactory([actors_bundle, *bundles], strategy, **options)
+
+
+def _has_room(group: PlacementGroup | None, count: int, resources: dict[str, float]) -> bool:
+    """Whether the group ends in a bundle for each of the workers."""
+    bundles = []
+    if group:
+        bundles = group.bundle_specs[-count:]
+    if len(bundles) < count:
+        return False
+    return not any(bundle.get(name, 0) < resources[name] for bundle in bundles for name in resources)
 
 
 def torch_trainer(
@@ -83,10 +103,10 @@ def torch_trainer(
 
     The workers' actors get these ``names``.
     """
-    count, resources = worker_count(scaling_config), scaling_config._resources_per_worker_not_none
+    count = worker_count(scaling_config)
+    resources = scaling_config._resources_per_worker_not_none
     group = ray.util.get_current_placement_group()
-    bundles = group.bundle_specs[-count:] if group else []
-    if len(bundles) < count or any(b.get(name, 0) < resources[name] for b in bundles for name in resources):
+    if not _has_room(group, count, resources):
         raise ValueError(
             f"This trial's resources lack {count} bundles of {resources} for its workers. as_trainable takes its "
             "resources from scaling_config; don't set them with tune.with_resources or a scheduler."
@@ -112,7 +132,9 @@ def torch_trainer(
     class Trainer(TorchTrainer):
         def _initialize_and_run_controller(self, callbacks: list[Any], **arguments: Any) -> Any:
             # The cleaner is a detached actor. Without the dashboard it outlives a killed controller for good.
-            callbacks = [one for one in callbacks if type(one).__name__ != "PlacementGroupCleanerCallback"]
+            callbacks = [
+                callback for callback in callbacks if type(callback).__name__ != "PlacementGroupCleanerCallback"
+            ]
             variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0", **get_env_vars_to_propagate()}
             remote = ray.remote(num_cpus=0, scheduling_strategy=on_this_node(), runtime_env={"env_vars": variables})
             controller = remote(controller_class).remote(callbacks=[*callbacks, reserve_nothing], **arguments)
@@ -177,6 +199,7 @@ def for_tune(error: BaseException) -> BaseException:
     """Tune leaves a preemption out of ``max_failures`` only if it comes as the error of a preempted actor."""
     causes = [*getattr(error, "worker_failures", {}).values(), getattr(error, "controller_failure", None)]
     causes = [getattr(cause, "health_check_failure", cause) for cause in causes]
-    if hasattr(error, "preemption_info") or any(isinstance(one, RayActorError) and one.preempted for one in causes):
+    preempted = (isinstance(cause, RayActorError) and cause.preempted for cause in causes)
+    if hasattr(error, "preemption_info") or any(preempted):
         return RayActorError(error_msg=f"A worker's node was preempted. {error}", preempted=True)
     return error

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import as_score
@@ -13,61 +14,74 @@ _NOT_STATE = re.compile(
     r"^(config/|wait/|throughput/|pid$|done$|should_checkpoint$|training_iteration$|iterations_since_restore$)"
     r"|(^|[/_])(time|timing|timestamp|runtime|elapsed|seconds?|secs?|s|memory|mem)($|[/_])"
 )
-_SAME, _NOISY = 1e-6, 1e-2  # As parts of a metric's size.
+# As parts of a metric's size.
+_SAME = 1e-6
+_NOISY = 1e-2
 
 
-def gaps(ones: Sequence[Row], others: Sequence[Row]) -> dict[str, float]:
-    """By metric, the largest difference between rows of the same place, as a part of that metric's size."""
-    found: dict[str, tuple[float, float]] = {}
-    for one, other in zip(map(_numbers, ones), map(_numbers, others), strict=False):
-        for name in one.keys() & other.keys():
-            gap, size = found.get(name, (0.0, 1e-12))
-            found[name] = max(gap, abs(one[name] - other[name])), max(size, abs(one[name]), abs(other[name]))
-    return {name: gap / size for name, (gap, size) in sorted(found.items())}
+@dataclass(frozen=True)
+class Finding:
+    figure: str  # How well the resumes agree.
+    problem: str | None = None
+
+
+def gaps(left: Sequence[Row], right: Sequence[Row]) -> dict[str, float]:
+    """Give each metric's largest difference between rows of the same place, as a part of that metric's size."""
+    largest: dict[str, float] = {}
+    sizes: dict[str, float] = {}
+    for left_row, right_row in zip(map(_numbers, left), map(_numbers, right), strict=False):
+        for name in left_row.keys() & right_row.keys():
+            largest[name] = max(largest.get(name, 0.0), abs(left_row[name] - right_row[name]))
+            sizes[name] = max(sizes.get(name, 1e-12), abs(left_row[name]), abs(right_row[name]))
+    return {name: largest[name] / sizes[name] for name in sorted(largest)}
 
 
 def compare(
     fresh: Sequence[Row], went_on: Sequence[Row], resumes: Sequence[Sequence[Row]], looked: bool | None
-) -> tuple[str | None, str]:
-    """A problem if there is one, and else how well the resumes agree. ``fresh`` are the first steps of all."""
-    off, noise = gaps(resumes[0], went_on), gaps(*resumes)
+) -> Finding:
+    """Compare two resumes with the run that ``went_on`` after the checkpoint, and with its ``fresh`` first steps.
+
+    ``looked`` is whether the loop asked for its checkpoint, where that is known.
+    """
+    off = gaps(resumes[0], went_on)
+    noise = gaps(*resumes)
+    off_the_start = gaps(resumes[0], fresh)
     differing = [name for name, gap in off.items() if gap > _SAME]
+    if not off:
+        return Finding("not checked, as the loop reports no number that follows from its state")
+    if not differing:
+        return Finding(f"exact in {len(off)} metrics")
+
     # What both resumes get wrong alike is missing state. The rest is a GPU's or a sampler's noise.
     wrong = [name for name in differing if off[name] > 10 * noise.get(name, math.inf)]
-    again = gaps(resumes[0], fresh)
+    repeats_the_start = wrong and all(off_the_start.get(name, math.inf) <= _SAME for name in wrong)
     # A loop can also find its checkpoint through Ray, so not having looked counts only beside the numbers.
-    nearer_the_start = sum(again.get(name, math.inf) for name in differing) < sum(map(off.__getitem__, differing))
-    if differing and (
-        (looked is False and nearer_the_start) or (wrong and all(again.get(name, math.inf) <= _SAME for name in wrong))
-    ):
-        return (
+    nearer_the_start = _total(off_the_start, differing) < _total(off, differing)
+    if repeats_the_start or (looked is False and nearer_the_start):
+        return Finding(
+            "wrong",
             "The loop never loads its checkpoint: after a resume it began again. Call session.load_state or "
             "session.get_checkpoint before the first step.",
-            "",
         )
     if wrong:
         name = max(wrong, key=off.__getitem__)
-        at_once = gaps(resumes[0][:1], went_on[:1]).get(name, 0) > _SAME
-        suspects = (
-            "the model, the optimizer, a generator or the place in the data"
-            if at_once
-            else "the optimizer or its scheduler"
-        )
-        return (
+        suspects = "the optimizer or its scheduler"
+        if gaps(resumes[0][:1], went_on[:1]).get(name, 0) > _SAME:  # The very first step is wrong.
+            suspects = "the model, the optimizer, a generator or the place in the data"
+        return Finding(
+            "wrong",
             f"After a resume, {name!r} differs by {off[name]:.2g} of its size from a run that went on, while two "
             f"resumes differ by {noise[name]:.2g}. The checkpoint leaves some state out, such as {suspects}.",
-            "",
         )
-    if not off:
-        return None, "not checked, as the loop reports no number that follows from its state"
-    if not differing:
-        return None, f"exact in {len(off)} metrics"
     name = max(differing, key=off.__getitem__)
-    doubt = ", which is too much noise to rule out missing state" * (noise.get(name, 0) > _NOISY)
-    return (
-        None,
-        f"{name!r} differs by {off[name]:.2g} of its size, and by {noise.get(name, 0):.2g} between two resumes{doubt}",
-    )
+    figure = f"{name!r} differs by {off[name]:.2g} of its size, and by {noise.get(name, 0):.2g} between two resumes"
+    if noise.get(name, 0) > _NOISY:
+        figure += ", which is too much noise to rule out missing state"
+    return Finding(figure)
+
+
+def _total(gap_by_name: dict[str, float], names: list[str]) -> float:
+    return sum(gap_by_name.get(name, math.inf) for name in names)
 
 
 def _numbers(row: Row) -> dict[str, float]:

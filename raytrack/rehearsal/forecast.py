@@ -8,6 +8,7 @@ from ray.tune.search.variant_generator import parse_spec_vars
 from rich.filesize import decimal
 
 from raytrack._ray.search import base_of, max_t_of
+from raytrack._ray.tuners import TunerParts
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
 from raytrack.rehearsal.director import Record
@@ -15,49 +16,82 @@ from raytrack.scheduling.judge import Judge
 from raytrack.scheduling.ladder import NO_END, quota
 
 
-def forecast(record: Record, run_config: Any, tune_config: Any, space: Any, keep_overall: int | None) -> dict[str, str]:
-    if (step := record.step_seconds) is None:
+def forecast(record: Record, sweep: TunerParts, keep_overall: int | None) -> dict[str, str]:
+    """Return the figures for the sweep's time and storage, by name. There are none without a step's time."""
+    step_seconds = record.step_seconds
+    if step_seconds is None:
         return {}
-    scheduler = base_of(tune_config.scheduler)
-    shape = scheduler.shape() if isinstance(scheduler, Judge) else max_t_of(scheduler)
-    if shape.get("max_t") == NO_END:  # Its trials end by themselves, so it has no length to cut into rungs.
-        shape = {}
-    elif "validation_rungs" in shape:  # The steps at which those fall are not known.
-        shape = shape | {"rungs": []}
-    grid = (
-        1 if tune_config.search_alg else math.prod(len(grid.categories) for _, grid in parse_spec_vars(space or {})[2])
-    )
-    trials = max(1, tune_config.num_samples) * grid
-    steps = _steps(record.takes[0].rows, shape, run_config.stop)
-    hours = _trainings(trials, shape) * (steps or 1000) * step * (record.gpus or 1) / 3600
-    unit = "GPU hours" if record.gpus else "hours of a trial's resources"
-    length = f"up to {steps:,.0f} steps" if steps else "each 1,000 steps"
+    shape = _shape(base_of(sweep.tune_config.scheduler))
+    trials = _trial_count(sweep)
+    steps = _steps(record.takes[0].rows, shape, sweep.run_config.stop)
+    hours = _trainings(trials, shape) * (steps or 1000) * step_seconds * (record.gpus or 1) / 3600
+    unit = "hours of a trial's resources"
+    if record.gpus:
+        unit = "GPU hours"
+    length = "each 1,000 steps"
+    if steps:
+        length = f"up to {steps:,.0f} steps"
     figures = {"The sweep": f"about {rounded(hours)} {unit}, for {trials:,} trials and {length}"}
     if record.checkpoint is not None:
-        keep, size = run_config.checkpoint_config.num_to_keep, record.size
-        most = keep_overall + trials if keep_overall else keep and (keep + 1) * trials
-        unlimited = f"{decimal(trials * size)} each time that all trials save, as no limit is set"
-        figures["Its storage"] = f"up to {decimal(most * size)}" if most else unlimited
+        keep = sweep.run_config.checkpoint_config.num_to_keep
+        figures["Its storage"] = _storage(record.size, trials, keep, keep_overall)
     return figures
 
 
+def _shape(scheduler: Any) -> Row:
+    """Return what is known of the scheduler's ``max_t`` and rungs."""
+    shape = max_t_of(scheduler)
+    if isinstance(scheduler, Judge):
+        shape = scheduler.shape()
+    if shape.get("max_t") == NO_END:  # Its trials end by themselves, so it has no length to cut into rungs.
+        return {}
+    if "validation_rungs" in shape:  # The steps at which those fall are not known.
+        return shape | {"rungs": []}
+    return shape
+
+
+def _trial_count(sweep: TunerParts) -> int:
+    samples: int = max(1, sweep.tune_config.num_samples)
+    if sweep.tune_config.search_alg:
+        return samples
+    _, _, grids = parse_spec_vars(sweep.param_space or {})
+    return samples * math.prod(len(grid.categories) for _, grid in grids)
+
+
+def _storage(size: int, trials: int, keep: int | None, keep_overall: int | None) -> str:
+    """Say how much the checkpoints can take up. Each trial has one to resume from, besides those that are kept."""
+    if keep_overall:
+        return f"up to {decimal((keep_overall + trials) * size)}"
+    if keep:
+        return f"up to {decimal((keep + 1) * trials * size)}"
+    return f"{decimal(trials * size)} each time that all trials save, as no limit is set"
+
+
 def rounded(number: float) -> str:
-    """To three digits, with no exponent."""
+    """Write a number to three digits, with no exponent."""
     return f"{float(f'{number:.3g}'):,f}".rstrip("0").rstrip(".")
 
 
 def _steps(rows: list[Row], shape: Row, stop: Any) -> float | None:
-    """How many reports a whole trial makes, where a limit on its steps or its time says."""
-    criteria = stop if isinstance(stop, dict) else {}
-    limits = {name: limit for name, limit in criteria.items() if name.endswith(("iteration", "step", "steps", "_s"))}
-    limits |= {shape["time_attr"]: shape["max_t"]} if "max_t" in shape else {}
-    gains = {name: (score(name, rows[-1]) or 0) - (score(name, rows[0]) or 0) for name in limits}
-    return min((limits[name] * (len(rows) - 1) / gain for name, gain in gains.items() if gain > 0), default=None)
+    """Estimate how many reports a whole trial makes, where a limit on its steps or its time says."""
+    limits = {}
+    if isinstance(stop, dict):
+        limits = {name: limit for name, limit in stop.items() if name.endswith(("iteration", "step", "steps", "_s"))}
+    if "max_t" in shape:
+        limits[shape["time_attr"]] = shape["max_t"]
+    estimates: list[float] = []
+    for name, limit in limits.items():
+        gain = (score(name, rows[-1]) or 0) - (score(name, rows[0]) or 0)
+        if gain > 0:
+            estimates.append(limit * (len(rows) - 1) / gain)
+    return min(estimates, default=None)
 
 
 def _trainings(trials: int, shape: Row) -> float:
-    """Halving's rungs are counted. Any other stop is not."""
-    whole, trainings = shape.get("max_t", 1), 0.0
+    """Count the sweep's work in whole trainings. Halving's rungs are allowed for, and no other stop."""
+    whole = shape.get("max_t", 1)
+    trainings = 0.0
     for start, end in pairwise([0, *shape.get("rungs", ()), whole]):
-        trainings, trials = trainings + trials * (end - start) / whole, quota(trials, shape.get("reduction_factor", 1))
+        trainings = trainings + trials * (end - start) / whole
+        trials = quota(trials, shape.get("reduction_factor", 1))
     return trainings

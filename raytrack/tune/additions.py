@@ -1,7 +1,6 @@
-"""The trials that ``raytrack add`` asks for, as Ray's."""
+"""Make the trials that ``raytrack add`` asks for, as Ray's. ``Tracker`` calls it for each request."""
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 from ray.tune.experiment import Trial
@@ -19,11 +18,14 @@ class Additions:
     """Ray leaves ``max_concurrent_trials`` to the searcher. So an added trial is paused here until there is room."""
 
     def __init__(self, run: TuneRun, spec: Row) -> None:
-        self._run, self._spec = run, spec
+        self._run = run
+        self._spec = spec
 
     def make(self, request: Added) -> ports.Trial | str:
+        """Give Tune the requested trial. Returns it, or the reason why it cannot be made."""
         run = self._run
-        if name := _ray.lacking("raytrack add"):
+        name = _ray.lacking("raytrack add")
+        if name:
             return str(_ray.unsupported("raytrack add", name)).rstrip(".")
         if request.like not in run.trials:
             return f"trial {request.like}, whose config it takes, is not one of this run's"
@@ -42,22 +44,28 @@ class Additions:
         return run.driver.trials[trial.trial_id]
 
     def prepare(self, trial: Trial, request: Added, begun: bool = False) -> None:
-        """Ray draws each ``sample_from`` again whenever it is given a trial."""
+        """Set the requested values, and have the trial wait for room if it has not begun.
+
+        Ray draws each ``sample_from`` again whenever it is given a trial.
+        """
         trial.set_config(_laid_over(trial.config, request.config))
         if trial.status == Trial.PENDING and self._run.search.limiter and not begun:
             self._run.controller.set_status(trial, Trial.PAUSED)
             self._run.search.waiting.append(trial)
 
 
-def _laid_over(own: Any, stored: Any) -> Any:
-    """The request's values, but for objects and Ray's placeholders, which no request holds."""
-    if isinstance(own, dict) and isinstance(stored, dict):
-        return {key: _laid_over(value, stored.get(key, value)) for key, value in own.items()}
-    return stored if is_plain(stored) and not any(_placeholders(own)) else own
+def _laid_over(base: Any, requested: Any) -> Any:
+    """Lay a request's values over a config, but for objects and Ray's placeholders, which no request holds."""
+    if isinstance(base, dict) and isinstance(requested, dict):
+        return {name: _laid_over(value, requested.get(name, value)) for name, value in base.items()}
+    if is_plain(requested) and not _has_placeholder(base):
+        return requested
+    return base
 
 
-def _placeholders(value: Any) -> Iterator[bool]:
-    if isinstance(value, list | tuple | dict):
-        yield isinstance(value, tuple) and bool(value) and isinstance(value[0], str) and value[0] in trials.PLACEHOLDERS
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _placeholders(item)
+def _has_placeholder(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_has_placeholder, value.values()))
+    if isinstance(value, tuple) and value and isinstance(value[0], str) and value[0] in trials.PLACEHOLDERS:
+        return True
+    return isinstance(value, list | tuple) and any(map(_has_placeholder, value))

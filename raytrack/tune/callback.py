@@ -1,4 +1,4 @@
-"""The drop-in."""
+"""``TrackingCallback``, and the two calls that add it to a ``Tuner``. The callback's work is in ``tracker.py``."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -10,9 +10,10 @@ from ray.tune import Callback, ResultGrid, Tuner
 from ray.tune.experiment import Trial
 
 from raytrack import _ray
-from raytrack._ray.controller import tuner_parts
+from raytrack._ray.tuners import TunerParts
 from raytrack.metrics.checks import whole_number
 from raytrack.store import snapshots
+from raytrack.store.folder import Folder
 from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease
 from raytrack.store.location import JOURNAL, SWEEP, locate
@@ -74,12 +75,17 @@ class TrackingCallback(Callback):
         grace_seconds: float = 30,
         notices: Source = None,
     ) -> None:
-        self._keep_overall = None if keep_overall is None else whole_number("keep_overall", keep_overall)
-        self._evaluators = as_evaluators(evaluators if isinstance(evaluators, Iterable) else [evaluators])
+        if keep_overall is not None:
+            keep_overall = whole_number("keep_overall", keep_overall)
+        self._keep_overall = keep_overall
+        if not isinstance(evaluators, Iterable):
+            evaluators = [evaluators]
+        self._evaluators = as_evaluators(evaluators)
         if isinstance(grace_seconds, bool) or not (isinstance(grace_seconds, Real) and grace_seconds >= 0):
             raise ValueError(f"grace_seconds must be a number of seconds, got {grace_seconds!r}")
         check_source(notices)
-        self._grace_seconds, self._notices = grace_seconds, notices
+        self._grace_seconds = grace_seconds
+        self._notices = notices
         note_users_handlers()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -149,8 +155,9 @@ def restore(path: str, trainable: Any, *, callback: TrackingCallback | None = No
         )
     tuner = Tuner.restore(str(path), trainable, **options)
     callbacks = _callbacks_of(tuner)
-    own = next((one for one in callbacks if isinstance(one, TrackingCallback)), None)
-    callbacks[:] = [callback or own or TrackingCallback(), *(one for one in callbacks if one is not own)]
+    stored = tracking_callback_in(callbacks)
+    others = [other for other in callbacks if other is not stored]
+    callbacks[:] = [callback or stored or TrackingCallback(), *others]
     return tuner
 
 
@@ -175,23 +182,39 @@ def fit_or_resume(tuner: Tuner) -> ResultGrid:
     """
     if ray.util.client.ray.is_connected():
         raise RuntimeError("raytrack.fit_or_resume does not work through Ray Client (ray://). Use `ray job submit`.")
-    callbacks, (config, arguments) = _callbacks_of(tuner), tuner_parts(tuner)
+    callbacks = _callbacks_of(tuner)
+    parts = TunerParts(tuner)
+    config = parts.run_config
     if re.search(r"_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d$", config.name):
         raise ValueError(
             f"a restarted job would not find {config.name!r}, which has the time in it. Give RunConfig a name."
         )
-    if not any(isinstance(one, TrackingCallback) for one in callbacks):
+    if tracking_callback_in(callbacks) is None:
         callbacks.insert(0, TrackingCallback())
     folder = locate(config.storage_path, config.storage_filesystem) / config.name
-    if snapshots.sessions(folder) or (Journal(folder / SWEEP / JOURNAL).files() and snapshots.has_progress(folder)):
+    if _has_begun(folder):
         # Unlike ``Tuner.restore``, this resumes with the Tuner's own settings, and needs no ``tuner.pkl``.
-        arguments["resume_config"] = Restart(errored=Restart.ResumeType.RESUME)
+        parts.run_arguments["resume_config"] = Restart(errored=Restart.ResumeType.RESUME)
     return tuner.fit()
 
 
-def _callbacks_of(tuner: Tuner) -> list[Any]:
-    """The list itself: ``Tuner.restore`` takes no callbacks."""
+def tracking_callback_in(callbacks: Iterable[Callback]) -> TrackingCallback | None:
+    for callback in callbacks:
+        if isinstance(callback, TrackingCallback):
+            return callback
+    return None
+
+
+def _has_begun(folder: Folder) -> bool:
+    """Whether there is a sweep to resume. Without Ray's snapshot, the journals may still have one."""
+    if snapshots.sessions(folder):
+        return True
+    return bool(Journal(folder / SWEEP / JOURNAL).files() and snapshots.has_progress(folder))
+
+
+def _callbacks_of(tuner: Tuner) -> list[Callback]:
+    """Return the tuner's own list, to be changed in place: ``Tuner.restore`` takes no callbacks."""
     _ray.require("fit_or_resume")
-    config = tuner_parts(tuner)[0]
+    config = TunerParts(tuner).run_config
     config.callbacks = list(config.callbacks or [])
     return config.callbacks

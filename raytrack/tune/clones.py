@@ -1,4 +1,4 @@
-"""The checkpoints that PBT passes from one trial to another."""
+"""The checkpoints that PBT passes from one trial to another. ``Tracker`` pins them, and journals their use."""
 
 from ray.tune.schedulers import PopulationBasedTraining, PopulationBasedTrainingReplay
 
@@ -14,20 +14,22 @@ from raytrack.tune.run import TuneRun
 class Clones:
     def __init__(self, run: TuneRun) -> None:
         self.are_made = isinstance(run.scheduler, PopulationBasedTraining | PopulationBasedTrainingReplay)
-        self._pbt = run.scheduler if isinstance(run.scheduler, PopulationBasedTraining) else None
+        self._scheduler = run.scheduler
         if self.are_made:
             _ray.require("PBT")
         self.paths: dict[str, str] = {}  # By trial: the checkpoint that it has been given. Its manager writes here.
 
     def in_use(self) -> dict[Place, str]:
-        paths = dict.fromkeys(offered_by_pbt(self._pbt) if self._pbt else (), OFFERED) | dict.fromkeys(
-            self.paths.values(), CLONED
-        )
-        return {_place(path): reason for path, reason in paths.items()}
+        """Return the checkpoints that PBT may clone or has cloned, each with that reason."""
+        reasons: dict[str, str] = {}
+        if isinstance(self._scheduler, PopulationBasedTraining):
+            reasons |= dict.fromkeys(offered_by_pbt(self._scheduler), OFFERED)
+        reasons |= dict.fromkeys(self.paths.values(), CLONED)
+        return {_place(path): reason for path, reason in reasons.items()}
 
 
 def source_of(manager: TrackedManager, engine: Engine) -> Row | None:
-    """The other trial's checkpoint that this attempt starts from, if any."""
+    """Describe the other trial's checkpoint that this attempt starts from, if any, and mend its metrics."""
     if manager.foreign is None:
         return None
     path = manager.foreign.checkpoint.path

@@ -48,18 +48,28 @@ class Evaluator:
         object.__setattr__(self, "name", self.name or getattr(self.function, "__name__", "evaluator"))
 
 
-def as_evaluators(given: Iterable[Any]) -> list[Evaluator]:
-    evaluators = [one if isinstance(one, Evaluator) else Evaluator(one) for one in given]
+def as_evaluators(items: Iterable[Evaluator | Callable[..., Any]]) -> list[Evaluator]:
+    """Wrap the plain functions among them, and refuse two of one name."""
+    evaluators = []
+    for item in items:
+        if isinstance(item, Evaluator):
+            evaluators.append(item)
+        else:
+            evaluators.append(Evaluator(item))
     names = [evaluator.name for evaluator in evaluators]
-    if twice := {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"two evaluators are named {min(twice)!r}; use Evaluator(function, name=...)")
+    repeated = {name for name in names if names.count(name) > 1}
+    if repeated:
+        raise ValueError(f"two evaluators are named {min(repeated)!r}; use Evaluator(function, name=...)")
     return evaluators
 
 
 class EvaluatorTasks:
+    """Runs evaluations as Ray tasks. It is the driver's ``ports.Tasks``."""
+
     def __init__(self, evaluators: list[Evaluator], engine: Engine, experiment: Folder) -> None:
         self._evaluators = {evaluator.name: evaluator for evaluator in evaluators}
-        self._engine, self._experiment = engine, experiment
+        self._engine = engine
+        self._experiment = experiment
         self.check_feasible()
 
     def check_feasible(self) -> None:
@@ -67,11 +77,9 @@ class EvaluatorTasks:
             tasks.check_feasible(f"The evaluator {name!r}", {"CPU": 1, **evaluator.resources})
 
     def submit(self, evaluator: str, key: str, checkpoint: Checkpoint) -> Any:
-        own, argument = (
-            self._evaluators[evaluator],
-            tracked(self._experiment / key, self._engine[key].trial_id, checkpoint),
-        )
-        return tasks.submit(partial(_evaluate, own.function), own.resources, argument)
+        chosen = self._evaluators[evaluator]
+        saved = tracked(self._experiment / key, self._engine[key].trial_id, checkpoint)
+        return tasks.submit(partial(_evaluate, chosen.function), chosen.resources, saved)
 
     def finished(self, tasks: list[Any], timeout: float) -> list[Any]:
         return list(ray.wait(tasks, num_returns=len(tasks), timeout=timeout)[0])

@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
@@ -27,10 +29,19 @@ def gcp(host: str | None) -> float | None:
 
 
 def _ask(request: Request) -> str:
-    """Never through a proxy, which would answer for its own machine."""
+    """Send the request, and never through a proxy, which would answer for its own machine."""
     with build_opener(ProxyHandler({})).open(request, timeout=_TIMEOUT_SECONDS) as response:
         return str(response.read().decode())
 
 
-# How to ask, the variable by which the provider's own SDK takes another address, and the notice that it gives.
-CLOUDS = {"aws": (aws, "AWS_EC2_METADATA_SERVICE_ENDPOINT", 120.0), "gcp": (gcp, "GCE_METADATA_HOST", 30.0)}
+@dataclass(frozen=True)
+class Cloud:
+    ask: Callable[[str | None], float | None]
+    address_variable: str  # The one by which the provider's own SDK takes another address.
+    notice_seconds: float
+
+
+CLOUDS = {
+    "aws": Cloud(aws, "AWS_EC2_METADATA_SERVICE_ENDPOINT", 120.0),
+    "gcp": Cloud(gcp, "GCE_METADATA_HOST", 30.0),
+}

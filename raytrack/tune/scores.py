@@ -1,4 +1,4 @@
-"""Warn, once, when checkpoints cannot be ranked as the user meant."""
+"""Warn, once, when checkpoints cannot be ranked as the user meant. ``Tracker`` shows it each result and commit."""
 
 from raytrack._log import Once
 from raytrack.engine.rows import BEFORE_TRAINING, Row, step_of
@@ -8,11 +8,13 @@ from raytrack.policy.objective import Objective
 
 class ScoreAdvice:
     def __init__(self, objective: Objective) -> None:
-        self._objective, self._metric = objective, objective.metric
+        self._objective = objective
+        self._metric = objective.metric
         self._with_k: dict[str, Objective] = {}
         self._validated: set[str] = set()  # Trials whose last report has a score and, so far, no checkpoint.
         self._saved_scored: set[str] = set()  # Trials that have a checkpoint with a score.
-        self._scored_unsaved = self._saved_unscored = False
+        self._scored_unsaved = False
+        self._saved_unscored = False
         self._once = Once()
 
     def result(self, trial_id: str, metrics: Row) -> None:

@@ -26,7 +26,8 @@ from raytrack.tune.run import TuneRun
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 _EXIT_SECONDS = 6.0  # Of the grace period, for Ray's last snapshot and the process's exit.
 # ``timeout`` and ``uv run`` pass a signal on that the whole group also gets, so it comes twice.
-_ECHO_SECONDS, _CTRL_C_ECHO_SECONDS = 1.0, 0.1
+_ECHO_SECONDS = 1.0
+_CTRL_C_ECHO_SECONDS = 0.1
 _LEAVE_SECONDS = 2.0  # After a second Ctrl-C, for Tune's step to end.
 _users_handlers: dict[int, Any] = {}
 
@@ -98,17 +99,18 @@ class Signals:
 
     def step(self) -> None:
         """Wind the sweep down if a signal has come. After a second Ctrl-C it raises, past Ray's own slow ending."""
-        ending, driver = self.came, self._run.driver
+        ending = self.came
+        driver = self._run.driver
         if ending is None or self._run.interruption.is_set():
             return
         if not driver.winding_down:
             self._announce(ending)
             driver.wind_down(f"the driver got {ending.name}")
-        awaited = [key for key, attempt in driver.attempts.items() if self._is_awaited(key, attempt)]
+        awaited = [trial_id for trial_id, attempt in driver.attempts.items() if self._is_awaited(trial_id, attempt)]
         if awaited and time.monotonic() < ending.deadline and not ending.hurried:
             return
-        for key in awaited:
-            logger.warning(f"Trial {key} did not save in time, and will resume from its newest checkpoint.")
+        for trial_id in awaited:
+            logger.warning(f"Trial {trial_id} did not save in time, and will resume from its newest checkpoint.")
         self._end_attempts(ending)
         logging.getLogger("ray.tune.tune").addFilter(_is_no_complaint)
         self._run.interruption.set()
@@ -153,11 +155,11 @@ class Signals:
     def _end_attempts(self, ending: Ending) -> None:
         """Kill the trials that still run. The journal says why, so that the bill does not take it for a crash."""
         driver = self._run.driver
-        for key, attempt in driver.attempts.items():
+        for trial_id, attempt in driver.attempts.items():
             if attempt.phase not in (Phase.MOVING, Phase.MOVED):  # The driver has journalled those.
-                trial = driver.trials[key]
+                tracked = driver.trials[trial_id]
                 reason = f"the driver got {ending.name}, and ended the trial without a new checkpoint"
-                driver.decide(trial, Decision("pause", "notice", reason), trial.last)
+                driver.decide(tracked, Decision("pause", "notice", reason), tracked.last)
         if self._run.controller.holders():
             self._run.controller.kill_all()
 

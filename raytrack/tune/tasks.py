@@ -1,4 +1,4 @@
-"""Run a user's function on a checkpoint as a Ray task."""
+"""Run a user's function on a checkpoint as a Ray task, for evaluators and for ``revalidate``."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ def check_resources(resources: Mapping[str, float]) -> None:
 
 
 def check_feasible(who: str, resources: Mapping[str, float]) -> None:
-    """Ray would leave such a task pending for ever."""
+    """Refuse resources that no live node has. Ray would leave such a task pending for ever."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if not any(all(node.get(name, 0) >= amount for name, amount in resources.items()) for node in nodes):
         most = {name: max(node.get(name, 0) for node in nodes) for name in resources}
@@ -23,10 +23,15 @@ def check_feasible(who: str, resources: Mapping[str, float]) -> None:
 
 
 def submit(function: Callable[..., Any], resources: Mapping[str, float], *arguments: Any) -> Any:
-    """A reference to the time at which the task began, and to what ``function`` returned."""
-    rest = dict(resources)
-    options = {"num_cpus": rest.pop("CPU", 1), "num_gpus": rest.pop("GPU", 0), "memory": rest.pop("memory", None)}
-    return (_on_gpu if options["num_gpus"] else _on_cpu).options(**options, resources=rest).remote(function, arguments)
+    """Start the task. Its result is the time at which it began, and what ``function`` returned."""
+    custom = dict(resources)
+    cpus = custom.pop("CPU", 1)
+    gpus = custom.pop("GPU", 0)
+    memory = custom.pop("memory", None)
+    task = _on_cpu
+    if gpus:
+        task = _on_gpu
+    return task.options(num_cpus=cpus, num_gpus=gpus, memory=memory, resources=custom).remote(function, arguments)
 
 
 def _timed(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[float, Any]:

@@ -7,7 +7,7 @@ such reports. These show Ray no metric to check, and pass on only the reports th
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray.tune.experiment import Trial
 from ray.tune.result import DEFAULT_METRIC
@@ -19,17 +19,25 @@ from raytrack._ray.post import NOTE
 from raytrack._ray.search import metrics_of_stopper, stoppers_in
 from raytrack.metrics.lookup import MISSING, as_score, find
 
+if TYPE_CHECKING:
+    from raytrack.tune.run import TuneRun
+
 Result = dict[str, Any]
 
 
 def innermost(owner: Any) -> Any:
-    """The searcher in its wrappers, which never hear of a metric that it has from the sweep."""
-    return innermost(owner.searcher) if isinstance(owner, SearchGenerator | ConcurrencyLimiter | Repeater) else owner
+    """Return the searcher inside Ray's wrappers, which never hear of a metric that it has from the sweep."""
+    while isinstance(owner, SearchGenerator | ConcurrencyLimiter | Repeater):
+        owner = owner.searcher
+    return owner
 
 
 def metrics_of(owner: Any) -> list[str]:
-    named = innermost(owner).metric
-    return [name for name in (named if isinstance(named, list) else [named]) if name and name != DEFAULT_METRIC]
+    """Return the metrics that a scheduler or a searcher goes by."""
+    names = innermost(owner).metric
+    if not isinstance(names, list):
+        names = [names]
+    return [name for name in names if name and name != DEFAULT_METRIC]
 
 
 class _Wrapper:
@@ -54,7 +62,9 @@ class StopperWrapper(_Wrapper):
         self._on_result(trial_id, result)
         for stopper in stoppers_in(self.inner):
             names = metrics_of_stopper(stopper)
-            shown = _resolved(names, result, result) if names else result
+            shown: Result | None = result
+            if names:
+                shown = _resolved(names, result, result)
             if shown is not None and stopper(trial_id, shown):
                 return True
         return False
@@ -68,21 +78,26 @@ class StopperWrapper(_Wrapper):
 
 
 def _resolved(names: list[str], flat: Result, nested: Result) -> Result | None:
-    """``flat`` with each name as a literal key, or ``None`` if the report does not have them all."""
+    """Copy ``flat`` with each name as a literal key. Returns ``None`` if the report does not have them all."""
     values = {name: find(name, nested) for name in names}
     if any(value is MISSING or value is None for value in values.values()):
         return None
-    scores = {name: as_score(value) for name, value in values.items()}
-    return flat | {name: float("nan") if score is None else score for name, score in scores.items()}
+    resolved = dict(flat)
+    for name, value in values.items():
+        score = as_score(value)
+        if score is None:
+            score = float("nan")
+        resolved[name] = score
+    return resolved
 
 
 class SchedulerWrapper(_Wrapper):
-    def __init__(self, inner: Any, run: Any) -> None:
+    def __init__(self, inner: Any, run: "TuneRun") -> None:
         super().__init__(inner)
         self.run = run
         self._names = metrics_of(inner)
 
-    def on_trial_add(self, controller: Any, trial: Any) -> None:
+    def on_trial_add(self, controller: Any, trial: Trial) -> None:
         self.run.trial_added(trial)
         self.inner.on_trial_add(controller, trial)
 
@@ -95,14 +110,16 @@ class SchedulerWrapper(_Wrapper):
             return None
         run.search.make_room()
         chosen = self.inner.choose_trial_to_run(controller)
-        return None if chosen in run.search.waiting else chosen
+        if chosen in run.search.waiting:
+            return None
+        return chosen
 
-    def on_trial_result(self, controller: Any, trial: Any, result: Result) -> str:
+    def on_trial_result(self, controller: Any, trial: Trial, result: Result) -> str:
         result.pop(NOTE, None)
-        action: str = self.run.answer(trial.trial_id, self._ask(controller, trial, result))
-        return action
+        action = self._ask(controller, trial, result)
+        return self.run.answer(trial.trial_id, action)
 
-    def _ask(self, controller: Any, trial: Any, result: Result) -> str:
+    def _ask(self, controller: Any, trial: Trial, result: Result) -> str:
         resolved = _resolved(self._names, result, self.run.result)
         if resolved is None:
             return str(TrialScheduler.CONTINUE)
@@ -115,7 +132,7 @@ class SchedulerWrapper(_Wrapper):
 class SearchWrapper(_Wrapper):
     """The searcher hears only of the trials that it ``made``, and not of those that a user ``added``."""
 
-    def __init__(self, inner: Any, run: Any) -> None:
+    def __init__(self, inner: Any, run: "TuneRun") -> None:
         super().__init__(inner)
         self._run = run
         self._names = metrics_of(inner)
@@ -131,7 +148,9 @@ class SearchWrapper(_Wrapper):
         owner = self.inner
         while owner is not None and not isinstance(owner, BasicVariantGenerator | ConcurrencyLimiter):
             owner = getattr(owner, "searcher", None)
-        return owner if owner is not None and owner.max_concurrent else None
+        if owner is None or not owner.max_concurrent:
+            return None
+        return owner
 
     def make_room(self) -> None:
         """Queue the next added trial, if there is room. The searcher makes none while one waits."""
@@ -143,67 +162,96 @@ class SearchWrapper(_Wrapper):
                 controller.set_status(self.waiting.pop(0), Trial.PENDING)
 
     def is_finished(self) -> bool:
-        """Once a search is over Ray drops every actor that falls idle, though a paused trial could reuse it."""
+        """Call the search unfinished while a paused trial could reuse an actor.
+
+        Once a search is over, Ray drops every actor that falls idle.
+        """
         driver = self._run.driver
-        if not (self.inner.is_finished() and driver.rungs and driver.tune.reuses_actors):
-            return bool(self.inner.is_finished())
-        return bool(driver.ledger and driver.ledger.evaluations) or not (
-            driver.rungs.parked() or driver.rungs.promoted()
-        )
+        if not self.inner.is_finished():
+            return False
+        if not (driver.rungs and driver.tune.reuses_actors):
+            return True
+        if driver.ledger and driver.ledger.evaluations:
+            return True
+        return not (driver.rungs.parked() or driver.rungs.promoted())
 
     def catch_up(self) -> None:
-        """Ray stores its trials and its searcher in separate files, and a crash can leave one behind the other."""
-        trials = self.made
-        self.restored = set(trials)
-        search.set_made(self.inner, len(trials))
-        if limiter := self.limiter:
-            live = search.counted_by(limiter)
-            for trial_id in list(live):
-                if trial_id not in trials or trials[trial_id].is_finished():
-                    self.restored.add(trial_id)
-                    self.on_trial_complete(trial_id, error=trial_id not in trials or trials[trial_id].status == "ERROR")
-                    if not self._batched(trial_id):
-                        live.discard(trial_id)
+        """Tell a restored searcher how many trials it has made, and which have ended.
+
+        Ray stores its trials and its searcher in separate files, and a crash can leave one behind the other.
+        """
+        self.restored = set(self.made)
+        search.set_made(self.inner, len(self.made))
+        limiter = self.limiter
+        if not limiter:
+            return
+        live = search.counted_by(limiter)
+        for trial_id in list(live):
+            trial = self.made.get(trial_id)
+            if trial is not None and not trial.is_finished():
+                continue
+            self.restored.add(trial_id)
+            self.on_trial_complete(trial_id, error=trial is None or trial.status == Trial.ERROR)
+            if not self._batched(trial_id):
+                live.discard(trial_id)
 
     def _batched(self, trial_id: str) -> bool:
         """Whether the limiter holds this trial's result for the end of a batch. It would count it a second time."""
         return trial_id in getattr(self.limiter, "cached_results", ())
 
     def _if_known(self, trial_id: str) -> AbstractContextManager[None]:
-        """A searcher that was restored from before a trial began has never heard of it."""
-        return suppress(KeyError) if trial_id in self.restored else nullcontext()
+        """Excuse a searcher that has never heard of the trial, as it was restored from before the trial began."""
+        if trial_id in self.restored:
+            return suppress(KeyError)
+        return nullcontext()
 
-    def next_trial(self) -> Any:
+    def next_trial(self) -> Trial | None:
         if self.inner.is_finished():
             return None
-        # Ray counts paused trials against the limit, so a rung larger than the limit could never fill.
         limiter = self.limiter
-        parked = rungs.parked() if limiter and (rungs := self._run.driver.rungs) else 0
-        extra = parked - sum(not trial.is_finished() for trial in self.added.values()) if limiter else 0
-        if extra:
-            if limiter.max_concurrent + extra <= 0:  # For Ray, a limit of 0 is none.
-                return None
-            limiter.max_concurrent += extra
+        if not limiter:
+            return self._next_new_trial()
+        extra = self._extra_places()
+        if extra and limiter.max_concurrent + extra <= 0:  # For Ray, a limit of 0 is none.
+            return None
+        limiter.max_concurrent += extra
         try:
-            trial = self.inner.next_trial()
-            # A generator that was stored before its last trials makes them again.
-            while trial is not None and trial.trial_id in self._run.trials:
-                if self._run.trials[trial.trial_id].is_finished():
-                    self.inner.on_trial_complete(trial.trial_id)
-                trial = self.inner.next_trial()
-            return trial
+            return self._next_new_trial()
         finally:
-            if extra:
-                limiter.max_concurrent -= extra
+            limiter.max_concurrent -= extra
+
+    def _extra_places(self) -> int:
+        """Count how far the limiter's limit is to be raised. Added trials lower it, as it does not know of them.
+
+        Ray counts paused trials against the limit, so a rung larger than the limit could never fill.
+        """
+        rungs = self._run.driver.rungs
+        parked = 0
+        if rungs:
+            parked = rungs.parked()
+        return parked - sum(not trial.is_finished() for trial in self.added.values())
+
+    def _next_new_trial(self) -> Trial | None:
+        """Skip the trials that exist. A generator that was stored before its last trials makes them again."""
+        trial = self.inner.next_trial()
+        while trial is not None and trial.trial_id in self._run.trials:
+            if self._run.trials[trial.trial_id].is_finished():
+                self.inner.on_trial_complete(trial.trial_id)
+            trial = self.inner.next_trial()
+        return trial
 
     def remember(self, trial_id: str, flat: Result, nested: Result) -> Result | None:
+        """Keep a trial's newest scores for its end. Returns the result as the searcher should see it, if at all."""
         resolved = _resolved(self._names, flat, nested)
         if resolved is not None and self._names:
             self._last_scored[trial_id] = {name: resolved[name] for name in self._names}
         return resolved
 
     def on_trial_result(self, trial_id: str, result: Result) -> None:
-        if trial_id not in self.added and (resolved := self.remember(trial_id, result, self._run.result)) is not None:
+        if trial_id in self.added:
+            return
+        resolved = self.remember(trial_id, result, self._run.result)
+        if resolved is not None:
             with self._if_known(trial_id):
                 self.inner.on_trial_result(trial_id, resolved)
 

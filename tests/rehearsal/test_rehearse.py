@@ -125,8 +125,8 @@ def test_noise_that_two_resumes_show_too_is_no_missing_state():
         return [{"loss": loss} for loss in losses]
 
     fresh, went_on = rows(9, 8, 7), rows(3, 2, 1)
-    assert findings.compare(fresh, went_on, [rows(3, 2.001, 1.002), rows(3, 1.999, 1.001)], True)[0] is None
-    assert "optimizer" in findings.compare(fresh, went_on, [rows(3, 2.5, 2.001), rows(3, 2.5, 2)], True)[0]
-    assert "never loads" in findings.compare(fresh, went_on, [fresh, fresh], None)[0]
-    assert "never loads" in findings.compare(fresh, went_on, [rows(7, 6, 5), rows(11, 9, 8)], False)[0]
-    assert findings.compare(fresh, went_on, [rows(3.001, 2, 1), rows(2.999, 2, 1)], False)[0] is None
+    assert findings.compare(fresh, went_on, [rows(3, 2.001, 1.002), rows(3, 1.999, 1.001)], True).problem is None
+    assert "optimizer" in findings.compare(fresh, went_on, [rows(3, 2.5, 2.001), rows(3, 2.5, 2)], True).problem
+    assert "never loads" in findings.compare(fresh, went_on, [fresh, fresh], None).problem
+    assert "never loads" in findings.compare(fresh, went_on, [rows(7, 6, 5), rows(11, 9, 8)], False).problem
+    assert findings.compare(fresh, went_on, [rows(3.001, 2, 1), rows(2.999, 2, 1)], False).problem is None

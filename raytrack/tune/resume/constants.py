@@ -39,25 +39,28 @@ def shown(value: Any) -> str:
 
 
 def changed_objects(run: TuneRun, space: Row) -> Iterator[Change]:
-    """Compare the constant objects of a trial that has begun with what they were then."""
+    """Compare the constant objects of the first trial that has begun with what they were then."""
     names = [name for name, value in flatten(space).items() if _stands_for_an_object(value)]
     if not names:
         return
     for trial in run.search.made.values():
         events = StoredTrial(trials.folder_of(trial)).all_events()
-        first_start = next((event for event in events if isinstance(event, Started)), None)
-        latest_start = next((event for event in reversed(events) if isinstance(event, Started)), None)
-        if first_start is None or latest_start is None:
+        starts = [event for event in events if isinstance(event, Started)]
+        if starts:
+            yield from _changes(names, flatten(starts[0].config), flatten(starts[-1].config), flatten(trial.config))
+            return
+
+
+def _changes(names: list[str], first: Row, latest: Row, current: Row) -> Iterator[Change]:
+    """Compare a trial's config at its first start, at its latest, and as this resume has made it."""
+    for name in names:
+        if name not in latest or not _is_value(current.get(name)):
             continue
-        first, latest, given = flatten(first_start.config), flatten(latest_start.config), flatten(trial.config)
-        for name in names:
-            if name not in latest or not _is_value(given.get(name)):
-                continue
-            before, now = repr(latest[name]), repr(codec.loads(codec.dumps(given[name])))
-            # A value that has changed between attempts is no constant: PBT mutates it.
-            if before != now and before == repr(first.get(name)):
-                yield Change(name, before, now)
-        return
+        before = repr(latest[name])
+        now = repr(codec.loads(codec.dumps(current[name])))
+        # A value that has changed between attempts is no constant: PBT mutates it.
+        if before != now and before == repr(first.get(name)):
+            yield Change(name, before, now)
 
 
 def _stands_for_an_object(value: Any) -> bool:
@@ -65,6 +68,7 @@ def _stands_for_an_object(value: Any) -> bool:
 
 
 def _is_value(value: Any) -> bool:
+    """Whether an object's ``repr`` shows all of it, and is the same in every process."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf" and value.size <= 1000
     if is_dataclass(value) and not isinstance(value, type):

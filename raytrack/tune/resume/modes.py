@@ -16,7 +16,8 @@ def settle_score_order(run: TuneRun, previous: SessionBegan | None) -> None:
     Ray fills in "max" where no order is given, so that yields to a mode of "min". Only the user writes "min".
     """
     config = run.controller.checkpoint_config
-    metric, order = config.checkpoint_score_attribute, config.checkpoint_score_order
+    metric = config.checkpoint_score_attribute
+    order = config.checkpoint_score_order
     if metric is None:
         return
     modes = _modes_for(run, metric)
@@ -44,7 +45,8 @@ def _modes_for(run: TuneRun, metric: str) -> set[str]:
     objectives = run.objectives
     named = [objectives.sweep, objectives.scheduler]
     for owner in (run.scheduler, wrappers.innermost(run.search.inner)):
-        if isinstance(mode := search.mode_of(owner), str):
+        mode = search.mode_of(owner)
+        if isinstance(mode, str):
             named += [(name, mode) for name in wrappers.metrics_of(owner)]
     if all(name is None for name, _ in named):
         named = [(metric, objectives.sweep[1])]  # A mode without a metric can only be meant for this one.

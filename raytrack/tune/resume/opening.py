@@ -26,33 +26,40 @@ from raytrack.tune.run import Restart, TuneRun
 
 @dataclass
 class Opening:
+    """What ``open_session`` has settled, for ``Tracker``."""
+
     journal: Journal
     snapshot: Snapshot
     settings: Settings
     objectives: Objectives
     retention: Retention
-    replaced: list[str]
+    replaced: list[str]  # The folders of the trials that were restarted under a new id.
     resume: Resume
 
 
 def open_session(run: TuneRun, lease: Lease, keep_overall: int | None, evaluators: list[str]) -> Opening:
-    """The session is stored before any trial's record, so an older raytrack refuses the sweep from then on."""
-    if config := run.resume_config:
+    """Settle the trials and the settings, and journal the session.
+
+    The session is stored before any trial's record, so an older raytrack refuses the sweep from then on.
+    """
+    if run.resume_config:
         _ray.require("a resume")
     journal = Journal(lease.folder / SWEEP / JOURNAL)
     sessions = [event for event in journal.read().events if isinstance(event, SessionBegan)]
-    previous = sessions[-1] if sessions and run.resume_config else None
-    settings, snapshot = Settings(run, previous), Snapshot(run, lease.folder)
+    previous = None
+    if sessions and run.resume_config:
+        previous = sessions[-1]
+    settings = Settings(run, previous)
+    snapshot = Snapshot(run, lease.folder)
     snapshot.resume_despite_tear()
     snapshot.take_over()
     ran_without_us = bool(run.trials) and snapshots.ran_without_raytrack(run.folder)
-    if previous and not (run.resumed and previous.snapshot <= snapshots.sessions(run.folder)[-1]):
+    if previous and not _has_snapshot_of(run, previous):
         rebuild(run, snapshot, settings, sessions)
     replaced = []
     if run.resumed:
         apply_changes(run, settings, sessions)
-        current = {trial.relative_logdir for trial in run.trials.values()}
-        replaced = sorted({*snapshot.listed, *(previous.replaced if previous else ())} - current)
+        replaced = _replaced(run, snapshot, previous)
 
     settle_score_order(run, previous)
     objectives = _objectives(run, previous)
@@ -74,31 +81,53 @@ def open_session(run: TuneRun, lease: Lease, keep_overall: int | None, evaluator
         replaced=replaced,
     )
     journal.append([session])
-    reruns = config is not None and config.finished != ResumeConfig.ResumeType.SKIP
+    return Opening(journal, snapshot, settings, objectives, retention, replaced, _resume_of(run, ran_without_us))
+
+
+def _has_snapshot_of(run: TuneRun, session: SessionBegan) -> bool:
+    """Whether Ray has resumed from that session's snapshot, or from a later one."""
+    return run.resumed and session.snapshot <= snapshots.sessions(run.folder)[-1]
+
+
+def _replaced(run: TuneRun, snapshot: Snapshot, previous: SessionBegan | None) -> list[str]:
+    """List the folders of the trials that this resume or an earlier one has restarted under a new id."""
+    known = set(snapshot.listed)
+    if previous:
+        known.update(previous.replaced)
+    current = {trial.relative_logdir for trial in run.trials.values()}
+    return sorted(known - current)
+
+
+def _resume_of(run: TuneRun, ran_without_us: bool) -> Resume:
+    config = run.resume_config
+    if config is None:
+        return Resume(False, False, ran_without_us)
+    reruns = config.finished != ResumeConfig.ResumeType.SKIP
     # Ray calls a trial terminated when the whole sweep stops. It goes on if the sweep would not stop now.
-    goes_on = config is not None and config.unfinished == ResumeConfig.ResumeType.RESUME and not run.halts
-    return Opening(
-        journal, snapshot, settings, objectives, retention, replaced, Resume(reruns, goes_on, ran_without_us)
-    )
+    goes_on = config.unfinished == ResumeConfig.ResumeType.RESUME and not run.halts
+    return Resume(reruns, goes_on, ran_without_us)
 
 
 def _objectives(run: TuneRun, previous: SessionBegan | None) -> Objectives:
     if previous is None or isinstance(run.resume_config, Restart):
         return run.objectives
     objectives = run.objectives.resuming(objectives_in(previous))
-    if (metric := run.objectives.checkpoints[0]) and objectives.checkpoints != run.objectives.checkpoints:
+    metric, _ = run.objectives.checkpoints
+    if metric and objectives.checkpoints != run.objectives.checkpoints:
         logger.warning(f"The lowest {metric!r} stays the best. To change that, give metric={metric!r}, mode='max'.")
     return objectives
 
 
 def _retention(run: TuneRun, objectives: Objectives, keep_overall: int | None) -> Retention:
-    metric, limit = objectives.checkpoints[0], run.controller.checkpoint_config.num_to_keep
+    metric = objectives.checkpoints[0]
+    limit = run.controller.checkpoint_config.num_to_keep
     if keep_overall is not None:
         if metric is None and None in objectives.sweep:
             raise ValueError("keep_overall needs a checkpoint_score_attribute, or the sweep's metric and mode")
         if limit is not None:
             logger.warning(f"keep_overall={keep_overall} replaces the limit of num_to_keep for each trial.")
-        metric, limit = objectives.choose().metric, None
+        metric = objectives.choose().metric
+        limit = None
     if metric is None:
         return Retention(Objective(), limit)
     run.names.expect(metric, "the checkpoints' score")

@@ -4,19 +4,19 @@ An argument that is left at its default counts as unchanged, as Ray's docs let a
 """
 
 import copy
-import zlib
 from typing import Any
 
+from ray.tune import CheckpointConfig
 from ray.tune.experiment import Trial
 from ray.tune.search.sample import Domain
-from ray.tune.stopper import FunctionStopper, NoopStopper
+from ray.tune.stopper import NoopStopper
 
 from raytrack._log import logger
 from raytrack._ray import search, trials
 from raytrack.engine.events import SessionBegan
 from raytrack.engine.rows import Row
 from raytrack.metrics.shape import flatten, is_plain
-from raytrack.tune.resume import constants, grids
+from raytrack.tune.resume import constants, grids, stoppers
 from raytrack.tune.run import Restart, TuneRun
 
 _FIXED = ("restore", "export_formats", "log_to_file")
@@ -33,9 +33,14 @@ class Settings:
         self._run = run
         self._previous = previous
         self._experiment = experiments[0]
-        self.given: Row = experiments[0].spec if experiments[0] else {}
-        own = experiments[0] and experiments[0].stopper
-        self.stopper = _described(own) if own else previous.stopper if previous and run.resume_config else None
+        self.given: Row = {}  # The spec that this call of ``tune.run`` was given.
+        if self._experiment:
+            self.given = self._experiment.spec
+        self.stopper: str | None = None  # The description of the one in force.
+        if self._experiment and self._experiment.stopper:
+            self.stopper = stoppers.describe(self._experiment.stopper)
+        elif previous and run.resume_config:
+            self.stopper = previous.stopper
         self._applied = False
 
     @property
@@ -46,11 +51,20 @@ class Settings:
     @property
     def space(self) -> Row | None:
         """The search space, if it can be stored without pickle."""
-        return self.in_force.get("config") if is_plain(self.in_force.get("config")) else None
+        space = self.in_force.get("config")
+        if not is_plain(space):
+            return None
+        return space
 
     def apply(self, samples: bool = True) -> None:
-        """Call it once Ray's snapshot is restored. What cannot be applied is refused before anything changes."""
-        run, controller, old, new = self._run, self._run.controller, self.in_force, self.given
+        """Bring the restored sweep and its trials under the resume's settings, or refuse them.
+
+        Call it once Ray's snapshot is restored. With ``samples=False``, ``num_samples`` is left to the caller.
+        """
+        run = self._run
+        controller = self._run.controller
+        old = self.in_force
+        new = self.given
         if not new:
             return
         space = grids.grown(old["config"], new["config"])
@@ -73,8 +87,10 @@ class Settings:
         controller.set_arguments(
             old["checkpoint_config"], run.arguments["fail_fast"], run.arguments["max_concurrent_trials"]
         )
-        if limit := run.arguments["max_concurrent_trials"]:
-            (run.search.limiter or run.search.inner).max_concurrent = limit
+        limit = run.arguments["max_concurrent_trials"]
+        if limit:
+            limiter = run.search.limiter or run.search.inner
+            limiter.max_concurrent = limit
         if not run.halts:
             search.reopen(run.search.inner)
         self._applied = True
@@ -82,7 +98,7 @@ class Settings:
             self.apply_to(trial)
 
     def apply_to(self, trial: Trial) -> None:
-        """Also for each new trial, as Ray's generator has a copy of the old settings for the rest of a grid."""
+        """Set a trial's own copy of the settings. Ray's generator has the old ones for the rest of a grid, too."""
         if self._applied:
             spec = self.in_force
             trials.set_checkpoint_config(trial, spec["checkpoint_config"])
@@ -93,72 +109,88 @@ class Settings:
 
     def apply_to_new(self, trial: Trial) -> None:
         self.apply_to(trial)
-        if self._applied and (resources := self._run.arguments.get("resources_per_trial")):
+        resources = self._run.arguments.get("resources_per_trial")
+        if self._applied and resources:
             trial.update_resources(resources)
 
     def _grow(self, spec: Row, space: Row) -> None:
-        if obstacle := grids.obstacle(self._run, {**spec, "config": space}):
+        obstacle = grids.obstacle(self._run, {**spec, "config": space})
+        if obstacle:
             raise ValueError(
                 f"a resume cannot change this sweep's grid, as {obstacle}. Resume with the old values, and use "
                 "`raytrack add`. Nothing was changed."
             )
-        before, spec["config"] = self._run.search.total_samples, space
+        before = self._run.search.total_samples
+        spec["config"] = space
         grids.run_the_rest(self._run, spec)
         logger.info(f"This resume grows the grid from {before} to {self._run.search.total_samples} trials.")
 
     def _check_space(self, old: Row, new: Row) -> None:
+        """Refuse any difference between the two search spaces. A changed distribution is named before a constant."""
         if not new:
             return
-        before, now = _shown_space(old), _shown_space(new)
+        before = _shown_space(old)
+        now = _shown_space(new)
         changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
         for name in changed:
-            if any(str(side.get(name)).startswith("tune.") for side in (before, now)) or name.endswith("grid_search"):
+            is_distribution = any(str(side.get(name)).startswith("tune.") for side in (before, now))
+            if is_distribution or name.endswith("grid_search"):
                 raise refusal(
                     f"the search space of {name.removesuffix('/grid_search')!r}", before.get(name), now.get(name)
                 )
         if changed:
             name = changed[0]
             raise refusal(f"the config's {name!r}", before.get(name, "nothing"), now.get(name, "nothing"))
-        for change in constants.changed_objects(self._run, new):
+        change = next(constants.changed_objects(self._run, new), None)
+        if change:
             raise refusal(f"the config's {change.name!r}", change.before, change.now)
 
     def _set_samples(self, old: Row, samples: int) -> None:
-        if samples in (1, before := old["num_samples"]):
+        before = old["num_samples"]
+        if samples in (1, before):
             return
         if samples < before or not search.set_samples(self._run.search.inner, old, samples):
             raise refusal("num_samples", before, samples)
         logger.info(f"This resume changes num_samples from {before} to {samples}.")
 
     def _set_stopper(self) -> None:
-        """The same stopper keeps what it has seen, and a time budget what it has spent."""
-        run, own = self._run, self._experiment.stopper
+        """Replace the stopper only if it has changed, so that it keeps what it has seen, or a budget has spent."""
+        run = self._run
+        stopper = self._experiment.stopper
         stored = run.controller.stopper.inner
-        if own is None or own is stored:
+        if stopper is None or stopper is stored:
             return
         if self._previous and self._previous.stopper:
             changed = self._previous.stopper != self.stopper
         else:
-            changed = isinstance(stored, NoopStopper) or _limits(stored) != _limits(own)
+            changed = isinstance(stored, NoopStopper) or stoppers.limits(stored) != stoppers.limits(stopper)
         if changed:
             logger.info("This resume changes the stopper or time_budget_s. The new one starts afresh.")
-            run.wrap_stopper(own)
+            run.wrap_stopper(stopper)
 
 
-def _merged(old: Any, new: Any, complete: bool) -> Any:
-    """A config that sets a score but no limit lifts the limit. One that sets a limit but no score keeps the score."""
-    config = copy.copy(new if complete else old)
+def _merged(old: CheckpointConfig, new: CheckpointConfig, complete: bool) -> CheckpointConfig:
+    """Return the checkpoint config of a resume, and log what changes. A ``complete`` one takes nothing of the old."""
+    config = copy.copy(new)
     if not complete:
-        if new.checkpoint_score_attribute or new.checkpoint_score_order == "min":
-            config.checkpoint_score_order = new.checkpoint_score_order
-        if new.checkpoint_score_attribute or new.num_to_keep:
-            config.num_to_keep = new.num_to_keep
-        elif old.num_to_keep:
-            logger.info(f"num_to_keep={old.num_to_keep} of the earlier run stays in force.")
-        for name in ("checkpoint_score_attribute", "checkpoint_frequency", "checkpoint_at_end"):
-            setattr(config, name, getattr(new, name) or getattr(old, name))
+        config = _laid_over(old, new)
     for name, value in vars(config).items():
         if value != vars(old).get(name, value):
             logger.info(f"This resume changes {name} from {vars(old)[name]!r} to {value!r}.")
+    return config
+
+
+def _laid_over(old: CheckpointConfig, new: CheckpointConfig) -> CheckpointConfig:
+    """Lay what ``new`` sets over ``old``. A score with no limit lifts the limit; a limit alone keeps the score."""
+    config = copy.copy(old)
+    if new.checkpoint_score_attribute or new.checkpoint_score_order == "min":
+        config.checkpoint_score_order = new.checkpoint_score_order
+    if new.checkpoint_score_attribute or new.num_to_keep:
+        config.num_to_keep = new.num_to_keep
+    elif old.num_to_keep:
+        logger.info(f"num_to_keep={old.num_to_keep} of the earlier run stays in force.")
+    for name in ("checkpoint_score_attribute", "checkpoint_frequency", "checkpoint_at_end"):
+        setattr(config, name, getattr(new, name) or getattr(old, name))
     return config
 
 
@@ -181,21 +213,3 @@ def _shown(value: Any) -> str:
     if isinstance(value, dict):
         return str(sorted(_shown_space(value).items()))
     return constants.shown(value)
-
-
-def _limits(stopper: Any) -> list[tuple[str, object]]:
-    return [(type(one).__name__, search.limit_of(one)) for one in search.stoppers_in(stopper)]
-
-
-def _described(stopper: Any) -> str:
-    """What tells a stopper that has seen nothing yet from another: its class, its plain fields and its function."""
-    parts = []
-    for one in search.stoppers_in(stopper):
-        fields = {name: value for name, value in vars(one).items() if isinstance(value, int | float | str)}
-        functions = [value for value in vars(one).values() if hasattr(value, "__code__")]
-        for function in functions if isinstance(one, FunctionStopper) else ():
-            code, held = function.__code__, [cell.cell_contents for cell in function.__closure__ or ()]
-            constants = [value for value in (*code.co_consts, *held) if isinstance(value, int | float | str)]
-            fields["function"] = zlib.crc32(code.co_code + ascii(constants).encode())
-        parts.append(f"{type(one).__name__}{fields}")
-    return ", ".join(parts)

@@ -26,11 +26,12 @@ _ADDITION_SECONDS = 60.0
 
 class Snapshot:
     def __init__(self, run: TuneRun, folder: Folder) -> None:
-        self._run, self._folder = run, folder
+        self._run = run
+        self._folder = folder
         self._controller = run.controller
-        self._covers: set[str] = set()
-        self._failed: set[str] = set()
-        self._added_at: float | None = None
+        self._covers: set[str] = set()  # The ids of the trials that storage names.
+        self._failed: set[str] = set()  # Those that had failed by the last whole snapshot.
+        self._added_at: float | None = None  # When the first entry was stored alone, since that snapshot.
         self.listed: set[str] = set()  # The folders of the trials that a resume found, before it restarted any.
 
     @property
@@ -39,7 +40,8 @@ class Snapshot:
 
     def resume_despite_tear(self) -> None:
         """Ray answers a torn snapshot by starting the experiment again. Mend it and resume instead."""
-        run, controller = self._run, self._controller
+        run = self._run
+        controller = self._controller
         if run.resume_config is None or run.resumed or not snapshots.sessions(self._folder):
             return
         mended = snapshots.mend(self._folder)
@@ -55,12 +57,15 @@ class Snapshot:
             )
 
     def take_over(self) -> None:
+        """End Ray's forced snapshots, and on a resume add the trials that its snapshot lacks."""
         self._controller.stop_forced_snapshots()
-        if (config := self._run.resume_config) and self._run.resumed:
-            self._clear_staging()
-            restarts = config.ResumeType.RESTART in (config.finished, config.unfinished, config.errored)
-            self.listed.update(listed_trials(self._folder)[1] if restarts else ())
-            self._resume_missing()
+        config = self._run.resume_config
+        if not (config and self._run.resumed):
+            return
+        self._clear_staging()
+        if config.ResumeType.RESTART in (config.finished, config.unfinished, config.errored):
+            self.listed.update(listed_trials(self._folder)[1])
+        self._resume_missing()
 
     def save(self) -> None:
         """Store the whole snapshot now."""
@@ -68,7 +73,9 @@ class Snapshot:
         with out_of_band_serialize_dataset():
             self._controller.tune.save_to_dir()
         snapshots.save(self._folder, self._state_files(self._staging()))
-        self._covers, self._failed, self._added_at = set(self._run.trials), self._failed_now(), None
+        self._covers = set(self._run.trials)
+        self._failed = self._failed_now()
+        self._added_at = None
 
     def covers(self, trial_id: str) -> bool:
         """Whether storage names the trial, which cannot be resumed otherwise."""
@@ -76,11 +83,13 @@ class Snapshot:
 
     def add_new_trials(self) -> None:
         """Store only their entries: Ray may make trials one by one, and a whole snapshot grows with each."""
-        run, session = self._run, self._controller.session
+        run = self._run
+        session = self._controller.session
         # A resume goes by the snapshot in choosing what to do with a trial that has failed.
         if not self._covers or len(run.trials) <= _FEW_TRIALS or self._failed != self._failed_now():
-            return self.save()
-        new = [trial for key, trial in run.trials.items() if key not in self._covers]
+            self.save()
+            return
+        new = [trial for trial_id, trial in run.trials.items() if trial_id not in self._covers]
         with tempfile.TemporaryDirectory() as folder, out_of_band_serialize_dataset():
             # This generator's state holds the whole grid, and it catches up without: see SearchWrapper.next_trial.
             if not isinstance(run.search.inner, BasicVariantGenerator):
@@ -91,7 +100,7 @@ class Snapshot:
         self._added_at = self._added_at or time.monotonic()
 
     def wait_for_sync(self) -> None:
-        """Ray copies the driver's files to storage on a thread, and would overwrite ours with older ones."""
+        """Wait for the thread on which Ray copies the driver's files to storage. It would overwrite newer ones."""
         try:
             self._controller.storage.syncer.wait()
         except Exception as error:
@@ -103,7 +112,8 @@ class Snapshot:
 
     def _resume_missing(self) -> None:
         """Do for the trials that began after Ray's snapshot what Ray has done for those in it."""
-        run, controller = self._run, self._controller
+        run = self._run
+        controller = self._controller
         entries, searcher = snapshots.missing(self._folder)
         if searcher:
             with tempfile.TemporaryDirectory() as folder:
@@ -116,20 +126,22 @@ class Snapshot:
             controller.tune.update_pending_trial_resources(resources)
 
     def _failed_now(self) -> set[str]:
-        return {key for key, trial in self._run.trials.items() if trial.status == Trial.ERROR}
+        return {trial_id for trial_id, trial in self._run.trials.items() if trial.status == Trial.ERROR}
 
     def _state_files(self, folder: Path) -> dict[str, bytes]:
-        return {
-            path.name: path.read_bytes()
-            for path in folder.iterdir()
-            if (match := snapshots.STATE_FILE.fullmatch(path.name)) and match[2] == self._controller.session
-        }
+        """Read the files of this session's snapshot in a local folder."""
+        files = {}
+        for path in folder.iterdir():
+            match = snapshots.STATE_FILE.fullmatch(path.name)
+            if match and match[2] == self._controller.session:
+                files[path.name] = path.read_bytes()
+        return files
 
     def _staging(self) -> Path:
         return Path(self._controller.storage.experiment_driver_staging_path)
 
     def _clear_staging(self) -> None:
-        """A resume downloads tuner.pkl and old snapshots, and each later sync could tear them in storage."""
+        """Delete the local copies that a resume has downloaded, as each later sync could tear them in storage."""
         stored = set(self._folder.files())
         for path in self._staging().glob("*"):
             if path.suffix in (".json", ".pkl") and (path.name in stored or snapshots.STATE_FILE.fullmatch(path.name)):

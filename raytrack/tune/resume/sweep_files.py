@@ -17,14 +17,21 @@ _SNAPSHOT = "store the sweep's state"
 
 class SweepFiles:
     def __init__(self, run: TuneRun, opening: Opening, lease: Lease, retries: Retries) -> None:
-        self._run, self._opening, self._lease, self._retries = run, opening, lease, retries
-        self._snapshot, self._where = opening.snapshot, run.folder.path
+        self._run = run
+        self._opening = opening
+        self._lease = lease
+        self._retries = retries
+        self._snapshot = opening.snapshot
+        self._where = run.folder.path
 
     def name_trial(self, trial_id: str) -> None:
-        """Before its first attempt. If storage fails, the trial starts all the same, and this is tried again."""
-        if not self._snapshot.covers(trial_id):
-            failed = self._retries.failed(_SNAPSHOT, self._where)
-            self.attempt(_SNAPSHOT, self._snapshot.save if failed else self._snapshot.add_new_trials)
+        """Put a trial in the snapshot before it starts. If storage fails, it starts anyway, and this is retried."""
+        if self._snapshot.covers(trial_id):
+            return
+        if self._retries.failed(_SNAPSHOT, self._where):
+            self.attempt(_SNAPSHOT, self._snapshot.save)
+        else:
+            self.attempt(_SNAPSHOT, self._snapshot.add_new_trials)
 
     def store_if_due(self) -> None:
         due = self._retries.failed(_SNAPSHOT, self._where) or self._snapshot.due
@@ -35,7 +42,7 @@ class SweepFiles:
         return not self._run.trials or self.attempt(_SNAPSHOT, self._snapshot.save)
 
     def finish(self) -> bool:
-        """False if storage failed. The overview is only a copy, and may be missing."""
+        """Store the snapshot, the mark and the overview. False if storage failed, but for the overview, a mere copy."""
         mark = partial(self._opening.journal.append, [StateChanged("finished", time.time())])
         if not (self.store() and self.attempt("mark the sweep as finished", mark)):
             return False
@@ -48,6 +55,8 @@ class SweepFiles:
         (folder / SWEEP).write(overview.OVERVIEW, content)
 
     def attempt(self, what: str, operation: Callable[[], None], where: str | None = None) -> bool:
+        """Check the lease, and do a write. Returns whether it succeeded."""
+
         def checked() -> None:
             self._lease.check()
             operation()

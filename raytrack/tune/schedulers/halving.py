@@ -43,16 +43,23 @@ class PassKHalvingScheduler(Halving, PassKScheduler):
     """
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        if not (live := self.live()):
+        live = self.live()
+        if not live:
             return None
-        run, promoted = self._run, self.promoted()
-        limiter, busy = run.search.limiter, sum(trial.state in ("running", "queued") for trial in live)
-        if promoted and not (limiter and busy >= limiter.max_concurrent):
-            return run.trials[min(trial.id for trial in promoted)]
+        run = self._run
+        promoted = self.promoted()
+        limiter = run.search.limiter
+        busy = sum(tracked.state in ("running", "queued") for tracked in live)
+        is_full = limiter and busy >= limiter.max_concurrent
+        if promoted and not is_full:
+            return run.trials[min(tracked.id for tracked in promoted)]
         # Ray hands an idle actor to the trial chosen here, and ends the one that was starting for it.
-        starting = run.controller.holders() if run.controller.reuses_actors else {}
-        queued = (run.trials[trial.id] for trial in live if trial.state == "queued")
-        return min(queued, key=starting.__contains__, default=None)
+        # So a trial for which none is starting comes first.
+        starting = {}
+        if run.controller.reuses_actors:
+            starting = run.controller.holders()
+        queued = (run.trials[tracked.id] for tracked in live if tracked.state == "queued")
+        return min(queued, key=lambda trial: trial in starting, default=None)
 
 
 class CountedScheduler(CountedHalving, PassKHalvingScheduler):
@@ -60,6 +67,8 @@ class CountedScheduler(CountedHalving, PassKHalvingScheduler):
 
 
 class PlannedScheduler(Planned, PassKHalvingScheduler):
+    """The scheduler of ``plan_sweep``."""
+
     def join(self, driver: Driver) -> None:
         super().join(driver)
         self._space: Space | None = None
@@ -67,7 +76,8 @@ class PlannedScheduler(Planned, PassKHalvingScheduler):
     def space(self) -> Space:
         if self._space is None:
             _ray.require("plan_sweep")
-            self._space = Space(dict((spec_of(current_run().search.inner) or {}).get("config", {})))
+            spec = spec_of(current_run().search.inner) or {}
+            self._space = Space(dict(spec.get("config", {})))
         return self._space
 
     def points_of(self, trial_ids: list[str]) -> tuple[list[int], np.ndarray] | None:
@@ -75,7 +85,7 @@ class PlannedScheduler(Planned, PassKHalvingScheduler):
             space = self.space()
         except ValueError:  # The scheduler was given another searcher, with a grid or a space of its own.
             return None
-        configs = (trials.unresolved_config(current_run().trials[key]) for key in trial_ids)
+        configs = (trials.unresolved_config(current_run().trials[trial_id]) for trial_id in trial_ids)
         return space.levels, np.array(list(map(space.point_of, configs)))
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:

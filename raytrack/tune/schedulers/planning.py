@@ -1,4 +1,4 @@
-"""``plan_sweep``."""
+"""``plan_sweep``, and the plan that it returns. ``scheduling/budget.py`` works out what the budget pays for."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -24,8 +24,11 @@ class SweepPlan(Mapping[str, Any]):
 
     def __init__(self, spending: Spending, search_alg: RungSearcher, scheduler: PlannedScheduler) -> None:
         self._spending = spending
-        self.num_samples, self.search_alg, self.scheduler = spending.trials, search_alg, scheduler
-        self.finalists, self.cost = spending.finalists, spending.cost
+        self.num_samples = spending.trials
+        self.search_alg = search_alg
+        self.scheduler = scheduler
+        self.finalists = spending.finalists
+        self.cost = spending.cost
 
     def __iter__(self) -> Iterator[str]:
         return iter(("num_samples", "search_alg", "scheduler"))
@@ -38,18 +41,23 @@ class SweepPlan(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         spending = self._spending
-        rows = [
-            (f"{'rung' if one.until < spending.max_t else 'end'} at {one.until:g}", one.trials, *one[2:])
-            for one in spending.stages
-        ]
-        rows += [("finalists", self.finalists, 0.0, spending.finalists_cost)] * bool(self.finalists)
         lines = [
             f"{self.num_samples} trials for {self.cost:.2f} of a budget of {spending.budget:g} whole trainings "
             f"of {spending.max_t} steps.",
             f"{'':<16}{'trials':>7}{'training':>10}{'validation':>12}{'cost':>8}",
-            *(f"{name:<16}{count:>7}{a:>10.2f}{b:>12.2f}{a + b:>8.2f}" for name, count, a, b in rows),
         ]
+        for stage in spending.stages:
+            name = f"end at {stage.until:g}"
+            if stage.until < spending.max_t:
+                name = f"rung at {stage.until:g}"
+            lines.append(_line(name, stage.trials, stage.training, stage.validation))
+        if self.finalists:
+            lines.append(_line("finalists", self.finalists, 0.0, spending.finalists_cost))
         return "\n".join(lines)
+
+
+def _line(name: str, trials: int, training: float, validation: float) -> str:
+    return f"{name:<16}{trials:>7}{training:>10.2f}{validation:>12.2f}{training + validation:>8.2f}"
 
 
 def plan_sweep(
@@ -84,5 +92,6 @@ def plan_sweep(
     if str(options.get("time_attr")).endswith("_s"):
         raise ValueError(f"plan_sweep counts in steps, so time_attr cannot be {options['time_attr']!r}")
     spending = spend(budget, max_t, validation_share, finalists)
-    searcher = RungSearcher(None if seed is None else whole_number("seed", seed, least=0))
-    return SweepPlan(spending, searcher, PlannedScheduler(spending, metric, **options))
+    if seed is not None:
+        seed = whole_number("seed", seed, least=0)
+    return SweepPlan(spending, RungSearcher(seed), PlannedScheduler(spending, metric, **options))

@@ -28,26 +28,37 @@ class Dimension:
     def name(self) -> str:
         return "/".join(map(str, self.path))
 
+    @property
+    def levels(self) -> int:
+        """How many unordered values it has. The model takes 0 for an ordered one."""
+        if self.ordered:
+            return 0
+        return len(self.values)
+
     def value_at(self, place: float) -> Any:
         if self.continuous:
             return float(np.interp(place, np.linspace(0, 1, len(self.values)), self.values))
-        return self.values[min(len(self.values) - 1, int(place * len(self.values) if self.ordered else place))]
+        if self.ordered:
+            place = place * len(self.values)
+        return self.values[min(len(self.values) - 1, int(place))]
 
     def place_of(self, config: dict[str, Any]) -> float:
         value: Any = reduce(getitem, self.path, config)
         if not self.ordered:
-            return next((at for at, one in enumerate(self.values) if _text(one) == _text(value)), 0)
+            return next((index for index, level in enumerate(self.values) if as_text(level) == as_text(value)), 0)
         return (bisect_left(self.values, value) + bisect_right(self.values, value)) / 2 / len(self.values)
 
 
 class Space:
     def __init__(self, config: dict[str, Any]) -> None:
-        for path in sampled_by_functions(config):
+        path = next(sampled_by_functions(config), None)
+        if path is not None:
             raise ValueError(
                 f"plan_sweep cannot search {_name(path)}, a sample_from. Work it out in the trial's function."
             )
         _, domains, grids = parse_spec_vars(config)
-        for path, _ in grids:
+        if grids:
+            path, _ = grids[0]
             raise ValueError(
                 f"plan_sweep chooses its own configs, so {_name(path)} cannot be a grid_search. Use choice."
             )
@@ -55,45 +66,59 @@ class Space:
             raise ValueError("plan_sweep needs a search space, such as {'lr': tune.loguniform(1e-6, 1e-4)}")
         self._config = config
         self.dimensions = [_dimension(tuple(path), domain) for path, domain in domains]
-        self.levels = [0 if one.ordered else len(one.values) for one in self.dimensions]
+        self.levels = [dimension.levels for dimension in self.dimensions]
 
     def point_of(self, config: dict[str, Any]) -> list[float]:
-        return [one.place_of(config) for one in self.dimensions]
+        return [dimension.place_of(config) for dimension in self.dimensions]
 
     def config_at(self, point: np.ndarray) -> dict[str, Any]:
-        """Only the entries that hold a hyperparameter. Ray adds the rest."""
-        values = {one.path: one.value_at(place) for one, place in zip(self.dimensions, point, strict=True)}
+        """Return the config at a point, with only the entries that hold a hyperparameter. Ray adds the rest."""
+        pairs = zip(self.dimensions, point, strict=True)
+        values = {dimension.path: dimension.value_at(place) for dimension, place in pairs}
 
-        def filled(given: Any, path: tuple[Any, ...], whole: bool) -> Any:
+        def holds_hyperparameter(path: tuple[Any, ...]) -> bool:
+            return any(searched[: len(path)] == path for searched in values)
+
+        def filled(part: Any, path: tuple[Any, ...], whole: bool) -> Any:
+            """Ray does not fill in what is inside a list, so there a dict is kept ``whole``."""
             if path in values:
                 return values[path]
-            if isinstance(given, dict):
-                keys = [key for key in given if whole or any(one[: len(path) + 1] == (*path, key) for one in values)]
-                return {key: filled(given[key], (*path, key), whole) for key in keys}
-            if isinstance(given, list | tuple) and any(one[: len(path)] == path for one in values):
-                return type(given)(filled(item, (*path, at), True) for at, item in enumerate(given))
-            return given
+            if isinstance(part, dict):
+                names = [name for name in part if whole or holds_hyperparameter((*path, name))]
+                return {name: filled(part[name], (*path, name), whole) for name in names}
+            if isinstance(part, list | tuple) and holds_hyperparameter(path):
+                return type(part)(filled(item, (*path, index), True) for index, item in enumerate(part))
+            return part
 
         return dict(filled(self._config, (), False))
 
     def identity(self, config: dict[str, Any]) -> str:
-        values = (reduce(getitem, one.path, config) for one in self.dimensions)
-        return _text([value + 0.0 if isinstance(value, float) else value for value in values])  # Rounding gives -0.0.
+        """Return text that is the same for two configs if all their hyperparameters are."""
+        values = []
+        for dimension in self.dimensions:
+            value: Any = reduce(getitem, dimension.path, config)
+            if isinstance(value, float):
+                value = value + 0.0  # Rounding gives -0.0, and this makes it 0.0.
+            values.append(value)
+        return as_text(values)
 
 
 def _dimension(path: tuple[Any, ...], domain: Domain) -> Dimension:
     if not isinstance(domain, Categorical):
         draws = np.sort(domain.sample(size=_DRAWS, random_state=np.random.default_rng(0))).tolist()
-        return Dimension(path, draws, True, type(draws[0]) is float and len(set(draws)) == _DRAWS)
+        continuous = type(draws[0]) is float and len(set(draws)) == _DRAWS
+        return Dimension(path, draws, ordered=True, continuous=continuous)
     levels = list(domain.categories)
     if any(parse_spec_vars({"level": level})[1:] != ([], []) for level in levels):
         raise ValueError(f"plan_sweep cannot search {_name(path)}, whose choices hold a search space of their own")
-    numeric = len(levels) > 2 and all(isinstance(one, Real) and not isinstance(one, bool) for one in levels)
-    return Dimension(path, sorted(levels) if numeric else levels, numeric)
+    numeric = len(levels) > 2 and all(isinstance(choice, Real) and not isinstance(choice, bool) for choice in levels)
+    if numeric:
+        return Dimension(path, sorted(levels), ordered=True)
+    return Dimension(path, levels, ordered=False)
 
 
-def _text(value: Any) -> str:
-    """The same after Ray's snapshot, which turns tuples into lists."""
+def as_text(value: Any) -> str:
+    """Give a value as text that is the same after Ray's snapshot, which turns tuples into lists."""
     return json.dumps(value, default=repr, skipkeys=True)
 
 

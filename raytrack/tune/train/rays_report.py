@@ -1,4 +1,4 @@
-"""``ray.train.report``, in terms of ``session.report``."""
+"""``ray.train.report``, in terms of ``session.report``. Each worker of ``as_trainable`` is pointed at it."""
 
 from typing import Any
 
@@ -21,8 +21,10 @@ def report(
         "checkpoint_upload_fn": "raytrack uploads each checkpoint itself, to check that it has arrived",
         "validation": "give TrackingCallback an evaluator, which scores checkpoints while training goes on",
     }
-    for name in (name for name, value in others.items() if value):
-        raise ValueError(f"as_trainable does not take ray.train.report's {name}: {advice.get(name, 'leave it out')}.")
+    for name, value in others.items():
+        if value:
+            instead = advice.get(name, "leave it out")
+            raise ValueError(f"as_trainable does not take ray.train.report's {name}: {instead}.")
     if checkpoint is not None and mode == "NO_UPLOAD":
         raise ValueError(
             "as_trainable does not take checkpoint_upload_mode=NO_UPLOAD, as it tracks only what is in the trial's own "

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -76,9 +77,11 @@ def as_trainable(
 
     class Trainable(_TorchTrial):
         def trainer(self, config: dict[str, Any], address: Address, folder: Folder) -> Any:
-            arguments = [config] if inspect.signature(train_loop).parameters else []
-            own = partial(train_loop, *arguments, **self.parameters)
-            work = partial(_work, own, address, report_timeout)
+            arguments = []
+            if inspect.signature(train_loop).parameters:
+                arguments.append(config)
+            users_loop = partial(train_loop, *arguments, **self.parameters)
+            work = partial(_work, users_loop, address, report_timeout)
             return workers.torch_trainer(lambda: work(), scaling_config, folder, trainer_options, self.worker_names)
 
         @classmethod
@@ -86,7 +89,8 @@ def as_trainable(
             return workers.trial_resources(scaling_config)
 
         def setup(self, config: dict[str, Any], **parameters: Any) -> None:
-            self.parameters, self.count = parameters, workers.worker_count(scaling_config)  # From tune.with_parameters.
+            self.parameters = parameters  # From tune.with_parameters.
+            self.count = workers.worker_count(scaling_config)
             super().setup(config)
 
     Trainable.__name__ = Trainable._name = getattr(train_loop, "__name__", "train_loop")
@@ -94,53 +98,67 @@ def as_trainable(
 
 
 def _work(train_loop: Callable[[], Any], address: Address, timeout: float) -> None:
-    """On each worker."""
+    """Run the user's loop on a worker, linked to the trial's own process."""
     link = RemoteLink(address)
     check_shared(link, f"A worker on {socket.gethostname()}")
-    own = loop.of_this_process = TrialLoop(link, threading.current_thread(), timeout)
-    train_api.redirect(rays_report.report, own.checkpoint)
-    own.run(train_loop)
+    trial_loop = TrialLoop(link, threading.current_thread(), timeout)
+    loop.of_this_process = trial_loop
+    train_api.redirect(rays_report.report, trial_loop.checkpoint)
+    trial_loop.run(train_loop)
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """One call of the trainer's ``fit``."""
+
+    server: Server
+    ended: threading.Event
 
 
 class _TorchTrial(workers.WorkersTrainable):
     """Serves its link to the workers while the trainer runs."""
 
-    _attempt: tuple[Server, threading.Event] | None = None
+    _fit: _Fit | None = None  # None once the workers have been told to end.
     count: int
 
     def trainer(self, config: dict[str, Any], address: Address, folder: Folder) -> Any:
         raise NotImplementedError
 
     def run(self, config: dict[str, Any]) -> None:
-        own = loop.current()
-        assert isinstance(own, TrialLoop)
+        trial_loop = loop.current()
+        assert isinstance(trial_loop, TrialLoop)
         # Only Train's controller has the workers' handles, and it takes no calls while it starts them.
         self.worker_names = [f"raytrack-worker-{rank}-{secrets.token_hex(8)}" for rank in range(self.count)]
-        server, ended = attempt = self._attempt = Server(own.link, ray.util.get_node_ip_address()), threading.Event()
+        server = Server(trial_loop.link, ray.util.get_node_ip_address())
+        ended = threading.Event()
+        fit = _Fit(server, ended)
+        self._fit = fit
         try:
-            self.trainer(config, server.address, own.link.folder).fit()
+            self.trainer(config, server.address, trial_loop.link.folder).fit()
         except BaseException as error:
-            if self._attempt is attempt:
+            if self._fit is fit:
                 raise workers.for_tune(error) from None
         finally:
             server.close()
             ended.set()
-        if self._attempt is not attempt:
-            own.end()
+        if self._fit is not fit:
+            trial_loop.end()
 
     @property
     def has_workers(self) -> bool:
-        return self._attempt is not None and not self._attempt[1].is_set()
+        return self._fit is not None and not self._fit.ended.is_set()
 
     def end_workers(self) -> None:
         """Let the workers end at their next report, and after a moment end them by force."""
-        if self._attempt is None:
+        if self._fit is None:
             return
-        (server, ended), self._attempt = self._attempt, None
-        server.close()
-        deadline, patience = time.monotonic() + _SHUTDOWN_SECONDS, _GRACE_SECONDS
+        fit = self._fit
+        self._fit = None
+        fit.server.close()
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        patience = _GRACE_SECONDS
         # Not the controller: it has to live to withdraw its request from the autoscaler.
-        while not ended.wait(patience) and time.monotonic() < deadline:
+        while not fit.ended.wait(patience) and time.monotonic() < deadline:
             patience = 0.5
             for name in self.worker_names:
                 with suppress(ValueError):  # It has ended, or has yet to be made.
