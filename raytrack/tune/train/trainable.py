@@ -75,7 +75,11 @@ def as_trainable(
             f"runs each trial at a fixed size of {workers.worker_count(scaling_config)}."
         )
 
+    name = getattr(train_loop, "__name__", "train_loop")
+
     class Trainable(_TorchTrial):
+        _name = name  # Ray names the trials by it.
+
         def trainer(self, config: dict[str, Any], address: Address, folder: Folder) -> Any:
             arguments = []
             if inspect.signature(train_loop).parameters:
@@ -93,7 +97,7 @@ def as_trainable(
             self.count = workers.worker_count(scaling_config)
             super().setup(config)
 
-    Trainable.__name__ = Trainable._name = getattr(train_loop, "__name__", "train_loop")
+    Trainable.__name__ = name
     return Trainable
 
 
