@@ -55,10 +55,20 @@ def skipping(rank):
 
 
 def slow(rank):
+    """Rank 1 stays away from an exchange until rank 0 has been told that it is slow."""
     told = []
-    ranks = _ranks.current(0.5).another(told.append)
-    told.clear()
-    time.sleep(2 * rank)
+    connected = False
+    was_told = Path(sys.argv[2]).with_name("told")
+
+    def on_slow(seconds):
+        if connected:
+            told.append(seconds)
+            was_told.touch()
+
+    ranks = _ranks.current(0.5).another(on_slow)
+    connected = True
+    while rank == 1 and not was_told.exists():
+        time.sleep(0.05)
     return ranks.exchange(rank), ranks.exchange(told)
 
 

@@ -33,6 +33,7 @@ from tests.loops import (
     vals,
 )
 from tests.store.faults import Faulty
+from tests.tune.hearing import NoteResults
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -46,8 +47,7 @@ def gated(root, gate):
 def test_a_sweep_ends_though_a_worker_is_killed_in_its_upload_while_it_waits_at_a_rung(tmp_path, recwarn, caplog):
     def die_once_all_have_reported(path):
         if "_00000_" in path and first_time(tmp_path / "killed"):
-            eventually(lambda: len(notes(tmp_path / "log")) >= 3)
-            time.sleep(0.5)
+            eventually(lambda: all([i, 1] in notes(tmp_path / "heard") for i in range(3)))
             os.kill(os.getpid(), signal.SIGKILL)
 
     def train(config):
@@ -55,12 +55,12 @@ def test_a_sweep_ends_though_a_worker_is_killed_in_its_upload_while_it_waits_at_
             folder = tmp_path / f"own{config['i']}"
             folder.mkdir()
             (folder / "weights").write_text(str(step))
-            note(tmp_path / "log", step)
             session.report(vals(0.1 + config["i"] / 4)[0], folder, move=True)
 
     options = {"scheduler": PassKHalvingScheduler(max_t=3), "raise_on_failed_trial": False}
     trainable = tune.with_resources(train, {"CPU": 0.5})
-    analysis = sweep(trainable, tmp_path, 3, **options, **gated(tmp_path, die_once_all_have_reported))
+    callbacks = [TrackingCallback(), NoteResults(tmp_path / "heard")]
+    analysis = sweep(trainable, tmp_path, 3, callbacks, **options, **gated(tmp_path, die_once_all_have_reported))
     assert last_steps(analysis) == [1, 3, 3]
     assert "restricted" not in caplog.text + "".join(str(one.message) for one in recwarn)
 
@@ -165,12 +165,10 @@ def test_hyperband_ends_trials_whose_uploads_are_slow(tmp_path):
             folder.mkdir()
             (folder / "weights").write_text(str(step))
             if (config["i"], step) == (1, 4):  # Ray itself hangs if both reach the end in the same instant.
-                eventually((tmp_path / "last").exists)
-                time.sleep(0.3)
-            elif step == 4:
-                (tmp_path / "last").touch()
+                eventually(lambda: [0, 4] in notes(tmp_path / "heard"))
             session.report({"score": config["i"]}, folder, move=True)
 
     scheduler = HyperBandScheduler(metric="score", mode="max", max_t=4, reduction_factor=2)
     trainable, disk = tune.with_resources(train, {"CPU": 0.5}), gated(tmp_path, lambda path: time.sleep(0.5))
-    assert last_steps(sweep(trainable, tmp_path, 2, scheduler=scheduler, **disk)) == [4, 4]
+    callbacks = [TrackingCallback(), NoteResults(tmp_path / "heard")]
+    assert last_steps(sweep(trainable, tmp_path, 2, callbacks, scheduler=scheduler, **disk)) == [4, 4]

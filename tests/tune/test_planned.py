@@ -15,6 +15,7 @@ from raytrack.results.experiment import open_sweep
 from raytrack.scheduling import pausing
 from tests.cli.test_commands import run as command
 from tests.loops import (
+    eventually,
     first_time,
     last_steps,
     logged_steps,
@@ -26,6 +27,7 @@ from tests.loops import (
     sweep,
     vals,
 )
+from tests.tune.hearing import NoteResults
 
 pytestmark = pytest.mark.usefixtures("cluster")
 SPACE = {"lr": tune.loguniform(1e-4, 1), "kind": tune.choice([len, max])}
@@ -149,12 +151,14 @@ def actions(analysis):
 @pytest.mark.slow
 def test_no_trial_is_paused_when_none_needs_its_place_and_its_wait_is_not_billed_as_training(tmp_path):
     def stagger(config):
-        while len(notes(tmp_path / "log")) < 3:
-            time.sleep(0.05)
-        time.sleep(2 * (config["i"] == 2))
+        eventually(lambda: len(notes(tmp_path / "log")) >= 3)
+        if config["i"] == 2:
+            eventually(lambda: [0, 1] in notes(tmp_path / "heard"))
+            time.sleep(1.5)  # The first trial now waits at the rung, and this is the time that its bill must show.
 
     train = tune.with_resources(counting(tmp_path / "log", [0.1, 0.8, 0.9], before_first=stagger), {"CPU": 0.5})
-    analysis = sweep(train, tmp_path, 3, scheduler=PassKHalvingScheduler(max_t=3))
+    callbacks = [TrackingCallback(), NoteResults(tmp_path / "heard")]
+    analysis = sweep(train, tmp_path, 3, callbacks, scheduler=PassKHalvingScheduler(max_t=3))
     assert last_steps(analysis) == [1, 3, 3] and len(notes(tmp_path / "log")) == 3
     assert actions(analysis)[0] == ["wait", "stop"]
     assert raytrack.load(analysis).costs()["other_seconds"][0].as_py() > 1

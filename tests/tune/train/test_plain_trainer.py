@@ -5,7 +5,7 @@ import pytest
 import raytrack
 from raytrack import session
 from tests.conftest import slow
-from tests.loops import in_another_driver, note, notes, report, resumed_step
+from tests.loops import eventually, in_another_driver, note, notes, report, resumed_step
 
 
 @pytest.mark.parametrize("v2", ["1", *slow("0")])
@@ -18,9 +18,12 @@ def test_a_plain_torch_trainer_reports_the_same_names_as_no_ray(tmp_path, cluste
         timer.record("rollout", [1, 1, 4][rank])
         if dist.is_initialized():
             dist.barrier()
-        time.sleep(2 * (rank == 1))  # The others then spend the longest in the span, only because they wait for it.
+        if rank == 1:  # The others then spend the longest in the span, only because they wait for this one.
+            eventually(lambda: len(list(tmp_path.glob("in_span_*"))) == 2)
+            time.sleep(2)
         with timer("backward"):
             if dist.is_initialized():
+                (tmp_path / f"in_span_{rank}").touch()
                 dist.all_reduce(torch.ones(1))
         sent = report(7, {"loss": torch.tensor(0.5)}, save=rank == 0, timer=timer)
         if dist.is_initialized():
