@@ -27,7 +27,8 @@ class KeyedS3FileSystem(S3FileSystem):
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = _options_of(self)
-        return reopen, ({name: value for name, value in options.items() if name not in _KEY_OPTIONS},)
+        public = {name: value for name, value in options.items() if name not in _KEY_OPTIONS}
+        return reopen, (public,)
 
 
 def reopen(options: dict[str, Any]) -> FileSystem:
@@ -35,30 +36,33 @@ def reopen(options: dict[str, Any]) -> FileSystem:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         from raytrack._ray.post import KeyValuePost
 
-        if shared := KeyValuePost().get(_VARIABLE):
+        shared = KeyValuePost().get(_VARIABLE)
+        if shared:
             os.environ[_VARIABLE] = shared
-    return KeyedS3FileSystem(**options, **json.loads(os.environ.get(_VARIABLE, "{}")))
+    key_options = json.loads(os.environ.get(_VARIABLE, "{}"))
+    return KeyedS3FileSystem(**options, **key_options)
 
 
 @dataclass(frozen=True)
 class Storage:
-    """``scheme`` goes before a path that is shown: ``s3://``, or nothing on a local disk."""
+    """The folder that ``--storage`` names. ``scheme`` goes before a path that is shown: ``s3://``, or nothing."""
 
     root: Folder
     scheme: str
 
     @classmethod
-    def open(cls, given: str) -> "Storage":
-        if "://" not in given:
-            return cls(Folder(LocalFileSystem(), Path(given).expanduser().resolve().as_posix()), "")
-        scheme = given.partition("://")[0]
-        has_key = without_key(given) != given
+    def open(cls, location: str) -> "Storage":
+        """Open a local folder or a URI."""
+        if "://" not in location:
+            return cls(Folder(LocalFileSystem(), Path(location).expanduser().resolve().as_posix()), "")
+        scheme = location.partition("://")[0]
+        has_key = without_key(location) != location
         if has_key and scheme != "s3":
             raise ValueError(
                 f"--storage has a secret in it, which Ray would store in the bucket. Give {scheme}'s client its "
                 "credentials in the environment of each node."
             )
-        filesystem, path = open_uri(given)
+        filesystem, path = open_uri(location)
         if has_key:
             filesystem = KeyedS3FileSystem(**_options_of(filesystem))
         root = Folder(filesystem, path.rstrip("/"))
@@ -79,7 +83,8 @@ class Storage:
         if not isinstance(self.root.filesystem, KeyedS3FileSystem):
             yield
             return
-        options, post = _options_of(self.root.filesystem), KeyValuePost()
+        options = _options_of(self.root.filesystem)
+        post = KeyValuePost()
         post.put(_VARIABLE, json.dumps({name: options[name] for name in _KEY_OPTIONS}))
         try:
             yield
@@ -90,5 +95,6 @@ class Storage:
 
 
 def _options_of(filesystem: S3FileSystem) -> dict[str, Any]:
+    """Return the arguments that the filesystem was made with. pyarrow gives them out only for pickling."""
     _, (options,) = S3FileSystem.__reduce__(filesystem)
     return dict(options)

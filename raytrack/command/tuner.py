@@ -1,4 +1,4 @@
-"""The ``Tuner`` that a sweep file describes, and the commands that it would run."""
+"""Make the ``Tuner`` that a sweep file describes, or list the commands that it would run, for ``raytrack sweep``."""
 
 import json
 import logging
@@ -22,9 +22,13 @@ from raytrack.results.stored_sweep import StoredSweep
 
 
 class Sweep:
+    """A sweep file, with its schedule and its place in storage."""
+
     def __init__(self, file: SweepFile, storage: Storage | None = None) -> None:
-        self.file, self.schedule = file, Schedule(file)
-        self.remarks, self.trials = self.schedule.remarks, self.schedule.trials
+        self.file = file
+        self.schedule = Schedule(file)
+        self.remarks = self.schedule.remarks
+        self.trials = self.schedule.trials
         self.storage = storage or Storage.open(file.flags.storage)
         self.folder = self.storage.root / file.name
 
@@ -36,62 +40,81 @@ class Sweep:
         return [self.file.command.shown_words(config, "config.json") for config in configs]
 
     def _configs_left(self, planned: list[dict[str, Any]], stored: StoredSweep) -> list[dict[str, Any]]:
+        """List the configs that a resume would run: the trials that go on, then new ones, then those added by hand."""
         begun = [trial.state for trial in stored.trials if trial.state.config and trial.state.state != "replaced"]
-        scheduler = self.schedule.search["scheduler"]
+        scheduler = self.schedule.scheduler
         going_on = [state.config for state in begun if state.state != "finished" or scheduler.outgrows(state)]
+
         tried = Counter(_identity(state.config) for state in begun if not state.added)
         room = max(0, self.trials - tried.total())
         untried = []
         for config in planned:
-            if tried[_identity(config)]:
-                tried[_identity(config)] -= 1
+            identity = _identity(config)
+            if tried[identity]:
+                tried[identity] -= 1
             else:
                 untried.append(config)
         return going_on + untried[:room] + [request.config for request in stored.untaken]
 
     def tuner(self) -> tune.Tuner:
         """Make the ``Tuner``. It joins the Ray at ``RAY_ADDRESS``, or starts one."""
-        file, flags, root = self.file, self.file.flags, self.storage.root
+        file = self.file
+        flags = file.flags
         callbacks = [raytrack.TrackingCallback(notices=flags.notices, grace_seconds=flags.grace_seconds)]
         callbacks += wandb_callbacks(file.wandb)
         program = trainable_of(Program(file.command, os.getcwd(), file.takeover, file.wandb))
-        metric, mode = file.objective.metric, file.objective.mode
         return tune.Tuner(
             tune.with_resources(program, self._resources()),
             param_space=search.param_space(file.parameters, self.schedule.whole_grid),
             tune_config=tune.TuneConfig(
-                max_concurrent_trials=flags.concurrent, reuse_actors=True, **self.schedule.search
+                max_concurrent_trials=flags.concurrent, reuse_actors=True, **self.schedule.tune_arguments
             ),
             run_config=tune.RunConfig(
                 name=file.name,
-                storage_path=root.path,
-                storage_filesystem=root.filesystem,
-                checkpoint_config=tune.CheckpointConfig(flags.keep, metric, mode),
+                storage_path=self.storage.root.path,
+                storage_filesystem=self.storage.root.filesystem,
+                checkpoint_config=tune.CheckpointConfig(flags.keep, file.objective.metric, file.objective.mode),
                 failure_config=tune.FailureConfig(max_failures=flags.retries),
-                callbacks=[*callbacks, *self.schedule.callbacks],
+                callbacks=callbacks,
                 verbose=0,
             ),
         )
 
     def _resources(self) -> dict[str, float]:
-        flags, address = self.file.flags, os.environ.get("RAY_ADDRESS")
-        os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # The new output prints its banners even with verbose=0.
-        starts_ray = not (address or ray.is_initialized())
-        if starts_ray:
-            ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
-        elif not ray.is_initialized():
-            ray.init(address=address, logging_level=logging.ERROR)
+        """Connect to Ray, and return what a trial needs. A Ray that we start cannot grow, so it must have that."""
+        flags = self.file.flags
+        started_ray = _connect_to_ray()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = flags.gpus
         if gpus is None:
-            gpus = int(any("GPU" in node for node in nodes))
-        wanted = {"CPU": flags.cpus, "GPU": gpus}
-        if not any(all(node.get(name, 0) >= count for name, count in wanted.items()) for node in nodes):
+            gpus = 0
+            if any("GPU" in node for node in nodes):
+                gpus = 1
+
+        needed = {"CPU": flags.cpus, "GPU": gpus}
+        if not any(_has_room(node, needed) for node in nodes):
             problem = f"A trial needs {flags.cpus:g} CPUs and {gpus:g} GPUs on one node, and no node has that many."
-            if starts_ray:
+            if started_ray:
                 raise ValueError(f"{problem} Lower --cpus or --gpus, or set RAY_ADDRESS.")
             logger.warning(f"{problem} The sweep waits for one to join.")
-        return wanted
+        return needed
+
+
+def _connect_to_ray() -> bool:
+    """Join the Ray at ``RAY_ADDRESS``, or start one. Return whether this call started one."""
+    os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # The new output prints its banners even with verbose=0.
+    if ray.is_initialized():
+        return False
+    address = os.environ.get("RAY_ADDRESS")
+    if address:
+        ray.init(address=address, logging_level=logging.ERROR)
+        return False
+    ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+    return True
+
+
+def _has_room(node: dict[str, float], needed: dict[str, float]) -> bool:
+    return all(node.get(resource, 0) >= amount for resource, amount in needed.items())
 
 
 def _identity(config: dict[str, Any]) -> str:

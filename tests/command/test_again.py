@@ -47,7 +47,7 @@ class Tune:
         objective, journal = sweep.file.objective, Journal(sweep.folder / SWEEP / JOURNAL)
         journal.read()
         retention = {"metric": objective.metric, "mode": objective.mode, "per_trial": sweep.file.flags.keep}
-        shape = sweep.schedule.search["scheduler"].shape()
+        shape = sweep.schedule.scheduler.shape()
         journal.append([SessionBegan(time.time(), retention, shape, trials=sweep.trials, samples=sweep.trials)])
         left = []
         for number, config in enumerate(sweep.schedule.configs()):

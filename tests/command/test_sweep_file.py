@@ -200,7 +200,7 @@ def test_early_terminate_has_wandbs_brackets(keys, flags, rungs):
 
 
 def shape_of(file):
-    return Schedule(file).search["scheduler"].shape()
+    return Schedule(file).scheduler.shape()
 
 
 def test_first_rung_counts_steps_with_the_files_eta():
@@ -237,7 +237,7 @@ def test_a_sweep_of_the_first_release_is_read_as_it_was():
 def test_a_file_with_no_metric_needs_a_winner_only_if_something_ranks(text, flags, is_ranked):
     file = described(text, **flags)
     assert file.needs_winner == is_ranked and file.objective.metric == "val/pass_k"
-    assert (Schedule(file).search["scheduler"].plan().metric is not None) == is_ranked
+    assert (Schedule(file).scheduler.plan().metric is not None) == is_ranked
 
 
 def test_a_huge_grid_runs_within_its_run_cap():
@@ -308,10 +308,10 @@ def test_the_searcher_follows_the_dry_run_and_makes_a_lost_trial_again(method):
     file = described(GRID.replace("grid", method) + "  b: {values: [1, 2, 3]}\nrun_cap: 5")
     sweep, tried = Sweep(file), {}
     for key in "abcde":
-        tried[key] = sweep.schedule.search["search_alg"].next_after(tried)
+        tried[key] = sweep.schedule.tune_arguments["search_alg"].next_after(tried)
     assert [file.command.words(config, "") for config in tried.values()] == sweep.commands()
     lost = tried.pop("b")
-    assert sweep.schedule.search["search_alg"].next_after(tried) == lost
+    assert sweep.schedule.tune_arguments["search_alg"].next_after(tried) == lost
 
 
 def test_bayes_learns_from_scores_that_outlast_a_restore():

@@ -1,4 +1,6 @@
-"""What a second run of ``raytrack sweep`` may change, and what it then does. It reads storage, and writes nothing.
+"""Decide what a second run of ``raytrack sweep`` may change, and what it then does.
+
+``claim.py`` calls ``decide``, which reads storage and writes nothing.
 
 | What the sweep has               | What may change                                                             |
 | -------------------------------- | --------------------------------------------------------------------------- |
@@ -8,7 +10,7 @@
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -50,7 +52,7 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Verdict:
-    """``record`` is to be stored if the sweep runs. ``stored`` is the sweep that goes on."""
+    """What this run does. ``record`` is to be stored if the sweep runs. ``stored`` is the sweep that goes on."""
 
     action: Action
     record: Record
@@ -78,8 +80,13 @@ def _replace_void(experiment: Folder, wanted: Wanted) -> Verdict:
 
 
 class _Comparison:
+    """Compares what a stored sweep ran with ``before`` and what this run wants ``now``, by the table above."""
+
     def __init__(self, stored: StoredSweep, before: Record, wanted: Wanted) -> None:
-        self._stored, self._before, self._wanted, self._now = stored, before, wanted, wanted.record
+        self._stored = stored
+        self._before = before
+        self._wanted = wanted
+        self._now = wanted.record
         self._states = [trial.state for trial in stored.trials]
         self._outputs = sorted({*before.outputs, *self._outputs_of_last_run()})
         self._version = inputs.without(self._now.accepted, self._outputs)
@@ -88,8 +95,10 @@ class _Comparison:
     def verdict(self) -> Verdict:
         if self._has_nothing_to_lose():
             return self._mend()
-        if fixed := self._search_changes() + self._schedule_changes():
-            raise self._refusal(fixed[0])
+
+        forbidden = self._search_changes() + self._schedule_changes()
+        if forbidden:
+            raise self._refusal(forbidden[0])
         scoring = self._scoring_changes()
         if scoring and self._has_scores:
             raise self._refusal(f"{scoring[0]}, as the scores so far would not compare with the new ones")
@@ -99,8 +108,10 @@ class _Comparison:
                 "would not compare. Give --accept-changes to resume all the same, or another --name to start afresh. "
                 f"{_UNCHANGED}"
             )
-        if (scoring or self._input_changes) and not self._has_scores and self._must_train_again(scoring):
-            return self._restart(scoring + self._input_changes)
+
+        changes = scoring + self._input_changes
+        if changes and not self._has_scores and self._must_train_again(scoring):
+            return self._restart(changes)
         if self._has_finished():
             return Verdict(Action.NOTHING, self._before, self._stored)
         return Verdict(Action.RESUME, self._continued(), self._stored, self._remarks(scoring))
@@ -115,7 +126,10 @@ class _Comparison:
         return any(_has_score(trial, self._before.metric) for trial in self._stored.trials)
 
     def _mend(self) -> Verdict:
-        """Ray's snapshot has the old configs, and the journals have the old rungs. So a change to those restarts."""
+        """Accept any change to a sweep that has nothing to lose.
+
+        Ray's snapshot has the old configs, and the journals have the old rungs. So a change to those restarts it.
+        """
         changes = self._search_changes() + self._schedule_changes() + self._scoring_changes()
         if changes:
             return self._restart(changes)
@@ -134,49 +148,57 @@ class _Comparison:
         metric = self._now.metric
         if not self._wanted.is_ranked:
             return False
-        if any(trial.state.state == "finished" and not _has_score(trial, metric) for trial in self._stored.trials):
-            return True
+        for trial in self._stored.trials:
+            if trial.state.state == "finished" and not _has_score(trial, metric):
+                return True
         # A trainer is made to save its best validations, which it could not know under the wrong name.
         if scoring and self._now.flags.get("trainer"):
             return any(_best_is_unsaved(trial, metric, self._now.mode) for trial in self._stored.trials)
         return False
 
     def _has_finished(self) -> bool:
-        stored, before, now = self._stored, self._before, self._now
-        if (before.flags, before.file_digest) != (now.flags, now.file_digest):
+        """Tell whether nothing is left to run. Other flags or an edited file may ask for more."""
+        if self._before.flags != self._now.flags or self._before.file_digest != self._now.file_digest:
             return False
-        if not stored.finished or stored.unstarted or stored.untaken:
+        if not self._stored.finished or self._stored.unstarted or self._stored.untaken:
             return False
         return all(state.state == "finished" for state in self._states)
 
     def _search_changes(self) -> list[str]:
-        before, now = self._before.search, self._now.search
+        """Name what has changed in which configs there are."""
+        before = self._before.search
+        now = self._now.search
         if (before.method == "plan") != (now.method == "plan"):
             return ["whether it has a --budget"]
         if before.method != now.method:
             return [f"the method from {before.method} to {now.method}"]
-        if names := _changed_parameters(before, now):
+        names = _changed_parameters(before, now)
+        if names:
             return [f"the parameters ({', '.join(names)}). A grid may gain values, and `raytrack add` adds one trial"]
         if before.whole_grid != now.whole_grid:
             return ["whether run_cap cuts the grid short"]
         return []
 
     def _schedule_changes(self) -> list[str]:
-        """A plan has rules of its own for a larger budget, which its scheduler applies."""
-        session, now = self._stored.session, self._wanted.shape
-        if self._now.search.method == "plan":
+        """Name what has changed in the number of trials or in the rungs, if a resume cannot follow that."""
+        session = self._stored.session
+        if self._now.search.method == "plan":  # Its scheduler has rules of its own for a larger budget.
             if self._has_nothing_to_lose() and self._before.flags != self._now.flags:
                 return ["the plan"]
             return []
         if not self._now.search.whole_grid and self._wanted.trials < (session.samples or 0):
             return [f"run_cap from {session.samples} to {self._wanted.trials}, as it can only grow"]
-        has_compared = any(decision.cause == "rung" for state in self._states for decision in state.decisions)
-        if has_compared and _rungs_differ(session.scheduler, now):
+        if self._has_compared_trials() and _rungs_differ(session.scheduler, self._wanted.shape):
             return ["the rungs that --first-rung or early_terminate set, as trials have been compared there"]
         return []
 
+    def _has_compared_trials(self) -> bool:
+        return any(decision.cause == "rung" for state in self._states for decision in state.decisions)
+
     def _scoring_changes(self) -> list[str]:
-        before, now = self._before, self._now
+        """Name what has changed in how a trial is scored."""
+        before = self._before
+        now = self._now
         changes = []
         if before.metric != now.metric:
             changes.append(f"the metric from {before.metric} to {now.metric}")
@@ -186,7 +208,7 @@ class _Comparison:
         return changes
 
     def _outputs_of_last_run(self) -> set[str]:
-        """A run that was killed could not note which files its trials wrote."""
+        """Find the files that the last run's trials wrote. If that run was killed, it could not note them itself."""
         if not self._before.runs:
             return set()
         ended = max((state.last_seen for state in self._states), default=0.0)
@@ -195,7 +217,8 @@ class _Comparison:
     def _continued(self) -> Record:
         """Make the record of a sweep that goes on, with a new version if the trials will run something else."""
         *earlier, last = self._before.versions
-        if changes := inputs.changes(inputs.without(last, self._outputs), self._version):
+        changes = inputs.changes(inputs.without(last, self._outputs), self._version)
+        if changes:
             versions = [*earlier, last, replace(self._version, changes=changes)]
         else:
             versions = [*earlier, replace(self._version, time=last.time, changes=last.changes)]
@@ -226,13 +249,18 @@ def _changed_parameters(before: Search, now: Search) -> list[str]:
         if name not in old or name not in new:
             changed.append(name)
         elif is_grid:
-            if not set(map(_text, old[name]["values"])) <= set(map(_text, new[name]["values"])):
+            if _has_lost_a_value(old[name]["values"], new[name]["values"]):
                 changed.append(name)
-        elif _text(old[name]) != _text(new[name]):
+        elif _as_json(old[name]) != _as_json(new[name]):
             changed.append(name)
     if not (changed or is_grid) and list(old) != list(new):
         return ["their order, which the draws follow"]
     return changed
+
+
+def _has_lost_a_value(before: list[Any], now: list[Any]) -> bool:
+    remaining = set(map(_as_json, now))
+    return any(_as_json(value) not in remaining for value in before)
 
 
 def _rungs_differ(before: Row, now: Row) -> bool:
@@ -240,36 +268,43 @@ def _rungs_differ(before: Row, now: Row) -> bool:
     if "rungs" not in before or "rungs" not in now:
         return False
     end = min(before["max_t"], now["max_t"])
-    if [rung for rung in before["rungs"] if rung < end] != [rung for rung in now["rungs"] if rung < end]:
+    old_rungs = [rung for rung in before["rungs"] if rung < end]
+    new_rungs = [rung for rung in now["rungs"] if rung < end]
+    if old_rungs != new_rungs:
         return True
     return list(before.get("validation_rungs", ())) != list(now.get("validation_rungs", ()))
 
 
-def _text(value: Any) -> str:
+def _as_json(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
 
 
-def _scored_rows(trial: StoredTrial, metric: str | None) -> Iterator[tuple[float, bool]]:
-    """Give each score, and whether a checkpoint has it. The checkpoints come first, as they are read already."""
-    for checkpoint in trial.state.checkpoints.values():
-        if (value := score(metric, checkpoint.metrics)) is not None:
-            yield value, True
-    for row in trial.rows:
-        if (value := score(metric, row)) is not None:
-            yield value, False
+def _scores_in(rows: Iterable[Row], metric: str | None) -> Iterator[float]:
+    for row in rows:
+        value = score(metric, row)
+        if value is not None:
+            yield value
+
+
+def _saved_scores(trial: StoredTrial, metric: str | None) -> list[float]:
+    rows = [checkpoint.metrics for checkpoint in trial.state.checkpoints.values()]
+    return list(_scores_in(rows, metric))
 
 
 def _has_score(trial: StoredTrial, metric: str | None) -> bool:
-    return next(_scored_rows(trial, metric), None) is not None
+    if _saved_scores(trial, metric):  # The checkpoints are read already, and the rows are not.
+        return True
+    return next(_scores_in(trial.rows, metric), None) is not None
 
 
 def _best_is_unsaved(trial: StoredTrial, metric: str | None, mode: str) -> bool:
-    scores = list(_scored_rows(trial, metric))
+    saved = _saved_scores(trial, metric)
+    scores = [*saved, *_scores_in(trial.rows, metric)]
     if not scores:
         return False
-    choose_best = {"max": max, "min": min}[mode]
-    best = choose_best(value for value, _ in scores)
-    return (best, True) not in scores
+    if mode == "max":
+        return max(scores) not in saved
+    return min(scores) not in saved
 
 
 def _listed(names: list[str]) -> str:

@@ -1,4 +1,7 @@
-"""Set a sweep's trials aside, so that it can start afresh under its name. Nothing is deleted."""
+"""Set a sweep's trials aside, so that it can start afresh under its name. Nothing is deleted.
+
+``claim.py`` calls this while it holds the command's lease.
+"""
 
 import itertools
 import posixpath
@@ -27,9 +30,11 @@ def move_trials(experiment: Folder) -> str:
     target = earlier / str(len(earlier.folders()) + 1)
     (target / SWEEP).create()
     (target / SWEEP).write(RECORD, (experiment / SWEEP).read(RECORD))
+
     files = [name for name in experiment.files() if snapshots.STATE_FILE.fullmatch(name) or name == "report.html"]
     trials = [name for name in experiment.folders() if name != SWEEP and _is_trial(experiment / name)]
     _move(experiment, files, trials, target)
+
     files = [name for name in (experiment / SWEEP).files() if name not in _STAYING]
     folders = [name for name in (experiment / SWEEP).folders() if name not in _STAYING]
     _move(experiment / SWEEP, files, folders, target / SWEEP)

@@ -18,6 +18,7 @@ from raytrack.command.sweep_file.flags import remembered
 from raytrack.command.sweep_file.parameters import Parameter
 from raytrack.command.tuner import Sweep
 from raytrack.store import snapshots
+from raytrack.store.folder import Folder
 from raytrack.store.lease import Lease, LeaseHeld, LeaseLost, is_held
 from raytrack.store.location import RECORD, SWEEP
 
@@ -25,10 +26,13 @@ _PURPOSE = "the driver of a sweep"
 
 
 class Claim:
-    """``before`` is the record that the sweep's flags were completed from."""
+    """One run's hold on a sweep. ``before`` is the record that the sweep's flags were completed from."""
 
     def __init__(self, sweep: Sweep, top: Entry, before: Record | None) -> None:
-        self._sweep, self._top, self._before, self._folder = sweep, top, before, sweep.folder
+        self._sweep = sweep
+        self._top = top
+        self._before = before
+        self._folder = sweep.folder
         file = sweep.file
         first_rules = before is not None and before.first_rules
         if not first_rules:
@@ -42,7 +46,7 @@ class Claim:
             file_digest=named_files.digest(Path(top.file)),
             first_rules=first_rules,
         )
-        shape = sweep.schedule.search["scheduler"].shape()
+        shape = sweep.schedule.scheduler.shape()
         self._wanted = Wanted(as_if_new, sweep.trials, shape, file.needs_winner, file.flags.accept_changes)
 
     def look(self) -> Verdict:
@@ -58,8 +62,9 @@ class Claim:
                 raise LeaseHeld(f"another run has just changed {self._folder.path}. Run the command again.")
             verdict = self.look()
             if verdict.action is Action.REPLACE:
-                logger.warning(f"The earlier results are void, so they are now in {aside.rename(self._folder)}.")
-                lease = self._lease(stack)
+                where = aside.rename(self._folder)
+                logger.warning(f"The earlier results are void, so they are now in {where}.")
+                lease = self._lease(stack)  # The first one moved with the folder.
             folder = replace(self._folder, guard=lease.check)
             if verdict.action is Action.RESTART:
                 where = aside.move_trials(folder)
@@ -67,16 +72,16 @@ class Claim:
 
             run = record.this_run(self._wanted.record.flags)
             stored = replace(verdict.record, runs=[*verdict.record.runs, run])
-            sessions = len(record.sessions(folder))
+            sessions_before = len(record.sessions(folder))
             record.write(folder, stored)
             try:
                 yield verdict
             finally:
                 with suppress(OSError, LeaseLost):  # The sweep's own error says what is wrong with storage.
-                    if len(record.sessions(folder)) > sessions:
-                        self._note_what_changed(stored, lease)
+                    if len(record.sessions(folder)) > sessions_before:
+                        self._note_what_changed(folder, stored)
                     else:
-                        self._put_back(lease)
+                        self._put_back(folder)
 
     def _lease(self, stack: ExitStack) -> Lease:
         """Take a lease of the command's own. That of the experiment is for ``TrackingCallback``, which comes later."""
@@ -92,21 +97,27 @@ class Claim:
     def _present_version(self) -> Version:
         return inputs.present_version(self._sweep.file, skipped=[self._top.file, self._folder.path])
 
-    def _note_what_changed(self, stored: Record, lease: Lease) -> None:
+    def _note_what_changed(self, folder: Folder, stored: Record) -> None:
         """Learn which of the named files the trials write. Any other change is an edit that later trials have run."""
-        began, last, now = stored.runs[-1].time, stored.versions[-1], self._present_version()
-        outputs = sorted({*stored.outputs, *inputs.written_by_trials(last, now, began, now.time)})
+        began = stored.runs[-1].time
+        last = stored.versions[-1]
+        now = self._present_version()
+        written = inputs.written_by_trials(last, now, began, now.time)
+        outputs = sorted({*stored.outputs, *written})
+
         versions = list(stored.versions)
-        if changes := inputs.changes(inputs.without(last, outputs), now):
-            edited_at = min((os.path.getmtime(name) for name in changes if name in now.files), default=now.time)
+        changes = inputs.changes(inputs.without(last, outputs), now)
+        if changes:
+            edited_files = [name for name in changes if name in now.files]
+            edited_at = min(map(os.path.getmtime, edited_files), default=now.time)
             edit = replace(now, time=max(began, edited_at), changes=changes, accepted=False)
             versions.append(inputs.without(edit, outputs))
-        if (outputs, versions) != (stored.outputs, stored.versions):
-            record.write(replace(self._folder, guard=lease.check), replace(stored, outputs=outputs, versions=versions))
 
-    def _put_back(self, lease: Lease) -> None:
+        if outputs != stored.outputs or versions != stored.versions:
+            record.write(folder, replace(stored, outputs=outputs, versions=versions))
+
+    def _put_back(self, folder: Folder) -> None:
         """Forget the flags of a run that was refused, which the next run would otherwise keep."""
-        folder = replace(self._folder, guard=lease.check)
         if self._before is not None:
             record.write(folder, self._before)
         elif not snapshots.sessions(folder):
@@ -114,14 +125,17 @@ class Claim:
 
 
 def _as_stored(parameters: list[Parameter]) -> list[dict[str, object]]:
+    """Give the parameters as they will read back from JSON, so that they compare with a stored record's."""
     names = ("path", "values", "probabilities", "distribution", "arguments", "q")
-    fields = [{name: getattr(parameter, name) for name in names} for parameter in parameters]
-    return list(json.loads(json.dumps(fields, default=repr)))
+    described = []
+    for parameter in parameters:
+        described.append({name: getattr(parameter, name) for name in names})
+    return list(json.loads(json.dumps(described, default=repr)))
 
 
 def _refuse_secret_parameters(parameters: list[Parameter]) -> None:
     for parameter in parameters:
-        name = ".".join(parameter.path)
+        name = parameter.name
         if any(isinstance(value, str) and is_secret_option(name, value) for value in parameter.values):
             raise ValueError(
                 f"the parameter {name} holds a secret, and every trial's config is stored and shown. Take it out of "

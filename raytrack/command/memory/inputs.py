@@ -1,4 +1,7 @@
-"""A version of what a sweep's trials run: the command, its variables and the files that it names."""
+"""Take and compare versions of what a sweep's trials run: the command, its variables and the files that it names.
+
+``claim.py`` takes a version before and after each run, and ``again.py`` compares it with the stored one.
+"""
 
 import os
 import re
@@ -14,7 +17,7 @@ from raytrack.command.sweep_file.reading import SweepFile
 
 @dataclass(frozen=True)
 class Version:
-    """``command`` has its macros. With ``variables`` and a trial's config, it gives that trial's command."""
+    """The inputs at one time. ``command`` has its macros, which ``variables`` and a trial's config fill in."""
 
     time: float
     folder: str
@@ -27,7 +30,7 @@ class Version:
 
 
 def present_version(file: SweepFile, skipped: Collection[str]) -> Version:
-    """Look at the inputs as they are now. ``skipped`` has the files and folders that are none."""
+    """Look at the inputs as they are now. ``skipped`` has the files and folders that are not inputs."""
     settings: list[tuple[str, str]] = []
     for parameter in file.parameters:
         settings += _texts(parameter.path[-1], parameter.values)
@@ -39,24 +42,30 @@ def present_version(file: SweepFile, skipped: Collection[str]) -> Version:
 def changes(before: Version, now: Version) -> list[str]:
     """Name what differs. A file that is new is no change, as whatever names it would then have changed too."""
     folders = [before.folder, now.folder]
-    found = []
+    changed = []
     if _comparable_command(before, folders) != _comparable_command(now, folders):
-        found.append("the command")
+        changed.append("the command")
     if before.trainer != now.trainer:
-        found.append("--trainer")
+        changed.append("--trainer")
     for name, value in before.variables.items():
         if _portable(value, folders) != _portable(now.variables.get(name, value), folders):
-            found.append(f"${{envvar:{name}}} (from {value} to {now.variables[name]})")
+            changed.append(f"${{envvar:{name}}} (from {value} to {now.variables[name]})")
+    return changed + _file_changes(before, now, folders)
 
-    digests = {_portable(name, folders): digest for name, digest in now.files.items()}
+
+def _file_changes(before: Version, now: Version, folders: list[str]) -> list[str]:
+    """Name the files that were edited, and then those that are gone."""
+    digests_now = {_portable(name, folders): digest for name, digest in now.files.items()}
+    edited = []
     missing = []
-    for name, digest in before.files.items():
-        present = digests.get(_portable(name, folders))
-        if present is None and not os.path.exists(name):
-            missing.append(f"{name} (now missing)")
-        elif present not in (None, digest):
-            found.append(name)
-    return found + missing
+    for name, digest_before in before.files.items():
+        digest_now = digests_now.get(_portable(name, folders))
+        if digest_now is None:
+            if not os.path.exists(name):
+                missing.append(f"{name} (now missing)")
+        elif digest_now != digest_before:
+            edited.append(name)
+    return edited + missing
 
 
 def without(version: Version, names: Collection[str]) -> Version:
@@ -68,8 +77,9 @@ def written_by_trials(before: Version, now: Version, began: float, ended: float)
     """Find the files that the command names and that were written while trials ran, unless people edit such files."""
     written = set()
     for name, digest in now.files.items():
-        is_new = name not in before.files
-        if digest == before.files.get(name) or (named_files.is_source(name) and not is_new):
+        if digest == before.files.get(name):
+            continue
+        if name in before.files and named_files.is_source(name):
             continue
         if began <= os.path.getmtime(name) <= ended:
             written.add(name)
@@ -77,6 +87,7 @@ def written_by_trials(before: Version, now: Version, began: float, ended: float)
 
 
 def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Give each text within a value, with the name of the nearest key above it."""
     if isinstance(value, str):
         yield name, value
     elif isinstance(value, dict):
@@ -95,10 +106,17 @@ def _portable(word: str, folders: list[str]) -> str:
     """Spell a word so that it is the same in another folder, and with another Python environment."""
     if re.fullmatch(r"\S*/bin/python[\d.]*", word):
         return "python"
-    if "/bin/" in word and (named_files.is_installed(Path(word)) or re.search(r"(env[\w.-]*|envs/[^/]+)/bin/", word)):
+    if _is_installed_command(word):
         return os.path.basename(word)
     for folder in sorted(filter(None, folders), key=len, reverse=True):
         if folder != "/":
             word = word.replace(f"{folder}/", "")
             word = re.sub(rf"{re.escape(folder)}$", ".", word)
     return word.removeprefix("./")
+
+
+def _is_installed_command(word: str) -> bool:
+    """Tell whether a word is the path of an installed command. Its environment may no longer exist."""
+    if "/bin/" not in word:
+        return False
+    return named_files.is_installed(Path(word)) or bool(re.search(r"(env[\w.-]*|envs/[^/]+)/bin/", word))

@@ -1,9 +1,10 @@
-"""Find the files that a command names as its inputs, and take their digests.
+"""Find the files that a command names as its inputs, and take their digests, for ``inputs.py``.
 
 It follows a shell script or a small config file to the files that those name. It does not follow Python's imports.
 """
 
 import hashlib
+import itertools
 import os
 import re
 import sys
@@ -17,11 +18,14 @@ _CONFIGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
 _LOGS = (".log", ".out", ".err", ".pid", ".lock")
 _OUTPUT_WORDS = {"out", "output", "outputs", "outfile", "log", "logs", "logfile", "save", "result", "results", "cache"}
 _SYSTEM_FOLDERS = ("/bin", "/sbin", "/usr/bin", "/usr/local/bin", "/etc", "/dev", "/proc", "/sys")
-_MOST_FILES, _MOST_TEXT_BYTES = 200, 256_000
-_MOST_WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 16_000_000, 32, 65_536
+_MOST_FILES = 200
+_MOST_TEXT_BYTES = 256_000  # A larger script or config is not searched for names.
+_MOST_WHOLE_BYTES = 16_000_000  # A larger file is only sampled.
+_SAMPLES = 32
+_SAMPLE_BYTES = 65_536
 
 _COMMENT = re.compile(r"(^|\s)#.*", re.MULTILINE)
-_WRITTEN = re.compile(r"(>>?|\btee(\s+-\S+)*\s|\btouch\s)[ \t]*[^\s;|&]+")
+_WRITTEN = re.compile(r"(>>?|\btee(\s+-\S+)*\s|\btouch\s)[ \t]*[^\s;|&]+")  # As in "> out.txt" or "tee -a log".
 _TOKEN = re.compile(r"[\w./~@+-]+")
 _SHELL_FOLDER = re.compile(r"(\$\([^)]*\)|\$\{?\w+\}?)[\"']?/")  # As in "$(dirname "$0")"/train.py.
 
@@ -45,21 +49,23 @@ def digests(words: list[str], settings: Iterable[tuple[str, str]], skipped: Coll
     for name, value in settings:
         queue += _inputs([name, value], [Path()], with_modules=False)
 
-    found: dict[str, str] = {}
-    for path in queue:
+    by_name: dict[str, str] = {}
+    for path in queue:  # It grows by the files that each one names.
         name = _name_of(path)
-        if name in found or _is_skipped(path, skipped) or len(found) >= _MOST_FILES:
+        if name in by_name or _is_skipped(path, skipped) or len(by_name) >= _MOST_FILES:
             continue
-        if (file_digest := digest(path)) is not None:
-            found[name] = file_digest
+        file_digest = digest(path)
+        if file_digest is not None:
+            by_name[name] = file_digest
             queue += _named_in(path)
-    return found
+    return by_name
 
 
 def digest(path: Path) -> str | None:
     """Take a file's digest, which a rotated secret does not change. A large file's is of its size and some samples."""
     try:
-        if (text := _text_of(path)) is not None:
+        text = _text_of(path)
+        if text is not None:
             return _hash([masked(text).encode(errors="surrogateescape")])
         size = path.stat().st_size
         if size <= _MOST_WHOLE_BYTES:
@@ -101,32 +107,46 @@ def _text_of(path: Path) -> str | None:
 
 
 def _tokens(text: str) -> list[str]:
-    return _TOKEN.findall(_SHELL_FOLDER.sub(" ", _WRITTEN.sub(" ", text)))
+    """Split shell text into what may be options and files' names, without the files that it writes."""
+    text = _WRITTEN.sub(" ", text)
+    text = _SHELL_FOLDER.sub(" ", text)
+    return _TOKEN.findall(text)
 
 
 def _named_in(path: Path) -> Iterator[Path]:
+    """Find the inputs that a shell script or a config file names."""
     text = _text_of(path)
     if text is None:
         return
     text = _COMMENT.sub("", text).replace("\\\n", " ")
-    folders = [Path(), path.parent, *map(Path, re.findall(r"\bcd[ \t]+([\w./-]+)", text))]
-    is_config = path.suffix in _CONFIGS
-    written = {os.path.basename(match[0].split()[-1].strip(">\"'")) for match in _WRITTEN.finditer(text)}
+    entered = [Path(folder) for folder in re.findall(r"\bcd[ \t]+([\w./-]+)", text)]
+    folders = list(dict.fromkeys([Path(), path.parent, *entered]))
+    written = _written_by(text)
     for line in text.splitlines():
-        for named in _inputs(_tokens(line), list(dict.fromkeys(folders)), with_modules=is_config):
+        for named in _inputs(_tokens(line), folders, with_modules=path.suffix in _CONFIGS):
             if named.name not in written:
                 yield named
 
 
+def _written_by(script: str) -> set[str]:
+    """Return the base names of the files that shell text writes."""
+    names = set()
+    for match in _WRITTEN.finditer(script):
+        target = match[0].split()[-1].strip(">\"'")
+        names.add(os.path.basename(target))
+    return names
+
+
 def _inputs(tokens: list[str], folders: list[Path], with_modules: bool) -> Iterator[Path]:
     """Find the files that some tokens name. A config may name a function, as ``rewards.accuracy``."""
+    pairs = list(itertools.pairwise(["", *tokens]))
     hydra_folders = ["", "conf", "config", "configs"]
-    for previous, token in zip(["", *tokens], tokens, strict=False):
+    for previous, token in pairs:
         if previous in ("--config-path", "--config-dir", "-cp", "-cd"):
             hydra_folders.insert(0, token)
 
-    for previous, token in zip(["", *tokens], tokens, strict=False):
-        if token.endswith(_LOGS) or (_names_an_output(previous) and not token.endswith((".py", *_SCRIPTS))):
+    for previous, token in pairs:
+        if _is_output(previous, token):
             continue
         names = [os.path.expanduser(token)]
         if previous in ("-m", "--module"):
@@ -135,9 +155,24 @@ def _inputs(tokens: list[str], folders: list[Path], with_modules: bool) -> Itera
             names += [os.path.join(folder, f"{token.removesuffix('.yaml')}.yaml") for folder in hydra_folders]
         elif with_modules or "reward" in previous:
             names += _module_files(token.rpartition(".")[0])
-        candidates = (folder / name for name in names for folder in folders)
-        if path := next((candidate for candidate in candidates if os.path.isfile(candidate)), None):
+        path = _first_file(names, folders)
+        if path is not None:
             yield path
+
+
+def _first_file(names: list[str], folders: list[Path]) -> Path | None:
+    for name in names:
+        for folder in folders:
+            if os.path.isfile(folder / name):
+                return folder / name
+    return None
+
+
+def _is_output(previous: str, token: str) -> bool:
+    """Tell whether a token is a log, or follows an option such as ``--output-file`` and is no program."""
+    if token.endswith(_LOGS):
+        return True
+    return _names_an_output(previous) and not token.endswith((".py", *_SCRIPTS))
 
 
 def _names_an_output(option: str) -> bool:
@@ -151,7 +186,7 @@ def _module_files(module: str) -> list[str]:
     if not re.fullmatch(r"[A-Za-z_][\w.]*", module):
         return []
     path = module.replace(".", "/")
-    return [f"{root}{path}{ending}" for root in ("", "src/") for ending in (".py", "/__main__.py")]
+    return [f"{path}.py", f"{path}/__main__.py", f"src/{path}.py", f"src/{path}/__main__.py"]
 
 
 def _name_of(path: Path) -> str:
@@ -170,7 +205,7 @@ def is_installed(path: Path) -> bool:
 
 
 def _is_skipped(path: Path, skipped: Collection[str]) -> bool:
-    whole = Path(os.path.abspath(path))
-    if is_installed(path) or path.name in (".bashrc", ".profile", ".zshrc") or whole.is_relative_to("/proc"):
+    absolute = Path(os.path.abspath(path))
+    if is_installed(path) or path.name in (".bashrc", ".profile", ".zshrc") or absolute.is_relative_to("/proc"):
         return True
-    return any(whole.is_relative_to(os.path.abspath(other)) for other in skipped)
+    return any(absolute.is_relative_to(os.path.abspath(other)) for other in skipped)

@@ -48,6 +48,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Record:
+    """All that a sweep remembers. Its fields, and those of the classes in it, are the stored format."""
+
     flags: dict[str, Any]
     search: Search
     metric: str | None
@@ -96,6 +98,7 @@ def sessions(experiment: Folder) -> list[SessionBegan]:
 
 
 def this_run(flags: dict[str, Any]) -> Run:
+    """Describe the present run: its flags, its git commit and the versions of its libraries."""
     libraries = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -118,14 +121,15 @@ def _git(*words: str) -> str | None:
 
 
 def _from_first_format(stored: dict[str, Any], experiment: Folder, file: Entry) -> Record:
-    """Such a record has no digests and few flags. The journals show some of the others."""
+    """Convert a record of the first format, which has no digests and few flags. The journals show some more."""
     flags = {name: stored[name] for name in ("trainer", *SCORING)}
     began = sessions(experiment)
     if began:
         flags |= _flags_in_journals(began[-1], experiment, file)
-    search = Search(stored["method"], stored["parameters"], stored["method"] == "grid" and not stored["run_cap"])
+    whole_grid = stored["method"] == "grid" and not stored["run_cap"]
+    search = Search(stored["method"], stored["parameters"], whole_grid)
     started_at = min((session.time for session in began), default=0.0)
-    version = Version(started_at, "", masked_words(stored["command"]), stored["trainer"])
+    version = Version(started_at, folder="", command=masked_words(stored["command"]), trainer=stored["trainer"])
     return Record(flags, search, stored["metric"]["metric"], stored["metric"]["mode"], [version], first_rules=True)
 
 
@@ -134,7 +138,8 @@ def _flags_in_journals(session: SessionBegan, experiment: Folder, file: Entry) -
     max_t = session.scheduler.get("max_t", NO_END)
     if max_t < NO_END and (flags["budget"] or max_t != _max_iter(file)):
         flags["max_steps"] = int(max_t)
-    if trials := StoredSweep(experiment).trials:
+    trials = StoredSweep(experiment).trials
+    if trials:
         newest = max(trials, key=lambda trial: trial.state.started_at)
         for event in newest.all_events():
             if isinstance(event, Started):
@@ -143,7 +148,7 @@ def _flags_in_journals(session: SessionBegan, experiment: Folder, file: Entry) -
 
 
 def _max_iter(file: Entry) -> int | None:
-    """Under the first rules it ends the trials, and so stands for ``--max-steps``."""
+    """Read the file's ``max_iter``. Under the first rules it ends the trials, and so stands for ``--max-steps``."""
     halving = file.keys().get("early_terminate")
     if halving is None:
         return None

@@ -1,6 +1,7 @@
 """A script that runs its arguments as a program, and leaves none of that program's processes behind.
 
 It ends them when the program exits, and when its own input closes: so also when the trial's worker is killed.
+``program.py`` starts it by its path.
 """
 
 import ctypes
@@ -14,10 +15,13 @@ from contextlib import suppress
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-_POLITE_SECONDS, _LAST_SECONDS = 2.0, 20.0
+_POLL_SECONDS = 0.05
+_POLITE_SECONDS = 2.0  # From asking the processes to end, to killing them.
+_GIVE_UP_SECONDS = 20.0
 
 
 def keep(words: list[str]) -> int:
+    """Run a program, end what is left of it, and return its exit code as a shell would give it."""
     # torchrun starts each rank in a session of its own. As orphans they become our children, where we can find them.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -26,19 +30,45 @@ def keep(words: list[str]) -> int:
     except OSError as error:
         print(f"{words[0]!r} could not be started: {error.strerror}", flush=True)
         return 127
-    while program.poll() is None and not select.select([sys.stdin], [], [], 0.05)[0]:
-        pass
-    code, began = program.poll(), time.monotonic()
-    while (left := psutil.Process().children(recursive=True)) and (spent := time.monotonic() - began) < _LAST_SECONDS:
-        for process in left:
+
+    while program.poll() is None:
+        if _input_closes_within(_POLL_SECONDS):
+            break
+    code = program.poll()
+    _end_descendants()
+
+    if code is None:  # It was still running when the input closed.
+        return 1
+    if code < 0:  # A signal ended it.
+        return 128 - code
+    return code
+
+
+def _input_closes_within(seconds: float) -> bool:
+    readable, _, _ = select.select([sys.stdin], [], [], seconds)  # Nothing is ever written to it.
+    return bool(readable)
+
+
+def _end_descendants() -> None:
+    began = time.monotonic()
+    while True:
+        descendants = psutil.Process().children(recursive=True)
+        spent = time.monotonic() - began
+        if not descendants or spent >= _GIVE_UP_SECONDS:
+            return
+        for process in descendants:
             with suppress(psutil.Error):
-                process.terminate() if spent < _POLITE_SECONDS else process.kill()
-        psutil.wait_procs(left, _POLITE_SECONDS)
-    return 1 if code is None else code if code >= 0 else 128 - code
+                if spent < _POLITE_SECONDS:
+                    process.terminate()
+                else:
+                    process.kill()
+        psutil.wait_procs(descendants, _POLITE_SECONDS)
 
 
 if __name__ == "__main__":
     # A Ray worker that is told to exit kills its own children, and only those. So the work is a grandchild's.
-    if child := os.fork():
-        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    child = os.fork()
+    if child:
+        _, status = os.waitpid(child, 0)
+        sys.exit(os.waitstatus_to_exitcode(status))
     sys.exit(keep(sys.argv[1:]))

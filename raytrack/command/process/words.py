@@ -1,4 +1,7 @@
-"""Turn a command with W&B's macros, and a trial's config, into the words of a process."""
+"""Turn a command with W&B's macros, and a trial's config, into the words of a process.
+
+A sweep file or ``as_command`` makes a ``Command``, and ``program.py`` starts each trial with its words.
+"""
 
 import os
 import re
@@ -40,18 +43,20 @@ class Command:
             raise TypeError(
                 f"command must be a list of words, as in ['python', 'train.py', '${{args}}']; got {words!r}"
             )
-        self._words, self._whole = [checked(word) for word in words], whole
-        self.template = masking.masked_words([str(word) for word in words])
-        self.variables = _public_variables([str(word) for word in words])
-        self._secrets = self._find_secrets([str(word) for word in words])
+        self._words = [checked(word) for word in words]
+        self._whole = whole
+        typed = [str(word) for word in words]
+        self.template = masking.masked_words(typed)
+        self.variables = _public_variables(typed)
+        self._secrets = self._find_secrets(typed)
+
         self._option_parser = spelling.parser_of(trainer, self._words)
         self._override_parser = Parser.HYDRA
         if as_wandb and trainer != "verl":
-            self._option_parser = self._override_parser = Parser.PLAIN
-        if VERL in self._words and (macro := next((one for one in self._words if one in _WITH_HYPHENS), None)):
-            raise ValueError(f"{macro} gives --name, and verl takes name=value. Use ${{args_no_hyphens}}.")
-        if spans := _NODES.search(" ".join(self._words)):
-            raise ValueError(f"the command has {spans[0]}, but {ONE_NODE}")
+            self._option_parser = Parser.PLAIN
+            self._override_parser = Parser.PLAIN
+        _refuse_options_for_verl(self._words)
+        _refuse_several_nodes(self._words)
 
     @property
     def passes_config(self) -> bool:
@@ -82,9 +87,13 @@ class Command:
         return text
 
     def _find_secrets(self, typed: list[str]) -> list[str]:
-        found = masking.secrets_in(" ".join(self._words))
-        found.update(os.environ[name] for name in _VARIABLE.findall(" ".join(typed)) if name not in self.variables)
-        return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+        """List the command's secrets. The longest comes first, as one may be a part of another."""
+        secrets = masking.secrets_in(" ".join(self._words))
+        for name in _VARIABLE.findall(" ".join(typed)):
+            if name not in self.variables:
+                secrets.add(os.environ[name])
+        long_enough = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        return sorted(long_enough, key=len, reverse=True)
 
     def _expand(self, template: list[str], config: dict[str, Any], json_file: str) -> list[str]:
         fixed = {
@@ -104,17 +113,21 @@ class Command:
         return words
 
     def _options(self, macro: str, config: dict[str, Any]) -> Iterator[str]:
+        """Spell a config as ``--name`` options."""
         for name, value in self._named(config, self._option_parser):
-            if macro != "${args_no_boolean_flags}" or not isinstance(value, bool):
+            if macro == "${args_no_boolean_flags}" and isinstance(value, bool):
+                if value:
+                    yield f"--{name}"
+            else:
                 yield from spelling.option(name, value, self._option_parser, equals=macro != "${args_no_equals}")
-            elif value:
-                yield f"--{name}"
 
     def _overrides(self, prefix: str, config: dict[str, Any]) -> Iterator[str]:
+        """Spell a config as Hydra's ``name=value`` overrides."""
         for name, value in self._named(config, self._override_parser):
             yield f"{prefix}{name}={spelling.text(value, self._override_parser)}"
 
     def _named(self, config: dict[str, Any], parser: Parser, prefix: str = "") -> Iterator[tuple[str, Any]]:
+        """Give each value of a config with its dotted name."""
         for key, value in config.items():
             name = f"{prefix}{key}"
             is_whole = name in self._whole or spelling.takes_whole(name, parser)
@@ -124,16 +137,36 @@ class Command:
                 yield name, value
 
 
-def checked(word: Any) -> str:
-    """The word with its environment variables, which are the driver's. Hydra's ``a=${b}`` stays as it is."""
+def checked(word: object) -> str:
+    """Check one word of a command, and fill in its variables from this process's environment.
+
+    Hydra's ``a=${b}`` stays as it is.
+    """
     if isinstance(word, bool) or not isinstance(word, str | int | float | os.PathLike):
         raise TypeError(f"each word of a command must be text or a number, got {word!r}")
     text = str(word)
-    if text not in _MACROS and (macro := next((one for one in _MACROS if one in text), None)):
-        raise ValueError(f"{macro} must be a word of its own, as no shell splits {masking.masked(text)!r}")
-    if text not in _MACROS and re.fullmatch(r"\$\{\w+\}", text):
+    if text in _MACROS:
+        return text
+    for macro in _MACROS:
+        if macro in text:
+            raise ValueError(f"{macro} must be a word of its own, as no shell splits {masking.masked(text)!r}")
+    if re.fullmatch(r"\$\{\w+\}", text):
         raise ValueError(f"{text} is not one of the macros: {', '.join(_MACROS)} and ${{envvar:NAME}}")
     return _VARIABLE.sub(_variable, text)
+
+
+def _refuse_options_for_verl(words: list[str]) -> None:
+    if VERL not in words:
+        return
+    for word in words:
+        if word in _WITH_HYPHENS:
+            raise ValueError(f"{word} gives --name, and verl takes name=value. Use ${{args_no_hyphens}}.")
+
+
+def _refuse_several_nodes(words: list[str]) -> None:
+    option = _NODES.search(" ".join(words))
+    if option:
+        raise ValueError(f"the command has {option[0]}, but {ONE_NODE}")
 
 
 def _variable(macro: re.Match[str]) -> str:

@@ -34,7 +34,7 @@ class Flags:
 
 _FOR_ONE_RUN = ("storage", "name", "rehearse", "dry_run", "accept_changes")
 REMEMBERED = tuple(field.name for field in fields(Flags) if field.name not in _FOR_ONE_RUN)
-SCORING = ("k", "reward", "threshold")
+SCORING = ("k", "reward", "threshold")  # These say how rollouts are scored, and only TRL and verl have rollouts.
 
 
 def remembered(flags: Flags) -> dict[str, Any]:
@@ -42,10 +42,11 @@ def remembered(flags: Flags) -> dict[str, Any]:
     return {name: value for name, value in asdict(flags).items() if name in REMEMBERED}
 
 
-def kept(stored: dict[str, Any], given: dict[str, Any], forgotten: Collection[str] = ()) -> dict[str, Any]:
+def kept(stored: dict[str, Any], this_run: dict[str, Any], forgotten: Collection[str] = ()) -> dict[str, Any]:
     """Select the stored flags that stay in force, because this run leaves them out."""
-    dropped = {*given, *forgotten}
-    if "trainer" in forgotten or given.get("trainer", "trl") not in ("trl", "verl"):
+    dropped = {*this_run, *forgotten}
+    trainer_has_no_rollouts = "trainer" in this_run and this_run["trainer"] not in ("trl", "verl")
+    if "trainer" in forgotten or trainer_has_no_rollouts:
         dropped.update(SCORING)
     return {name: value for name, value in stored.items() if name in REMEMBERED and name not in dropped}
 
@@ -61,7 +62,7 @@ def spelt(name: str, value: Any = None) -> str:
 
 
 def written_in(file: Entry) -> dict[str, Entry]:
-    """By the name as it was spelt, with hyphens or underscores."""
+    """Return the flags under the file's ``raytrack`` key, by their names as spelt, with hyphens or underscores."""
     keys = file.keys()
     if "raytrack" not in keys:
         return {}
@@ -71,9 +72,14 @@ def written_in(file: Entry) -> dict[str, Entry]:
 
 
 def sweep_name(file: Entry, flags: Flags) -> str:
-    """The name of the experiment's folder."""
+    """Name the experiment's folder: after ``--name``, else the file's ``name`` key, else the file itself."""
     keys = file.keys()
-    name = flags.name or (keys["name"].text() if "name" in keys else Path(file.file).stem)
+    if flags.name:
+        name = flags.name
+    elif "name" in keys:
+        name = keys["name"].text()
+    else:
+        name = Path(file.file).stem
     if not name.strip(". "):
         raise ValueError(f"{name!r} cannot be the name of the sweep's folder")
     return re.sub(r"[/\\]", "-", name)
