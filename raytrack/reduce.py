@@ -96,7 +96,9 @@ def rollouts(
         keep_outcomes: As for ``score_rollouts``.
         completions: As for ``score_rollouts``.
     """
-    options = {"k": list(k) if isinstance(k, Iterable) else k, "keep_outcomes": keep_outcomes}
+    if isinstance(k, Iterable):
+        k = list(k)
+    options = {"k": k, "keep_outcomes": keep_outcomes}
     return now_or_later(
         partial(_rollouts_share, options), rewards, passed, prompt_ids, rollout_ids, datasets, completions
     )
@@ -107,10 +109,13 @@ def _share(how: str, value: Any) -> _Share:
 
 
 def _mean_share(value: Any, weight: Any) -> _Share:
-    value, weight = _number(value), _number(weight)
+    value = _number(value)
+    weight = _number(weight)
     if weight is not None and not weight >= 0:
         raise ValueError(f"weight must not be negative, got {weight!r}")
-    return _Share("mean", None if value is None or weight is None else (value, weight))
+    if value is None or weight is None:
+        return _Share("mean", None)
+    return _Share("mean", (value, weight))
 
 
 def _rollouts_share(
@@ -125,11 +130,12 @@ def _rollouts_share(
             columns[name] = per_rollout(name, labels, total, sizes)
     if completions is not None:
         columns["completions"] = as_texts(completions, total, sizes)
-    return _Share("rollouts", {name: column[~masked] for name, column in columns.items()}, (options, list(columns)))
+    unmasked = {name: column[~masked] for name, column in columns.items()}
+    return _Share("rollouts", unmasked, (options, list(columns)))  # The ranks must have the same columns too.
 
 
 def _single(value: Any) -> Any:
-    """A tensor's size is known at once, so a wrong one is refused where it was given."""
+    """Refuse a tensor of several numbers now, where it was given. Its size is known without waiting for the GPU."""
     if is_tensor(value) and math.prod(value.shape) != 1:
         raise ValueError(f"only one number can be reduced over ranks, got a tensor of shape {tuple(value.shape)}")
     return value
@@ -141,59 +147,93 @@ def _number(value: Any) -> Any:
     array = to_numpy(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise ValueError(f"only one number can be reduced over ranks, got {value!r:.80}")
-    return None if np.ma.isMaskedArray(value) and np.ma.is_masked(value) else array.item()
+    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        return None
+    return array.item()
 
 
 def combine(values: list[Any], name: str = "") -> Any:
-    """One value from those that the ranks reported under ``name``."""
+    """Make one value of those that the ranks reported under ``name``."""
     first = values[0]
     if any(isinstance(value, _Share) for value in values):
-        if not all(isinstance(v, _Share) and (v.how, v.options) == (first.how, first.options) for v in values):
+        if not _are_marked_alike(values):
             raise ValueError(f"the ranks disagree on how to reduce {name!r}; mark it the same way on each")
         return _reduced(first, [value.part for value in values])
     if isinstance(first, dict):
-        groups = [value for value in values if isinstance(value, dict)]
-        return {
-            key: combine([group[key] for group in groups if key in group], f"{name}/{key}".lstrip("/"))
-            for key in dict.fromkeys(key for group in groups for key in group)
-        }
-    if isinstance(first, list | tuple) and any(isinstance(v, _Share | dict | list | tuple) for v in first):
+        return _combine_dicts([value for value in values if isinstance(value, dict)], name)
+    if isinstance(first, list | tuple) and any(isinstance(item, _Share | dict | list | tuple) for item in first):
         rows = [value for value in values if isinstance(value, list | tuple)]
-        return type(first)(
-            combine([row[at] for row in rows if at < len(row)], f"{name}/{at}") for at in range(len(first))
-        )
+        items = []
+        for index in range(len(first)):
+            column = [row[index] for row in rows if index < len(row)]
+            items.append(combine(column, f"{name}/{index}"))
+        return type(first)(items)
     return first
+
+
+def _are_marked_alike(values: list[Any]) -> bool:
+    first = values[0]
+    for value in values:
+        if not isinstance(value, _Share) or (value.how, value.options) != (first.how, first.options):
+            return False
+    return True
+
+
+def _combine_dicts(groups: list[dict[Any, Any]], name: str) -> dict[Any, Any]:
+    by_key: dict[Any, list[Any]] = {}
+    for group in groups:
+        for key, value in group.items():
+            by_key.setdefault(key, []).append(value)
+    return {key: combine(values, f"{name}/{key}".lstrip("/")) for key, values in by_key.items()}
 
 
 def _reduced(share: _Share, parts: list[Any]) -> Any:
     if share.how == "rollouts":
-        filled = [part for part in parts if part["rewards"].size] or parts
-        if "rollout_ids" in parts[0]:
-            filled = _without_padding(filled)
-        columns: dict[str, Any] = {name: _joined([part[name] for part in filled]) for name in parts[0]}
-        return score_rollouts(**share.options[0], **columns)
+        options, _ = share.options
+        return _scored(parts, options)
     parts = [part for part in parts if part is not None]
     if not parts:
         return None
     if share.how == "mean":
-        total = builtins.sum(weight for _, weight in parts)
-        return builtins.sum(value * weight for value, weight in parts if weight) / total if total else math.nan
+        return _weighted_mean(parts)
     return getattr(np, share.how)(parts).item()
 
 
+def _weighted_mean(parts: list[tuple[float, float]]) -> float:
+    total = builtins.sum(weight for _, weight in parts)
+    if not total:
+        return math.nan
+    return builtins.sum(value * weight for value, weight in parts if weight) / total
+
+
+def _scored(parts: list[dict[str, np.ndarray]], options: dict[str, Any]) -> dict[str, Any]:
+    filled = [part for part in parts if part["rewards"].size] or parts
+    if "rollout_ids" in parts[0]:
+        filled = _without_padding(filled)
+    columns: dict[str, Any] = {}
+    for name in parts[0]:
+        columns[name] = _joined([part[name] for part in filled])
+    return score_rollouts(**options, **columns)
+
+
 def _without_padding(parts: list[dict[str, np.ndarray]]) -> list[dict[str, np.ndarray]]:
-    """A sampler evens out the ranks with another rank's prompts. Those are rolled out anew, so their rewards differ."""
+    """Leave out the rollouts that a lower rank has too.
+
+    A sampler evens out the ranks with another rank's prompts. Those are rolled out anew, so their rewards differ.
+    """
     seen: set[tuple[Any, ...]] = set()
     kept = []
     for part in parts:
         columns = (part[name].tolist() for name in ("datasets", "prompt_ids", "rollout_ids") if name in part)
         ids = list(zip(*columns, strict=True))
-        fresh = np.array([one not in seen for one in ids], bool)
+        fresh = np.array([identity not in seen for identity in ids], bool)
         seen.update(ids)
         kept.append({name: column[fresh] for name, column in part.items()})
     return kept
 
 
 def _joined(columns: list[np.ndarray]) -> np.ndarray:
-    """numpy would join signed and unsigned ids as floats, and numbers and strings as strings."""
-    return np.concatenate(columns, dtype=object if len({column.dtype for column in columns}) > 1 else None)
+    if len({column.dtype for column in columns}) > 1:
+        # numpy would join signed and unsigned ids as floats, and numbers and strings as strings.
+        return np.concatenate(columns, dtype=object)
+    return np.concatenate(columns)

@@ -14,4 +14,6 @@ def sign_of(mode: str) -> int:
     """The factor that makes a larger score the better one."""
     if mode not in ("max", "min"):
         raise ValueError(f"mode must be 'max' or 'min', got {mode!r}")
-    return 1 if mode == "max" else -1
+    if mode == "max":
+        return 1
+    return -1

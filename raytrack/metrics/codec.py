@@ -32,7 +32,9 @@ def dumps(value: Any) -> bytes:
 def loads(line: bytes) -> Any:
     """The inverse of ``dumps``. An object of an unknown type comes back as ``"<repr ...>"``."""
     value = orjson.loads(line)
-    return _decode(value) if b'"$"' in line else value
+    if b'"$"' not in line:  # Nothing in it is tagged.
+        return value
+    return _decode(value)
 
 
 def unstored(value: Any) -> str:
@@ -50,12 +52,18 @@ def _text(data: bytes) -> str:
 def _encode(value: Any, depth: int, allowance: Allowance) -> Any:
     kind = type(value)
     if kind is float:
-        return value if value - value == 0 else _tagged("float", repr(value))
+        if value - value == 0:  # It is finite, and this takes no call.
+            return value
+        return _tagged("float", repr(value))
     if kind is int:
-        return value if -(2**63) <= value < 2**63 else _tagged("int", hex(value))
+        if -(2**63) <= value < 2**63:
+            return value
+        return _tagged("int", hex(value))
     if kind is str:
         allowance.spend(len(value))
-        return value if value.isascii() else _encode_text(value)
+        if value.isascii():
+            return value
+        return _encode_text(value)
     if kind is bool or value is None:
         return value
     if kind is dict or isinstance(value, Mapping):
@@ -63,12 +71,15 @@ def _encode(value: Any, depth: int, allowance: Allowance) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         allowance.enter(len(value), depth)
         items = [_encode(item, depth + 1, allowance) for item in value]
-        tag = next((tag for base, tag in _COLLECTIONS.items() if isinstance(value, base)), None)
-        return _tagged(tag, items) if tag else items
+        for base, tag in _COLLECTIONS.items():
+            if isinstance(value, base):
+                return _tagged(tag, items)
+        return items
     return _encode_rare(value, depth, allowance)
 
 
 def _encode_text(text: str) -> Any:
+    """Return the same text, unless it has a lone surrogate, which UTF-8 cannot hold."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -79,10 +90,10 @@ def _encode_text(text: str) -> Any:
 def _encode_mapping(mapping: Mapping[Any, Any], depth: int, allowance: Allowance) -> Any:
     allowance.enter(len(mapping), depth)
     encoded = {}
-    simple = "$" not in mapping and type(mapping) is not OrderedDict
+    is_json_object = "$" not in mapping and type(mapping) is not OrderedDict
     for key, item in mapping.items():
         if type(key) is not str or not (key.isascii() or _encode_text(key) is key):
-            simple = False
+            is_json_object = False
         # Most of a report is finite floats, so they skip the call.
         if type(item) is float and item - item == 0:
             encoded[key] = item
@@ -92,10 +103,12 @@ def _encode_mapping(mapping: Mapping[Any, Any], depth: int, allowance: Allowance
         except ReportError as error:
             error.path.insert(0, key)
             raise
-    if simple:
+    if is_json_object:
         return encoded
     pairs = [[_encode(key, depth + 1, allowance), item] for key, item in encoded.items()]
-    return _tagged("ordered" if type(mapping) is OrderedDict else "dict", pairs)
+    if type(mapping) is OrderedDict:
+        return _tagged("ordered", pairs)
+    return _tagged("dict", pairs)
 
 
 def _encode_rare(value: Any, depth: int, allowance: Allowance) -> Any:
@@ -103,18 +116,23 @@ def _encode_rare(value: Any, depth: int, allowance: Allowance) -> Any:
         return _encode(to_numpy(value)[()], depth, allowance)
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in _NUMPY_KINDS:
         allowance.spend(value.nbytes)
-        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        shape = None
+        if isinstance(value, np.ndarray):
+            shape = list(value.shape)
         array = np.asarray(value)
         return _tagged("numpy", [array.dtype.str, shape, _text(array.tobytes())])
     if isinstance(value, bytes):
         allowance.spend(len(value))
         return _tagged("bytes", _text(value))
+    if isinstance(value, datetime):
+        return _tagged("datetime", value.isoformat())
     if isinstance(value, date):
-        return _tagged("datetime" if isinstance(value, datetime) else "date", value.isoformat())
+        return _tagged("date", value.isoformat())
     if isinstance(value, complex):
         return _tagged("complex", repr(complex(value)))
     if isinstance(value, Path):
         return _tagged("path", _encode(str(value), depth, allowance))
+    # A subclass, such as an enum, is stored as its base.
     for base, exact in ((float, float.__float__), (int, int.__int__), (str, str.__str__)):
         if isinstance(value, base):
             return _encode(exact(value), depth, allowance)  # type: ignore[arg-type]
@@ -127,7 +145,9 @@ def _decode_numpy(payload: list[Any]) -> Any:
     if dtype.kind not in _NUMPY_KINDS:
         raise ValueError(f"arrays of {name!r} are not stored")
     array = np.frombuffer(base64.b64decode(data), dtype)
-    return array[0] if shape is None else array.reshape(shape).copy()
+    if shape is None:
+        return array[0]
+    return array.reshape(shape).copy()
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
@@ -153,4 +173,5 @@ def _decode(value: Any) -> Any:
         return value
     if "$" in value:
         return _DECODERS[value["$"]](_decode(value["v"]))
+    # Most of a report is floats, so they skip the call.
     return {key: item if type(item) is float else _decode(item) for key, item in value.items()}

@@ -1,4 +1,4 @@
-"""Values that are on their way from a GPU."""
+"""Copy reported tensors from a GPU without waiting for it. ``plain.py`` and ``reduce.py`` hold them as a ``Later``."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,9 @@ def is_tensor(value: Any) -> bool:
 
 def whole(value: Any) -> Any:
     """A ``DTensor`` as a plain tensor. Unless it is replicated this is a collective, so every rank must get here."""
-    return value.detach().full_tensor() if hasattr(type(value), "full_tensor") else value
+    if hasattr(type(value), "full_tensor"):
+        return value.detach().full_tensor()
+    return value
 
 
 def on_gpu(value: Any) -> bool:
@@ -49,7 +51,9 @@ class Later:
 
 def now_or_later(function: Callable[..., Any], *arguments: Any) -> Any:
     """``function(*arguments)``, or a ``Later`` of it if that would wait for a GPU."""
-    return Later(function, *arguments) if _holds_gpu_tensor(arguments) else function(*arguments)
+    if _holds_gpu_tensor(arguments):
+        return Later(function, *arguments)
+    return function(*arguments)
 
 
 def as_it_is(value: Any) -> Any:
@@ -59,13 +63,18 @@ def as_it_is(value: Any) -> Any:
 def _holds_gpu_tensor(value: Any) -> bool:
     if not isinstance(value, list | tuple):
         return on_gpu(value)
-    return not set(map(type, value)) <= {int, float, bool, str} and any(map(_holds_gpu_tensor, value))
+    if set(map(type, value)) <= {int, float, bool, str}:  # A long list of numbers needs no call for each.
+        return False
+    return any(map(_holds_gpu_tensor, value))
 
 
 def _copied(value: Any, devices: set[int]) -> Any:
+    """Copy a value's tensors and arrays, and add to ``devices`` the GPUs whose copies are still under way."""
     if isinstance(value, list | tuple):
         items = [_copied(item, devices) for item in value]
-        return items if isinstance(value, list) else tuple(items)
+        if isinstance(value, list):
+            return items
+        return tuple(items)
     value = whole(value)
     if on_gpu(value):
         devices.add(value.device.index)
@@ -74,9 +83,13 @@ def _copied(value: Any, devices: set[int]) -> Any:
     if is_tensor(value):
         note_device(value)
         return value.detach().to("cpu", copy=True)
-    return value.copy() if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value
 
 
 def note_device(tensor: Any) -> None:
-    if (kind := getattr(getattr(tensor, "device", None), "type", "cpu")) not in ("cpu", "cuda"):
+    device = getattr(tensor, "device", None)
+    kind = getattr(device, "type", "cpu")
+    if kind not in ("cpu", "cuda"):
         waited_for.add(kind)

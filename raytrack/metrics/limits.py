@@ -13,7 +13,9 @@ class ReportError(ValueError):
         self.path: list[object] = []
 
     def __str__(self) -> str:
-        where = "".join(f"[{key!r:.60}]" for key in self.path[:6]) + ("..." if self.path[6:] else "")
+        where = "".join(f"[{key!r:.60}]" for key in self.path[:6])
+        if len(self.path) > 6:
+            where += "..."
         return f"metrics{where} {self.args[0]}"
 
 
@@ -25,6 +27,7 @@ class Allowance:
         self._bytes = MAX_BYTES
 
     def enter(self, length: int, depth: int) -> None:
+        """Count a collection of ``length`` values at ``depth``."""
         if depth > MAX_DEPTH:
             raise ReportError(f"contains itself, or is nested more than {MAX_DEPTH} levels deep")
         self._values -= length
@@ -32,6 +35,7 @@ class Allowance:
             raise ReportError(f"takes the report past {MAX_VALUES:,} values; put bulk data in the checkpoint")
 
     def spend(self, size: int) -> None:
+        """Count the bytes of a text or an array."""
         self._bytes -= size
         if self._bytes < 0:
             raise ReportError(f"takes the report past {MAX_BYTES >> 20} MiB; put bulk data in the checkpoint")

@@ -37,7 +37,8 @@ def unflattened_lookup(flat_key: str, lookup: Any, delimiter: str = "/", default
     if not delimiter:
         raise ValueError("the delimiter must not be empty")
     for _, value in _matches(flat_key, lookup, delimiter):
-        if doubt := ambiguity(flat_key, lookup, delimiter):
+        doubt = ambiguity(flat_key, lookup, delimiter)
+        if doubt:
             warnings.warn(doubt, stacklevel=2)
         return value
     if default is not MISSING:
@@ -49,13 +50,21 @@ def find(name: str, metrics: Mapping[Any, Any]) -> Any:
     """``unflattened_lookup`` for hot paths: silent, with ``MISSING`` for a miss."""
     if name in metrics:
         return metrics[name]
-    return next(_matches(name, metrics, "/"), ((), MISSING))[1]
+    for _, value in _matches(name, metrics, "/"):
+        return value
+    return MISSING
 
 
 def ambiguity(name: str, metrics: Any, delimiter: str = "/") -> str | None:
     """Say which two values ``name`` could mean, if there are two."""
-    paths = ["".join(f"[{key!r}]" for key in path) for path, _ in islice(_matches(name, metrics, delimiter), 2)]
-    return f"{name!r} names both {paths[0]} and {paths[1]}; the first is used" if paths[1:] else None
+    paths = [path for path, _ in islice(_matches(name, metrics, delimiter), 2)]
+    if len(paths) < 2:
+        return None
+    return f"{name!r} names both {_as_subscripts(paths[0])} and {_as_subscripts(paths[1])}; the first is used"
+
+
+def _as_subscripts(path: tuple[Any, ...]) -> str:
+    return "".join(f"[{key!r}]" for key in path)
 
 
 def as_score(value: Any) -> float | None:
@@ -76,7 +85,10 @@ def as_score(value: Any) -> float | None:
 
 
 def score(name: str | None, metrics: Mapping[Any, Any]) -> float | None:
-    return None if name is None else as_score(find(name, metrics))
+    """Look a metric up as something to rank by."""
+    if name is None:
+        return None
+    return as_score(find(name, metrics))
 
 
 def sibling(name: str, leaf: str) -> str:
@@ -86,24 +98,35 @@ def sibling(name: str, leaf: str) -> str:
 
 def names(metrics: Any, delimiter: str = "/") -> list[str]:
     """The names of the values in ``metrics``; the shallowest few thousand where there are more."""
-    found: list[str] = []
+    leaves: list[str] = []
     queue = [("", metrics)]
     for prefix, node in queue:
-        items = node.items() if isinstance(node, Mapping) else enumerate(node) if _indexable(node) else ()
-        for key, value in islice(items, _MOST_NAMES - len(found) - len(queue) + 1):
+        room = _MOST_NAMES - len(leaves) - len(queue) + 1
+        for key, value in islice(_children(node), room):
             if isinstance(value, Mapping) or (_indexable(value) and 0 < len(value) <= 16):
                 queue.append((f"{prefix}{key}{delimiter}", value))
             else:
-                found.append(f"{prefix}{key}")
-    return found
+                leaves.append(f"{prefix}{key}")
+    return leaves
+
+
+def _children(node: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(node, Mapping):
+        return node.items()
+    if _indexable(node):
+        return enumerate(node)
+    return ()
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence with up to three of ``known``, likeliest first. The right name in the wrong group leads."""
     known = sorted(known)
     misplaced = [other for other in known if other.endswith(f"/{name}") or name.endswith(f"/{other}")]
-    close = list(dict.fromkeys(misplaced + difflib.get_close_matches(name, known, cutoff=0)))[:3]
-    return f"Nearest names: {', '.join(map(repr, close))}." if close else "There are no names at all."
+    similar = difflib.get_close_matches(name, known, cutoff=0)
+    nearest = list(dict.fromkeys(misplaced + similar))[:3]
+    if not nearest:
+        return "There are no names at all."
+    return f"Nearest names: {', '.join(map(repr, nearest))}."
 
 
 def _matches(name: str, root: Any, delimiter: str) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -128,13 +151,20 @@ def _keys(text: str, node: Any) -> list[Any]:
     typed = _WORDS.get(text, MISSING)
     if text[-1:].isdigit():
         try:
-            typed = int(text) if text.lstrip("-").isdigit() else float(text)
+            typed = _number(text)
         except ValueError:
             typed = MISSING
     if isinstance(node, Mapping):
         return [key for key in (typed, text) if key is not MISSING and key in node]
-    in_range = type(typed) is int and _indexable(node) and -len(node) <= typed < len(node)
-    return [typed] if in_range else []
+    if type(typed) is int and _indexable(node) and -len(node) <= typed < len(node):
+        return [typed]
+    return []
+
+
+def _number(text: str) -> float:
+    if text.lstrip("-").isdigit():
+        return int(text)
+    return float(text)
 
 
 def _indexable(node: Any) -> bool:

@@ -17,8 +17,9 @@ def to_numpy(value: Any) -> np.ndarray:
         return np.asarray(value)
     note_device(value)
     value = whole(value).detach().cpu()
-    # numpy has no bfloat16 or float8.
-    return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+    if value.is_floating_point() and value.element_size() < 4:  # numpy has no bfloat16 or float8.
+        value = value.float()
+    return value.numpy()
 
 
 def plain(metrics: Mapping[str, Any], pending: list[Later] | None = None) -> dict[str, Any]:
@@ -51,7 +52,9 @@ def _plain(value: Any, depth: int, allowance: Allowance, pending: list[Later] | 
         pending.append(value)
         return value
     if isinstance(value, np.generic | np.ndarray) or is_tensor(value):
-        return _plain_array(value if np.ma.isMaskedArray(value) else to_numpy(value), depth, allowance, pending)
+        if not np.ma.isMaskedArray(value):
+            value = to_numpy(value)
+        return _plain_array(value, depth, allowance, pending)
     if isinstance(value, str | bytes):
         allowance.spend(len(value))
     elif isinstance(value, Mapping):
@@ -60,7 +63,9 @@ def _plain(value: Any, depth: int, allowance: Allowance, pending: list[Later] | 
     elif isinstance(value, list | tuple):
         allowance.enter(len(value), depth)
         items = [_child(index, item, depth, allowance, pending) for index, item in enumerate(value)]
-        return items if isinstance(value, list) else tuple(items)
+        if isinstance(value, list):
+            return items
+        return tuple(items)
     return value
 
 
@@ -82,13 +87,16 @@ def _arrived(value: Later) -> Any:
 def _plain_array(array: Any, depth: int, allowance: Allowance, pending: list[Later] | None) -> Any:
     _charge(array, array.size, depth, allowance)
     if array.ndim > 2:
-        # A copy, as the loop may change its array while the report is held back.
-        return array.astype(float).filled(np.nan) if np.ma.is_masked(array) else np.array(array)
-    values = array.tolist()
-    return _plain(values, depth + 1, allowance, pending) if array.dtype == object else values
+        if np.ma.is_masked(array):
+            return array.astype(float).filled(np.nan)
+        return np.array(array)  # A copy, as the loop may change its array while the report is held back.
+    if array.dtype == object:
+        return _plain(array.tolist(), depth + 1, allowance, pending)
+    return array.tolist()
 
 
 def _charge(array: Any, size: int, depth: int, allowance: Allowance) -> None:
+    """Count an array against the limits: by its bytes if it stays an array, else by its values."""
     if array.ndim > 2:
         allowance.spend(array.nbytes)
     else:
@@ -96,7 +104,8 @@ def _charge(array: Any, size: int, depth: int, allowance: Allowance) -> None:
 
 
 def _plain_key(key: Any) -> Any:
-    key = key.item() if isinstance(key, np.generic) else key
+    if isinstance(key, np.generic):
+        key = key.item()
     if not isinstance(key, str | int | float | None):
         raise ReportError(f"has the key {key!r}; keys must be strings or numbers")
     return key

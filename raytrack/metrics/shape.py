@@ -37,13 +37,19 @@ def merged(base: Mapping[Any, Any], extra: Mapping[Any, Any]) -> dict[Any, Any]:
     """``base`` with ``extra`` laid over it, group by group."""
     result = dict(base)
     for key, value in extra.items():
-        both_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if both_groups else value
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            result[key] = merged(base[key], value)
+        else:
+            result[key] = value
     return result
 
 
 def is_plain(value: Any) -> bool:
     """Whether it has only JSON's kinds of value, and none that the journal could store only as its repr."""
-    if isinstance(value, dict | list | tuple):
-        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float | None) or (isinstance(value, str) and not value.startswith("<repr "))
+    if isinstance(value, dict):
+        return all(map(is_plain, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    if isinstance(value, str):
+        return not value.startswith("<repr ")
+    return isinstance(value, int | float | None)

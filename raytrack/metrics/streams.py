@@ -11,10 +11,13 @@ def current_stream(index: int | None = None) -> Any:
     torch = sys.modules["torch"]
     try:
         # The public call builds a Stream through several Python layers. These two are what compiled code uses.
-        index = torch._C._cuda_getDevice() if index is None else index
+        if index is None:
+            index = torch._C._cuda_getDevice()
         key = index, torch._C._cuda_getCurrentRawStream(index)
     except AttributeError:
         return torch.cuda.current_stream(index)
-    if (stream := _streams.get(key)) is None:
-        stream = _streams[key] = torch.cuda.current_stream(index)
+    stream = _streams.get(key)
+    if stream is None:
+        stream = torch.cuda.current_stream(index)
+        _streams[key] = stream
     return stream

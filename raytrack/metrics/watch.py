@@ -33,10 +33,14 @@ class _Expected:
 
 
 def _resembles(name: str, other: str) -> bool:
-    """A slip of a letter or two, a group left out, or a name cut short. ``train/loss`` is no slip for ``val/loss``."""
+    """Tell whether ``name`` may be ``other`` with a slip of a letter or two, a group left out, or its end cut off.
+
+    ``train/loss`` is no slip for ``val/loss``.
+    """
     if other.endswith(f"/{name}"):
         return True
-    if sibling(name, "") == sibling(other, "") != "" and (other.startswith(name) or name.startswith(other)):
+    in_one_group = "/" in name and sibling(name, "") == sibling(other, "")
+    if in_one_group and (other.startswith(name) or name.startswith(other)):
         return True
     if abs(len(name) - len(other)) > 2:
         return False
@@ -48,13 +52,17 @@ def _is_respelt(name: str, other: str) -> bool:
     """Tell whether two names differ only in case, in separators, or by one slip in one word."""
     if (name, other) == ("train_loss", "train/loss"):  # transformers logs both, and the former only at the end.
         return False
-    words, other_words = _words(name), _words(other)
+    words = _words(name)
+    other_words = _words(other)
     if "".join(words) == "".join(other_words):
         return re.findall(r"\d+", name) == re.findall(r"\d+", other)
     if len(words) != len(other_words):
         return False
     differing = [pair for pair in zip(words, other_words, strict=True) if pair[0] != pair[1]]
-    return len(differing) == 1 and _lacks_a_letter(*sorted(differing[0], key=len))
+    if len(differing) != 1:
+        return False
+    short, long = sorted(differing[0], key=len)
+    return _lacks_a_letter(short, long)
 
 
 def _words(name: str) -> list[str]:
@@ -62,13 +70,16 @@ def _words(name: str) -> list[str]:
 
 
 def _lacks_a_letter(short: str, long: str) -> bool:
-    """A letter at a word's end, or in a short word, often makes another metric: mse and rmse, mae and mape."""
+    """Tell whether ``short`` is ``long`` less a doubled letter, or less one inside a long word.
+
+    A letter at a word's end, or in a short word, often makes another metric: mse and rmse, mae and mape.
+    """
     if not long.isalpha() or len(long) < 4:
         return False
-    for at in range(1, len(long)):
-        is_doubled = long[at] == long[at - 1]
-        is_inside = len(long) >= 6 and at < len(long) - 1
-        if (is_doubled or is_inside) and long[:at] + long[at + 1 :] == short:
+    for index in range(1, len(long)):
+        is_doubled = long[index] == long[index - 1]
+        is_inside = len(long) >= 6 and index < len(long) - 1
+        if (is_doubled or is_inside) and long[:index] + long[index + 1 :] == short:
             return True
     return False
 
@@ -82,12 +93,14 @@ class NameWatch:
     def __init__(self, metric: str | None = None, need: Need = Need.USUAL) -> None:
         self.missing: dict[str, _Expected] = {}
         self.more_may_come = False  # Evaluators bring names of their own, possibly after a trial's end.
-        self._metric, self._need = metric, need
+        self._metric = metric
+        self._need = need
         self._found: set[str] = set()
         self._reported: set[str] = set()
         self._once = Once()
 
     def expect(self, name: str | None, role: str, fatal: bool = False) -> None:
+        """Watch for a name. ``role`` says in messages what it is for. With ``fatal``, a likely slip ends the sweep."""
         if name == self._metric and self._need is Need.OPTIONAL:
             return
         if name and name not in self._found and (fatal or name not in self.missing):
@@ -98,11 +111,13 @@ class NameWatch:
         for name in [name for name in self.missing if find(name, metrics) is not MISSING]:
             del self.missing[name]
             self._found.add(name)
-            if doubt := ambiguity(name, metrics):
+            doubt = ambiguity(name, metrics)
+            if doubt:
                 self._once.warn(("ambiguous", name), doubt)
         if not self.missing or len(self._reported) > 20_000:
             return None
-        new = set(names({key: value for key, value in metrics.items() if key != "config"})) - self._reported
+        without_config = {key: value for key, value in metrics.items() if key != "config"}
+        new = set(names(without_config)) - self._reported
         self._reported |= new
         for name, expected in self.missing.items():
             close = sorted(other for other in new if _resembles(name, other))[:3]
@@ -151,7 +166,8 @@ def _sure_mistake(name: str, reported: set[str]) -> str | None:
             f"The sweep file's metric {name!r} is W&B's summary of {base!r}, and raytrack ranks by the values that are "
             f"logged. Set metric.name to {base!r}: a trial then counts with its best one."
         )
-    if respelt := sorted(other for other in reported if _is_respelt(name, other)):
+    respelt = sorted(other for other in reported if _is_respelt(name, other))
+    if respelt:
         return (
             f"The sweep file's metric is {name!r}, and the program reports {respelt[0]!r}. Correct metric.name, and "
             f"run the same command again. If the program does report {name!r} later, leave the file as it is."

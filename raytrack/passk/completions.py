@@ -14,8 +14,10 @@ _MOST_TEXT = 16 * MOST_BYTES
 
 
 def as_texts(completions: Any, total: int, sizes: np.ndarray | None) -> np.ndarray:
-    """One for each of the ``total`` rewards, whose rows have these ``sizes``."""
-    texts = completions.tolist() if hasattr(completions, "tolist") else completions
+    """Check the completions, and return one text for each of the ``total`` rewards, whose rows have these ``sizes``."""
+    texts = completions
+    if hasattr(completions, "tolist"):
+        texts = completions.tolist()
     if not isinstance(texts, list | tuple):
         raise ValueError(f"completions must be a list of texts, in the shape of the rewards; got {completions!r:.80}")
     if texts and all(isinstance(row, list | tuple | np.ndarray) for row in texts):
@@ -35,20 +37,35 @@ def sample(ids: Sequence[Any], prompt: np.ndarray, passed: np.ndarray, texts: np
 
     Prompts are taken in the order of their ids' hashes, so that any two validations have kept much the same ones.
     """
-    first = np.unique(2 * prompt + ~passed, return_index=True)[1]
-    lines: dict[int, list[int]] = {}
-    for at in first.tolist():
-        lines.setdefault(int(prompt[at]), []).append(at)
-    chosen, size = [], 0
-    for place in sorted(lines, key=lambda place: hashlib.sha256(str(ids[place]).encode()).digest()):
-        own = ([place, bool(passed[at]), texts[at].encode(errors="backslashreplace").decode()] for at in lines[place])
-        chosen.append(b"\n".join(map(orjson.dumps, own)))
-        if (size := size + len(chosen[-1])) > _MOST_TEXT:
+    prompt_and_failure = 2 * prompt + ~passed
+    _, firsts = np.unique(prompt_and_failure, return_index=True)
+    rollouts_of: dict[int, list[int]] = {}
+    for rollout in firsts.tolist():
+        rollouts_of.setdefault(int(prompt[rollout]), []).append(rollout)
+
+    chosen = []
+    size = 0
+    for place in sorted(rollouts_of, key=lambda place: hashlib.sha256(str(ids[place]).encode()).digest()):
+        lines = []
+        for rollout in rollouts_of[place]:
+            text = texts[rollout].encode(errors="backslashreplace").decode()
+            lines.append(orjson.dumps([place, bool(passed[rollout]), text]))
+        chosen.append(b"\n".join(lines))
+        size += len(chosen[-1])
+        if size > _MOST_TEXT:
             break
-    # Far more than fits may have been chosen, so each try goes by how well the one before compressed.
-    while len(packed := zlib.compress(b"\n".join(chosen), 4)) > MOST_BYTES:
-        del chosen[int(0.97 * len(chosen) * MOST_BYTES / len(packed)) :]
-    return packed
+    return _pack(chosen)
+
+
+def _pack(entries: list[bytes]) -> bytes:
+    """Compress as many of the first entries as fit."""
+    while True:
+        packed = zlib.compress(b"\n".join(entries), 4)
+        if len(packed) <= MOST_BYTES:
+            return packed
+        # There may be far more than fit, so each try goes by how well the one before compressed.
+        fitting = int(0.97 * len(entries) * MOST_BYTES / len(packed))
+        entries = entries[:fitting]
 
 
 def unpack(packed: bytes) -> list[tuple[int, bool, str]]:
@@ -57,6 +74,8 @@ def unpack(packed: bytes) -> list[tuple[int, bool, str]]:
 
 
 def shortened(text: str) -> str:
-    """The end is where the answer is."""
+    """Cut the middle out of a long text. The end stays, as that is where the answer is."""
+    if len(text) <= MOST_CHARACTERS:
+        return str(text)
     half = MOST_CHARACTERS // 2
-    return str(text) if len(text) <= MOST_CHARACTERS else f"{text[: half - 3]}[…]{text[-half:]}"
+    return f"{text[: half - 3]}[…]{text[-half:]}"

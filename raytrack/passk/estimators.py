@@ -75,22 +75,42 @@ def _hit_and_miss(n: int, c: int, k: int) -> tuple[float, float]:
 
 
 def _each(estimate: Callable[[int, int, int], float], n: Any, c: Any, k: Any) -> Any:
+    """Check the counts, and apply ``estimate`` to each prompt's."""
     n, c, k = np.broadcast_arrays(_counts("n", n), _counts("c", c), _counts("k", k))
     for wrong, rule in ((k < 1, "k >= 1"), (n < k, "n >= k"), ((c < 0) | (c > n), "0 <= c <= n")):
         if wrong.any():
-            at = int(wrong.argmax())
-            where = f" for prompt {at}" if n.ndim else ""
-            raise ValueError(f"pass@k needs {rule}, got n={n.flat[at]}, c={c.flat[at]}, k={k.flat[at]}{where}")
+            index = int(wrong.argmax())
+            problem = f"pass@k needs {rule}, got n={n.flat[index]}, c={c.flat[index]}, k={k.flat[index]}"
+            if n.ndim:
+                problem += f" for prompt {index}"
+            raise ValueError(problem)
+
     # Prompts share few distinct counts, so each distinct triple is worked out once.
-    kinds = np.zeros(n.size, np.int64)
-    for column in (n.ravel(), c.ravel(), k.ravel()):
-        if column.size and (width := int(np.ptp(column)) + 1) > 1:
-            small = column - column.min() if width < 2**20 else np.unique(column, return_inverse=True)[1]
-            kinds = kinds * (int(small.max()) + 1) + small
-    _, first, inverse = np.unique(kinds, return_index=True, return_inverse=True)
-    triples = zip(*(column.ravel()[first].tolist() for column in (n, c, k)), strict=True)
-    result = np.array([estimate(*triple) for triple in triples])[inverse].reshape(n.shape)
-    return result if result.ndim else float(result)
+    columns = [n.ravel(), c.ravel(), k.ravel()]
+    _, first, inverse = np.unique(_row_codes(columns), return_index=True, return_inverse=True)
+    distinct = [column[first].tolist() for column in columns]
+    estimates = np.array(list(map(estimate, *distinct)))
+    result = estimates[inverse].reshape(n.shape)
+    if result.ndim:
+        return result
+    return float(result)
+
+
+def _row_codes(columns: list[np.ndarray]) -> np.ndarray:
+    """Give each row of some integer columns one number, which is the same only for equal rows."""
+    codes = np.zeros(columns[0].size, np.int64)
+    for column in columns:
+        if not column.size:
+            continue
+        width = int(np.ptp(column)) + 1
+        if width == 1:
+            continue
+        if width < 2**20:
+            digits = column - column.min()
+        else:  # Three such columns could overflow, so their ranks stand in.
+            _, digits = np.unique(column, return_inverse=True)
+        codes = codes * (int(digits.max()) + 1) + digits
+    return codes
 
 
 def _counts(name: str, value: Any) -> np.ndarray:

@@ -1,7 +1,10 @@
-"""Check rollouts and sort them into prompts."""
+"""Check rollouts and sort them into prompts, for ``score_rollouts`` and ``reduce.rollouts``.
+
+Throughout, ``sizes`` has the length of each row of rewards, or is None where the rewards were given flat.
+"""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +13,11 @@ from raytrack.metrics.plain import is_tensor, to_numpy
 from raytrack.passk import passing
 
 
-class Rollouts(NamedTuple):
-    """Those that count: where each is among the flat rewards, its prompt's entry, and whether it passed."""
+@dataclass(frozen=True)
+class Rollouts:
+    """The rollouts that count: where each is among the flat rewards, its prompt's entry, and whether it passed."""
 
-    at: np.ndarray
+    index: np.ndarray
     prompt: np.ndarray
     passed: np.ndarray
     total: int  # Of the rewards as they were given, in rows of these ``sizes``.
@@ -35,18 +39,23 @@ class Prompts:
     rollouts: Rollouts
 
     def describe(self, index: int) -> str:
-        dataset = f" of dataset {self.dataset_names[self.dataset[index]]!r}" if self.dataset_names else ""
-        return f"prompt {self.ids[self.label[index]]!r}{dataset}"
+        prompt = f"prompt {self.ids[self.label[index]]!r}"
+        if not self.dataset_names:
+            return prompt
+        return f"{prompt} of dataset {self.dataset_names[self.dataset[index]]!r}"
 
 
 def group(
     rewards: Any, prompt_ids: Any, rollouts_per_prompt: int | None, passed: Any, rollout_ids: Any, datasets: Any
 ) -> Prompts:
+    """Count each prompt's rollouts and passes. The arguments are those of ``score_rollouts``."""
     columns, sizes, masked = rewards_and_passes(rewards, passed)
     values = columns["rewards"]
     if masked.all():
         raise ValueError("there are no rewards to score")
-    passes = _all_or_nothing(values, masked) if passed is None else columns["passed"]
+    passes = columns.get("passed")
+    if passes is None:
+        passes = _all_or_nothing(values, masked)
     if rollouts_per_prompt is not None:
         whole_number("rollouts_per_prompt", rollouts_per_prompt)
     elif prompt_ids is not None and rollout_ids is None:
@@ -59,29 +68,36 @@ def group(
 
     if prompt_ids is None:
         assert sizes is not None
-        label, ids = np.repeat(np.arange(len(sizes)), sizes), list(range(len(sizes)))
+        label = np.repeat(np.arange(len(sizes)), sizes)
+        ids = list(range(len(sizes)))
     else:
         label, ids = codes("prompt_ids", prompt_ids)
-    dataset, dataset_names = (np.zeros_like(label), []) if datasets is None else codes("datasets", datasets)
+    if datasets is None:
+        dataset = np.zeros_like(label)
+        dataset_names: list[Any] = []
+    else:
+        dataset, dataset_names = codes("datasets", datasets)
+    # A prompt is a pair of a dataset and a label, here as one number.
     pairs, prompt = np.unique(dataset * len(ids) + label, return_inverse=True)
     if prompt_ids is None and len(pairs) > len(ids):
         raise ValueError("datasets changes within one prompt's rollouts; give prompt_ids to tell them apart")
+
     kept = np.arange(values.size)
     if rollout_ids is not None:
         rollout, distinct = codes("rollout_ids", rollout_ids)
-        order = np.argsort(masked, kind="stable")
-        _, first, twin = np.unique((prompt * len(distinct) + rollout)[order], return_index=True, return_inverse=True)
-        kept = order[first]
-        differs = ((values[order] != values[kept][twin]) | (passes[order] != passes[kept][twin])) & ~masked[order]
-        if differs.any():
-            at = order[differs.argmax()]
+        kept, clash = _without_repeats(prompt * len(distinct) + rollout, values, passes, masked)
+        if clash is not None:
             raise ValueError(
-                f"rollout {distinct[rollout[at]]!r} of prompt {ids[label[at]]!r} comes twice, with different rewards, "
-                "so it is not padding. Give different prompts different prompt_ids, and each rollout an id of its own."
+                f"rollout {distinct[rollout[clash]]!r} of prompt {ids[label[clash]]!r} comes twice, with different "
+                "rewards, so it is not padding. Give different prompts different prompt_ids, and each rollout an id of "
+                "its own."
             )
-    drawn = np.bincount(prompt[kept])
+    drawn = np.bincount(prompt[kept])  # With the masked ones.
     kept = kept[~masked[kept]]
-    prompt, values, passes = prompt[kept], values[kept], passes[kept]
+
+    prompt = prompt[kept]
+    values = values[kept]
+    passes = passes[kept]
     present = np.flatnonzero(np.bincount(prompt))
     prompts = Prompts(
         n=np.bincount(prompt)[present],
@@ -94,12 +110,32 @@ def group(
         ids=ids,
         rollouts=Rollouts(kept, np.searchsorted(present, prompt), passes, masked.size, sizes),
     )
-    if rollouts_per_prompt is not None and (odd := drawn[present] != rollouts_per_prompt).any():
-        at = int(odd.argmax())
-        raise ValueError(
-            f"{prompts.describe(at)} has {drawn[present][at]} rollouts, but rollouts_per_prompt={rollouts_per_prompt}"
-        )
+    if rollouts_per_prompt is not None:
+        _refuse_other_sizes(prompts, drawn[present], rollouts_per_prompt)
     return prompts
+
+
+def _without_repeats(
+    identity: np.ndarray, rewards: np.ndarray, passes: np.ndarray, masked: np.ndarray
+) -> tuple[np.ndarray, int | None]:
+    """Return the index of one rollout of each identity, and that of a repeat which disagrees with it, if any."""
+    order = np.argsort(masked, kind="stable")  # Of two twins, one that is not masked is kept.
+    _, first, twin = np.unique(identity[order], return_index=True, return_inverse=True)
+    kept = order[first]
+    differs = (rewards[order] != rewards[kept][twin]) | (passes[order] != passes[kept][twin])
+    differs &= ~masked[order]
+    if differs.any():
+        return kept, int(order[differs.argmax()])
+    return kept, None
+
+
+def _refuse_other_sizes(prompts: Prompts, drawn: np.ndarray, rollouts_per_prompt: int) -> None:
+    wrong = drawn != rollouts_per_prompt
+    if wrong.any():
+        index = int(wrong.argmax())
+        raise ValueError(
+            f"{prompts.describe(index)} has {drawn[index]} rollouts, but rollouts_per_prompt={rollouts_per_prompt}"
+        )
 
 
 def rewards_and_passes(rewards: Any, passed: Any) -> tuple[dict[str, np.ndarray], np.ndarray | None, np.ndarray]:
@@ -115,12 +151,14 @@ def rewards_and_passes(rewards: Any, passed: Any) -> tuple[dict[str, np.ndarray]
 
 
 def refuse_repeated_rows(prompt_ids: Any, datasets: Any, total: int, sizes: np.ndarray | None) -> None:
-    """Two rows with one id may be rollouts with a reward for each token, or two prompts with one text."""
+    """Refuse two rows with one id. They may be rollouts with a reward for each token, or two prompts with one text."""
     if sizes is None or len(sizes) == total:
         return
     starts = sizes.cumsum() - sizes
     label, ids = _codes(per_rollout("prompt_ids", prompt_ids, total, sizes)[starts])
-    dataset = 0 if datasets is None else _codes(per_rollout("datasets", datasets, total, sizes)[starts])[0]
+    dataset = np.zeros_like(label)
+    if datasets is not None:
+        dataset, _ = _codes(per_rollout("datasets", datasets, total, sizes)[starts])
     pairs, counts = np.unique(dataset * len(ids) + label, return_counts=True)
     if counts.max() > 1:
         raise ValueError(
@@ -131,64 +169,86 @@ def refuse_repeated_rows(prompt_ids: Any, datasets: Any, total: int, sizes: np.n
         )
 
 
-def _unmasked(given: Any) -> tuple[Any, Any]:
-    """``given`` with zeros under its masks, and a flat array of which were masked; False if it has no mask."""
-    if np.ma.isMaskedArray(given):
-        return given.filled(0), np.ma.getmaskarray(given).ravel()
-    if isinstance(given, list | tuple) and any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, given))):
-        return [np.ma.filled(row, 0) for row in given], np.hstack([np.ma.getmaskarray(row) for row in given])
-    return given, False
+def _unmasked(values: Any) -> tuple[Any, Any]:
+    """Return ``values`` with zeros under the masks, and a flat array of which were masked, or False without a mask."""
+    if np.ma.isMaskedArray(values):
+        return values.filled(0), np.ma.getmaskarray(values).ravel()
+    if isinstance(values, list | tuple) and any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, values))):
+        return [np.ma.filled(row, 0) for row in values], np.hstack([np.ma.getmaskarray(row) for row in values])
+    return values, False
 
 
-def numbers(name: str, given: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """``given`` as flat floats, with the length of each row if it had a row for each prompt."""
-    sizes = None
+def numbers(name: str, argument: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return an argument as flat floats, with the length of each row if it had a row for each prompt."""
     try:
-        if isinstance(given, list | tuple) and given and (_has_tensor(given) or np.ndim(given[0])):
-            rows = [to_numpy(row) for row in given]
-            sizes = np.array([len(row) for row in rows]) if rows[0].ndim else None
-            array = np.concatenate(rows) if rows[0].ndim else np.array(rows)
-            flat_enough = array.ndim == 1
-        else:
-            array = to_numpy(given)
-            sizes = np.full(len(array), array.shape[1]) if array.ndim == 2 else None
-            flat_enough = array.ndim in (1, 2)
-        if array.dtype == object:
-            array = np.array(array.tolist())
-            flat_enough &= array.ndim == 1 or sizes is not None
+        array, sizes, is_flat_enough = _as_array(argument)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be numbers, flat or in a row for each prompt: {error}") from None
-    if array.dtype.kind not in "biuf" or not flat_enough:
-        raise ValueError(f"{name} must be numbers, flat or in a row for each prompt; got {given!r:.80}")
+    if array.dtype.kind not in "biuf" or not is_flat_enough:
+        raise ValueError(f"{name} must be numbers, flat or in a row for each prompt; got {argument!r:.80}")
     if sizes is not None and array.size and not sizes.all():
         raise ValueError(f"prompt {sizes.argmin()} has no {name}")
     values = array.astype(np.float64).ravel()
-    if not (finite := np.isfinite(values)).all():
+    finite = np.isfinite(values)
+    if not finite.all():
         raise ValueError(f"{name}[{finite.argmin()}] is {values[finite.argmin()]}; every one must be finite")
     return values, sizes
 
 
-def per_rollout(name: str, labels: Any, total: int, sizes: np.ndarray | None) -> np.ndarray:
-    """One label for each rollout, from one for each rollout or for each prompt."""
-    if isinstance(labels, list | tuple) and labels and not isinstance(labels[0], int | list | np.ndarray):
-        # Python objects, so that 1 and "1" stay apart and a tuple stays one id.
-        items = (label.tolist() for label in labels) if is_tensor(labels[0]) else labels
-        array = np.fromiter(items, object, len(labels))
-    elif isinstance(labels, list | tuple) and labels and np.ndim(labels[0]):
-        array = np.concatenate(labels)
+def _as_array(argument: Any) -> tuple[np.ndarray, np.ndarray | None, bool]:
+    """Return an array, the lengths of its rows if it has any, and whether it is nested no deeper than rows."""
+    sizes = None
+    if isinstance(argument, list | tuple) and argument and (_has_tensor(argument) or np.ndim(argument[0])):
+        rows = [to_numpy(row) for row in argument]
+        if rows[0].ndim:
+            sizes = np.array([len(row) for row in rows])
+            array = np.concatenate(rows)
+        else:
+            array = np.array(rows)
+        is_flat_enough = array.ndim == 1
     else:
-        array = to_numpy(labels)
-        if array.dtype.kind not in "biu" and isinstance(labels, list | tuple):
-            array = np.fromiter(labels, object, len(labels))
+        array = to_numpy(argument)
+        if array.ndim == 2:
+            sizes = np.full(len(array), array.shape[1])
+        is_flat_enough = array.ndim in (1, 2)
+    if array.dtype == object:
+        array = np.array(array.tolist())
+        is_flat_enough &= array.ndim == 1 or sizes is not None
+    return array, sizes, is_flat_enough
+
+
+def per_rollout(name: str, labels: Any, total: int, sizes: np.ndarray | None) -> np.ndarray:
+    """Return one label for each rollout, from one for each rollout or for each prompt."""
+    array = _label_array(labels)
     if array.ndim and array.size == total:
         array = array.ravel()
-        by_row = name == "prompt_ids" and array.size
-        if by_row and sizes is not None and (np.repeat(array[sizes.cumsum() - sizes], sizes) != array).any():
+        if name == "prompt_ids" and array.size and sizes is not None and _changes_within_a_row(array, sizes):
             raise ValueError("prompt_ids changes within a row of rewards, which is one prompt's; give an id a row")
         return array
     if array.ndim and sizes is not None and array.size == len(sizes) and name != "rollout_ids":
         return np.repeat(array.ravel(), sizes)
     raise ValueError(f"{name} has {array.size} entries for {total} rewards; give one for each reward")
+
+
+def _label_array(labels: Any) -> np.ndarray:
+    """Make an array of labels. Any but integers stay Python objects, so 1 and "1" stay apart and a tuple is one id."""
+    if not isinstance(labels, list | tuple):
+        return to_numpy(labels)
+    if labels and is_tensor(labels[0]):
+        return np.fromiter((label.tolist() for label in labels), object, len(labels))
+    if labels and not isinstance(labels[0], int | list | np.ndarray):
+        return np.fromiter(labels, object, len(labels))
+    if labels and np.ndim(labels[0]):
+        return np.concatenate(labels)
+    array = to_numpy(labels)
+    if array.dtype.kind in "biu":
+        return array
+    return np.fromiter(labels, object, len(labels))
+
+
+def _changes_within_a_row(labels: np.ndarray, sizes: np.ndarray) -> bool:
+    starts = sizes.cumsum() - sizes
+    return bool((np.repeat(labels[starts], sizes) != labels).any())
 
 
 def _flags(passed: Any, total: int, sizes: np.ndarray | None) -> np.ndarray:
@@ -200,10 +260,12 @@ def _flags(passed: Any, total: int, sizes: np.ndarray | None) -> np.ndarray:
 
 
 def _has_tensor(values: Any) -> bool:
-    return any(is_tensor(value) for value in {type(value): value for value in values}.values())
+    one_of_each_type = {type(value): value for value in values}
+    return any(map(is_tensor, one_of_each_type.values()))
 
 
 def _codes(labels: np.ndarray) -> tuple[np.ndarray, list[Any]]:
+    """Return each label's index among the distinct labels, and those."""
     if labels.dtype.kind in "biu":
         distinct, codes = np.unique(labels, return_inverse=True)
         return codes, distinct.tolist()

@@ -24,11 +24,13 @@ class Outcomes:
 
 
 def storable_ids(ids: Sequence[Any], datasets: Sequence[Any] = ()) -> list[int] | list[str]:
-    """Ids of other or mixed types become their ``repr``, which keeps 1 and "1" apart."""
-    ids = [one.item() if isinstance(one, np.generic) else one for one in ids]
-    if not datasets and all(isinstance(one, Integral) and -(2**63) <= int(one) < 2**63 for one in ids):
-        return [int(one) for one in ids]
-    names = ids if all(isinstance(one, str) for one in ids) else list(map(repr, ids))
+    """Make the ids all integers or all text. Other or mixed types become their ``repr``, so 1 and "1" stay apart."""
+    ids = [label.item() if isinstance(label, np.generic) else label for label in ids]
+    if not datasets and all(isinstance(label, Integral) and -(2**63) <= int(label) < 2**63 for label in ids):
+        return [int(label) for label in ids]
+    names = ids
+    if not all(isinstance(label, str) for label in ids):
+        names = list(map(repr, ids))
     if datasets:
         names = [f"{dataset}/{name}" for dataset, name in zip(datasets, names, strict=True)]
     names = [name.encode(errors="backslashreplace").decode() for name in names]
@@ -39,13 +41,15 @@ def storable_ids(ids: Sequence[Any], datasets: Sequence[Any] = ()) -> list[int] 
 
 def take_outcomes(metrics: dict[Any, Any], prefix: str = "") -> dict[str, Outcomes]:
     """Remove them from ``metrics``, and return each under the name of the group that it was in, such as ``val``."""
-    found = {}
-    for key, value in [pair for pair in metrics.items() if isinstance(pair[1], Outcomes | dict | list | tuple)]:
+    taken = {}
+    holders = [(key, value) for key, value in metrics.items() if isinstance(value, Outcomes | dict | list | tuple)]
+    for key, value in holders:
         if isinstance(value, Outcomes):
-            found[f"{prefix}{key}".removesuffix(KEY).rstrip("/_")] = metrics.pop(key)
+            group = f"{prefix}{key}".removesuffix(KEY).rstrip("/_")
+            taken[group] = metrics.pop(key)
         elif isinstance(value, dict):
-            found |= take_outcomes(value, f"{prefix}{key}/")
+            taken |= take_outcomes(value, f"{prefix}{key}/")
         elif value and isinstance(value[0], dict):
-            groups = {at: item for at, item in enumerate(value) if isinstance(item, dict)}
-            found |= take_outcomes(groups, f"{prefix}{key}/")
-    return found
+            groups = {index: item for index, item in enumerate(value) if isinstance(item, dict)}
+            taken |= take_outcomes(groups, f"{prefix}{key}/")
+    return taken

@@ -13,7 +13,8 @@ def paired_interval(differences: np.ndarray) -> tuple[float, float]:
     Thirty prompts on which two models agree leave room for a tenth of all prompts on which they do not. So up to two
     whole disagreements are added to the sum of squares, and they fade as real ones are seen.
     """
-    prompts, mean = len(differences), float(differences.mean())
+    prompts = len(differences)
+    mean = float(differences.mean())
     if prompts < 2:
         return -1.0, 1.0
     squares = float(((differences - mean) ** 2).sum())

@@ -17,8 +17,8 @@ def passes(rewards: np.ndarray, threshold: float | None = None) -> np.ndarray:
     """
     if threshold is not None:
         return rewards >= threshold - _FLOAT32_ERROR
-    given = rewards[~np.isnan(rewards)]
-    partial = np.unique(given[~np.isin(given, _ALL_OR_NOTHING)])
+    judged = rewards[~np.isnan(rewards)]
+    partial = np.unique(judged[~np.isin(judged, _ALL_OR_NOTHING)])
     if len(partial):
         raise PartialRewards(f"rewards such as {partial[:4].round(6).tolist()} are not all-or-nothing")
     return np.asarray(rewards == 1)

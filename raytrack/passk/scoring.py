@@ -58,29 +58,47 @@ def score_rollouts(
     ks = _ks(k, prompts)
     scores = _scores(prompts, np.ones(len(prompts.n), bool), ks)
     if datasets is not None:
-        each = {
-            str(prompts.dataset_names[code]): _scores(prompts, prompts.dataset == code, ks)
-            for code in np.unique(prompts.dataset)
-        }
-        means = ["accuracy", "pass_k", *(f"pass@{k}" for k in ks)]
-        scores["pooled"] = {name: scores[name] for name in means}
-        scores["macro"] = {name: math.fsum(one[name] for one in each.values()) / len(each) for name in means}
-        scores["datasets"] = each
+        scores |= _dataset_groups(prompts, ks, scores)
     if keep_outcomes or completions is not None:
-        names = [prompts.dataset_names[code] for code in prompts.dataset] if datasets is not None else []
-        ids, own, kept = storable_ids([prompts.ids[code] for code in prompts.label], names), prompts.rollouts, None
-        if completions is not None:
-            kept = sample(ids, own.prompt, own.passed, as_texts(completions, own.total, own.sizes)[own.at])
-        scores[KEY] = Outcomes(ids, prompts.n, prompts.c, kept)
+        scores[KEY] = _outcomes(prompts, completions)
     return scores
 
 
+def _dataset_groups(prompts: Prompts, ks: list[int], overall: dict[str, Any]) -> dict[str, Any]:
+    """Score each dataset alone. ``pooled`` weighs the prompts equally, and ``macro`` the datasets."""
+    by_dataset = {}
+    for code in np.unique(prompts.dataset):
+        by_dataset[str(prompts.dataset_names[code])] = _scores(prompts, prompts.dataset == code, ks)
+    pooled = {}
+    macro = {}
+    for name in ["accuracy", "pass_k", *(f"pass@{k}" for k in ks)]:
+        pooled[name] = overall[name]
+        macro[name] = math.fsum(scores[name] for scores in by_dataset.values()) / len(by_dataset)
+    return {"pooled": pooled, "macro": macro, "datasets": by_dataset}
+
+
+def _outcomes(prompts: Prompts, completions: Any) -> Outcomes:
+    datasets = []
+    if prompts.dataset_names:
+        datasets = [prompts.dataset_names[code] for code in prompts.dataset]
+    ids = storable_ids([prompts.ids[code] for code in prompts.label], datasets)
+    if completions is None:
+        return Outcomes(ids, prompts.n, prompts.c)
+    rollouts = prompts.rollouts
+    texts = as_texts(completions, rollouts.total, rollouts.sizes)[rollouts.index]
+    return Outcomes(ids, prompts.n, prompts.c, sample(ids, rollouts.prompt, rollouts.passed, texts))
+
+
 def _ks(k: Any, prompts: Prompts) -> list[int]:
+    """Check ``k``, and return each k to estimate for, in order and from 1."""
     smallest = int(prompts.n.argmin())
     if k is None:
         k = prompts.n[smallest]
-    k = k.tolist() if hasattr(k, "tolist") else k
-    asked = [whole_number("k", one) for one in (k if isinstance(k, Iterable) else [k])]
+    if hasattr(k, "tolist"):
+        k = k.tolist()
+    if not isinstance(k, Iterable):
+        k = [k]
+    asked = [whole_number("k", number) for number in k]
     if not asked:
         raise ValueError("k is empty; give one or more, or leave it out for the group size")
     if prompts.n[smallest] < max(asked):
@@ -92,15 +110,23 @@ def _ks(k: Any, prompts: Prompts) -> list[int]:
 
 
 def _scores(prompts: Prompts, chosen: np.ndarray, ks: list[int]) -> dict[str, Any]:
-    n, c, reward = prompts.n[chosen], prompts.c[chosen], prompts.reward[chosen]
+    """Score the prompts that the mask ``chosen`` selects."""
+    n = prompts.n[chosen]
+    c = prompts.c[chosen]
+    reward = prompts.reward[chosen]
     # Summing in one order makes the result the same to the last bit however the rollouts were sharded.
     order = np.argsort(n * (int(c.max()) + 1) + c)
     estimates = {k: pass_at_k(n[order], c[order], k) for k in ks}
-    k, rollouts = ks[-1], int(n.sum())
+    k = ks[-1]
+    rollouts = int(n.sum())
     low, high = interval(estimates[k], n[order], k)
-    # With one rollout a prompt, the spread between prompts has to stand in for the spread within each.
-    centre, repeats = (reward / n, n / (n - 1)) if n.min() > 1 else (reward.sum() / rollouts, 1)
-    spread = (prompts.squared_reward[chosen] - 2 * centre * reward + n * centre**2) * repeats
+    if n.min() > 1:
+        centre = reward / n
+        correction = n / (n - 1)
+    else:  # With one rollout a prompt, the spread between prompts has to stand in for the spread within each.
+        centre = reward.sum() / rollouts
+        correction = 1
+    spread = (prompts.squared_reward[chosen] - 2 * centre * reward + n * centre**2) * correction
     return {
         "accuracy": float(np.sort(reward).sum()) / rollouts,
         "accuracy_se": math.sqrt(max(float(np.sort(spread).sum()), 0.0)) / rollouts,

@@ -20,13 +20,13 @@ _R = TypeVar("_R")
 
 
 def is_full(error: object) -> bool:
-    """By its words, as an error that came through pyarrow or from another rank may have lost its number."""
+    """Tell whether an error means a full disk. It goes by the words, as pyarrow or another rank may drop the number."""
     return any(words in str(error).lower() for words in ("no space left", "disk quota exceeded"))
 
 
 @dataclass(frozen=True, eq=False)
 class Folder:
-    """``guard`` is called before each write or deletion in it, at any depth, and raises to forbid that."""
+    """A path on a filesystem. ``guard`` is called before each write or deletion below it, and raises to forbid that."""
 
     filesystem: FileSystem
     path: str
@@ -50,26 +50,32 @@ class Folder:
 
     @property
     def store(self) -> str:
-        """pyarrow's name for it, such as ``s3``, ``gcs`` or ``abfs``."""
-        inner = self.filesystem.base_fs if isinstance(self.filesystem, SubTreeFileSystem) else self.filesystem
-        return str(inner.type_name)
+        """pyarrow's name for the kind of storage, such as ``s3``, ``gcs`` or ``abfs``."""
+        if isinstance(self.filesystem, SubTreeFileSystem):
+            return str(self.filesystem.base_fs.type_name)
+        return str(self.filesystem.type_name)
 
     @property
     def is_bucket(self) -> bool:
         return self.store in ("s3", "gcs", "abfs")
 
     def entries(self, recursive: bool = False) -> dict[str, FileInfo]:
-        """By relative path. adlfs answers a shallow listing with the whole tree."""
-        found = self._fresh().get_file_info(FileSelector(self.path, allow_not_found=True, recursive=recursive))
-        return {name: entry for entry in found if "/" not in (name := self._relative(entry)) or recursive}
+        """List the files and folders here, by relative path."""
+        selector = FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        entries = {}
+        for entry in self._fresh().get_file_info(selector):
+            name = self._relative(entry)
+            if recursive or "/" not in name:  # adlfs answers a shallow listing with the whole tree.
+                entries[name] = entry
+        return entries
 
     def files(self) -> list[str]:
         return sorted(name for name, entry in self.entries().items() if entry.is_file)
 
     def folders(self) -> list[str]:
-        """On GCS, and perhaps behind a user's own filesystem, a folder shows only in the paths of its files."""
-        found = self.entries(recursive=self.store not in ("local", "s3", "abfs"))
-        inside = [name for name, entry in found.items() if "/" in name or entry.type == FileType.Directory]
+        """List the folders here. On GCS, and perhaps on a user's own filesystem, one shows only in its files' paths."""
+        entries = self.entries(recursive=self.store not in ("local", "s3", "abfs"))
+        inside = [name for name, entry in entries.items() if "/" in name or entry.type == FileType.Directory]
         return sorted({name.partition("/")[0] for name in inside} - {""})
 
     def sizes(self) -> dict[str, int]:
@@ -92,11 +98,14 @@ class Folder:
         """Store a whole file or none of it, by a rename or by one upload. On Azure it is empty in between."""
         self.guard()
         target = f"{self.path}/{name}"
+        if isinstance(data, bytes):
+            data = io.BytesIO(data)
         try:
-            with self.filesystem.open_output_stream(target + PARTIAL * self.is_local, compression=None) as stream:
-                shutil.copyfileobj(io.BytesIO(data) if isinstance(data, bytes) else data, stream)
             if self.is_local:
+                self._copy(data, target + PARTIAL)
                 self.filesystem.move(target + PARTIAL, target)
+            else:
+                self._copy(data, target)
         except OSError as error:
             if not is_full(error):
                 raise
@@ -137,18 +146,29 @@ class Folder:
             for start in range(0, len(items), 4 * _THREADS):
                 yield from pool.map(work, items[start : start + 4 * _THREADS])
 
+    def _copy(self, data: IO[bytes], path: str) -> None:
+        with self.filesystem.open_output_stream(path, compression=None) as stream:
+            shutil.copyfileobj(data, stream)
+
     def _fresh(self) -> FileSystem:
-        """fsspec remembers names and sizes, which other processes change."""
-        if isinstance(handler := getattr(self.filesystem, "handler", None), FSSpecHandler):
+        """Return the filesystem with no cache. fsspec remembers names and sizes, which other processes change."""
+        handler = getattr(self.filesystem, "handler", None)
+        if isinstance(handler, FSSpecHandler):
             handler.fs.invalidate_cache()
         return self.filesystem
 
     def _relative(self, entry: FileInfo) -> str:
-        """A filesystem may list a path as it was given, or normalised and with a root before it."""
+        """Return an entry's path from this folder.
+
+        A filesystem may list a path as it was given, or normalised and with a root before it.
+        """
         if f"{entry.path}/".startswith(f"{self.path}/"):
             return str(entry.path.removeprefix(self.path).strip("/"))
-        own = "/".join(part for part in posixpath.normpath(self.path).split("/") if part not in ("", ".."))
-        _, found, name = f"/{posixpath.normpath(entry.path)}/".partition(f"/{own}/" if own else "/")
-        if not found:
+        prefix = "/"
+        for part in posixpath.normpath(self.path).split("/"):
+            if part not in ("", ".."):
+                prefix += f"{part}/"
+        listed = f"/{posixpath.normpath(entry.path)}/"
+        if prefix not in listed:
             raise OSError(f"the filesystem lists {entry.path} as a file of {self.path}")
-        return name.strip("/")
+        return listed.partition(prefix)[2].strip("/")

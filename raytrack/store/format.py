@@ -114,7 +114,7 @@ def as_dict(event: Event) -> dict[str, Any]:
 
 
 def encode(event: Event) -> tuple[bytes, ReportError | None]:
-    """One line, and the limit that the event was cut down to fit, if any."""
+    """Return an event's line, and the limit that it was cut down to fit, if any."""
     fields = {key: value for key, value in as_dict(event).items() if value is not None or key == "source"}
     try:
         return codec.dumps(fields), None
@@ -128,6 +128,7 @@ def encode(event: Event) -> tuple[bytes, ReportError | None]:
 
 
 def record(lines: Iterable[bytes]) -> bytes:
+    """Join encoded events into a record."""
     body = bytearray()
     for line in lines:  # One at a time: orjson leaves each in a buffer of several kilobytes.
         body += line + b"\n"
@@ -135,11 +136,12 @@ def record(lines: Iterable[bytes]) -> bytes:
 
 
 def framed(body: bytes | bytearray) -> bytes:
+    """Put the header before a record's body."""
     return b'{"raytrack":%d,"bytes":%d,"crc32":%d}\n' % (FORMAT, len(body), zlib.crc32(body)) + body
 
 
 def bodies(stream: IO[bytes], where: str) -> Iterator[bytes]:
-    """The checked body of each record in ``stream``, which must hold at least one."""
+    """Give the checked body of each record in ``stream``, which must hold at least one."""
     try:
         head = stream.readline()
         while True:
@@ -149,11 +151,15 @@ def bodies(stream: IO[bytes], where: str) -> Iterator[bytes]:
                     f"{where} has format version {header['raytrack']}, and this raytrack reads up to {FORMAT}. "
                     "Upgrade raytrack to open it."
                 )
-            body = stream.read(header["bytes"] if header["raytrack"] > 1 else -1)
+            size = -1  # In the first format, a record takes the rest of its file.
+            if header["raytrack"] > 1:
+                size = header["bytes"]
+            body = stream.read(size)
             if header["crc32"] != zlib.crc32(body):
                 raise ValueError("its checksum does not match")
             yield body
-            if not (head := stream.readline()):
+            head = stream.readline()
+            if not head:
                 return
     except NewerFormat:
         raise
@@ -162,7 +168,7 @@ def bodies(stream: IO[bytes], where: str) -> Iterator[bytes]:
 
 
 def decode(body: bytes, where: str) -> list[Event]:
-    """Kinds of event that this version does not know are skipped."""
+    """Read the events of a record's body. Kinds of event that this version does not know are skipped."""
     try:
         lines = map(codec.loads, body.splitlines())
         return [_event(fields) for fields in lines if fields["event"] in _KINDS]
@@ -173,26 +179,37 @@ def decode(body: bytes, where: str) -> list[Event]:
 def _event(fields: dict[str, Any]) -> Event:
     name = fields["event"]
     kind = _KINDS[name]
-    given = {field: fields[field] for field in kind.required}
-    given |= {field: fields[field] for field in kind.optional if fields.get(field) is not None}
-    for field, value in given.items():
+    arguments = {field: fields[field] for field in kind.required}
+    arguments |= {field: fields[field] for field in kind.optional if fields.get(field) is not None}
+    for field, value in arguments.items():
         if not isinstance(value, kind.required.get(field) or kind.optional[field]):
             raise ValueError(f"the {field} of its {name} event is a {type(value).__name__}")
-    folders = [given["name"]] if "name" in given and name != "trial" else []
-    if source := given.get("source"):
-        folders.append(source["name"])
+    _check_folders(name, arguments)
+    event: Event = kind.event(**arguments)
+    return event
+
+
+def _check_folders(event_name: str, fields: dict[str, Any]) -> None:
+    """Check what an event says of folders and their files. Its names become paths, which may be deleted."""
+    checkpoints = []
+    if "name" in fields and event_name != "trial":
+        checkpoints.append(fields["name"])
+    trials = fields.get("replaced", ())
+    source = fields.get("source")
+    if source:
+        checkpoints.append(source["name"])
         if not isinstance(source["metrics"], dict):
             raise ValueError("its source has no metrics")
-    for trial in [source["trial"]] if source else given.get("replaced", ()):
+        trials = [source["trial"]]
+
+    for trial in trials:
         if "/" in trial or trial in ("", ".", ".."):
             raise ValueError(f"{trial!r} is not a trial's folder")
-    for folder in folders:
-        if not CHECKPOINT_NAME.fullmatch(folder):
-            raise ValueError(f"{folder!r} is not a checkpoint's name")
-    if not all(isinstance(size, int) for size in given.get("files", {}).values()):
+    for checkpoint in checkpoints:
+        if not CHECKPOINT_NAME.fullmatch(checkpoint):
+            raise ValueError(f"{checkpoint!r} is not a checkpoint's name")
+    if not all(isinstance(size, int) for size in fields.get("files", {}).values()):
         raise ValueError("its manifest has a size that is not a whole number")
-    event: Event = kind.event(**given)
-    return event
 
 
 def _within_limits(value: object, depth: int = 0) -> object:
@@ -200,4 +217,6 @@ def _within_limits(value: object, depth: int = 0) -> object:
     if isinstance(value, dict) and (depth == 0 or (depth < 3 and len(value) <= 10_000)):
         return {key: _within_limits(item, depth + 1) for key, item in list(value.items())[:100_000]}
     small = isinstance(value, int | float | None) or (isinstance(value, str) and len(value) <= 1000)
-    return value if small or getattr(value, "shape", None) == () else codec.unstored(value)
+    if small or getattr(value, "shape", None) == ():
+        return value
+    return codec.unstored(value)

@@ -18,7 +18,9 @@ from raytrack.engine.events import Event, Reported, Scored, Started
 from raytrack.store import format
 from raytrack.store.folder import Folder
 
-RECORD, ARCHIVE, SUMMARY = ".jsonl", ".archive.jsonl.zst", ".summary.jsonl"
+RECORD = ".jsonl"
+ARCHIVE = ".archive.jsonl.zst"  # All the records up to its number, after compaction.
+SUMMARY = ".summary.jsonl"  # Only those of the archive's events that the trial's state needs.
 _FILE = re.compile(r"(?:[0-9]{8}/)?([0-9]{8})(\..+)")
 
 
@@ -31,6 +33,8 @@ class File(NamedTuple):
 
 @dataclass
 class Contents:
+    """What a reading of a journal found. ``last`` is the number of its newest file."""
+
     events: list[Event] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
     last: int = 0
@@ -44,30 +48,43 @@ class Journal:
         self.folder = folder
         self.last = last
         self.newest_path = ""  # Of the record that ``append`` last stored.
-        self._run: str | None = None
-        self._created = False
+        self._subfolder: str | None = None  # For further records, once this writer has stored its first.
+        self._created = False  # Whether the next record's folder exists.
         self._once = Once()
 
     def append(self, events: Iterable[Event]) -> None:
         """Store the events as one record. If that raises, the next call takes the same record's place."""
         number = f"{self.last + 1:08d}"
-        folder = self.folder if self._run is None else self.folder / self._run
+        folder = self.folder
+        if self._subfolder is not None:
+            folder = folder / self._subfolder
         if not self._created:
             folder.create()
         folder.write(number + RECORD, format.record(map(self._line, events)))
         self.newest_path = f"{folder.path}/{number}{RECORD}"
-        self.last, self._created, self._run = self.last + 1, self._run is not None, self._run or number
+        self.last += 1
+        if self._subfolder is None:
+            self._subfolder = number
+        else:
+            self._created = True
 
     def seal(self) -> int:
-        """The last record's number. Later records go elsewhere, so all up to it can be deleted meanwhile."""
-        self._run, self._created = None, False
+        """Return the last record's number. Later records go elsewhere, so all up to it can be deleted meanwhile."""
+        self._subfolder = None
+        self._created = False
         return self.last
 
     def files(self) -> list[File]:
-        # pyarrow starts an upload to Azure by making an empty file, which a reader may see and a crash may leave.
-        sizes = {name: size for name, size in self.folder.sizes().items() if size or self.folder.store != "abfs"}
-        matches = ((_FILE.fullmatch(name), size) for name, size in sizes.items())
-        return sorted(File(int(match[1]), match[2], match[0], size) for match, size in matches if match)
+        """List the numbered files, oldest first."""
+        files = []
+        for name, size in self.folder.sizes().items():
+            # pyarrow starts an upload to Azure by making an empty file, which a reader may see and a crash may leave.
+            if not size and self.folder.store == "abfs":
+                continue
+            match = _FILE.fullmatch(name)
+            if match:
+                files.append(File(int(match[1]), match[2], name, size))
+        return sorted(files)
 
     def read(self, brief: bool = False) -> Contents:
         """Every event so far. ``brief`` may leave out what compaction did not put in the summary."""
@@ -80,26 +97,30 @@ class Journal:
         return contents
 
     def scan(self, files: list[File], contents: Contents, brief: bool = False) -> Iterator[tuple[bytes, list[Event]]]:
-        """Each whole record among ``files``, as stored and as events. Fills in all of ``contents`` but the events."""
+        """Give each whole record among ``files``, as stored and as events. Fills in the rest of ``contents``."""
         whole = [file for file in files if file.suffix in (RECORD, ARCHIVE, SUMMARY)]
-        contents.last = whole[-1].number if whole else 0
-        base, data, skipped = self._base([f for f in whole if f.suffix == ARCHIVE or (brief and f.suffix == SUMMARY)])
-        covered = base.number if base else 0
+        contents.last = max((file.number for file in whole), default=0)
+
+        bases = [file for file in whole if file.suffix == ARCHIVE or (brief and file.suffix == SUMMARY)]
+        base, data, skipped = self._base(bases)
+        covered = 0
         if base:
+            covered = base.number
             contents.brief = base.suffix == SUMMARY
             yield from self._records(base, data, contents.damage)
+
         later = [file for file in whole if file.suffix == RECORD and file.number > covered]
         for file, data in zip(later, self.folder.each(lambda file: self.folder.read(file.name), later), strict=True):
             for body, events in self._records(file, data, contents.damage):
                 contents.rows_added |= any(isinstance(event, Started | Reported | Scored) for event in events)
                 yield body, events
-        # A torn archive matters only if the records that it was to replace are gone.
-        numbers = [file.number for file in later]
-        if numbers != list(range(covered + 1, contents.last + 1)):
-            gap = next(n for n, found in enumerate([*numbers, 0], covered + 1) if n != found)
+
+        gap = _first_gap([file.number for file in later], covered + 1, contents.last)
+        if gap is not None:  # A torn archive matters only if the records that it was to replace are gone.
             contents.damage += skipped or [f"{gap:08d}{RECORD} is missing from {self.folder.path}"]
         folded = [(file.number, file.suffix) for file in files if file.number <= covered]
-        contents.compacted = folded == [(covered, ARCHIVE), (covered, SUMMARY)] and not (skipped or contents.rows_added)
+        is_tidy = folded == [(covered, ARCHIVE), (covered, SUMMARY)]
+        contents.compacted = is_tidy and not skipped and not contents.rows_added
 
     def _read(self, brief: bool) -> Contents:
         contents = Contents()
@@ -137,5 +158,21 @@ class Journal:
 
 
 def opened(data: bytes | IO[bytes], suffix: str) -> IO[bytes]:
-    stream = io.BytesIO(data) if isinstance(data, bytes) else data
-    return io.BufferedReader(pa.CompressedInputStream(stream, "zstd")) if suffix == ARCHIVE else stream
+    """Open a journal's file as a stream of records."""
+    if isinstance(data, bytes):
+        data = io.BytesIO(data)
+    if suffix == ARCHIVE:
+        return io.BufferedReader(pa.CompressedInputStream(data, "zstd"))
+    return data
+
+
+def _first_gap(numbers: list[int], first: int, last: int) -> int | None:
+    """Return the first number that is out of place, or None if ``numbers`` count from ``first`` to ``last``."""
+    expected = first
+    for number in numbers:
+        if number != expected:
+            return expected
+        expected += 1
+    if expected <= last:
+        return expected
+    return None

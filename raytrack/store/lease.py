@@ -30,8 +30,11 @@ from raytrack.store.location import SWEEP
 from raytrack.store.probe import is_older
 
 # A holder stops writing well before a rival may take over, which leaves time for a request that is under way.
-RENEW_SECONDS, VALID_SECONDS, TAKEOVER_SECONDS = 10.0, 30.0, 45.0
-_HOLDER, _CLAIM = "holder", ".json"
+RENEW_SECONDS = 10.0
+VALID_SECONDS = 30.0
+TAKEOVER_SECONDS = 45.0
+_HOLDER = "holder"
+_CLAIM = ".json"
 
 
 class LeaseHeld(RuntimeError):
@@ -44,12 +47,28 @@ class LeaseLost(RuntimeError):
 
 @dataclass(frozen=True)
 class Process:
-    """``machine`` is the same only for processes that can see each other's ids."""
+    """The process behind a claim. ``machine`` is the same only for processes that can see each other's ids."""
 
     host: str
     machine: str
     pid: int
     started: float
+
+
+@dataclass(frozen=True)
+class _Rival:
+    """Another contender's claim, with its age by storage's own clock."""
+
+    claim: bytes
+    age: float
+
+
+@dataclass(frozen=True)
+class _Sighting:
+    """A rival's claim, and since when we have seen it unchanged."""
+
+    claim: bytes
+    since: float
 
 
 class Host:
@@ -59,13 +78,11 @@ class Host:
         return time.monotonic()
 
     def pause(self) -> None:
-        """Of two contenders that saw each other, one then comes back first."""
+        """Sleep for a random time, so that of two contenders that saw each other, one comes back first."""
         time.sleep(0.1 + secrets.randbelow(900) / 1000)
 
     def process(self) -> Process:
-        boot, ids = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
-        machine = f"{boot.read_text().strip()} {ids.readlink()}" if boot.exists() else f"{psutil.boot_time():.0f}"
-        return Process(socket.gethostname(), machine, os.getpid(), _started(psutil.Process()))
+        return Process(socket.gethostname(), _machine(), os.getpid(), _started(psutil.Process()))
 
     def is_alive(self, process: Process, token: str) -> bool:
         if process.pid == os.getpid():
@@ -80,8 +97,17 @@ class Host:
         threading.Thread(target=lease.renew_until_released, name="raytrack-lease", daemon=True).start()
 
 
+def _machine() -> str:
+    """Name this boot of this machine, and on Linux the namespace of its process ids."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    if not boot_id.exists():
+        return f"{psutil.boot_time():.0f}"
+    namespace = Path("/proc/self/ns/pid").readlink()
+    return f"{boot_id.read_text().strip()} {namespace}"
+
+
 def _started(process: psutil.Process) -> float:
-    """In seconds since the boot, which setting the clock does not change."""
+    """Return when a process started, in seconds since the boot, which setting the clock does not change."""
     return float(process.create_time() - psutil.boot_time())
 
 
@@ -89,7 +115,10 @@ _held: dict[str, "Lease"] = {}  # By token, in this process.
 
 
 class Lease:
-    """``purpose`` names the holder to those who are refused. It ends by itself once ``in_use`` is false."""
+    """The right to write to an experiment.
+
+    ``purpose`` names the holder to those who are refused. The lease ends by itself once ``in_use`` is false.
+    """
 
     def __init__(
         self, experiment: Folder, purpose: str, in_use: Callable[[], bool] = lambda: True, host: Host | None = None
@@ -123,7 +152,7 @@ class Lease:
         """Raises ``LeaseHeld`` if the holder is alive. A holder on another host is watched until that is known."""
         self._claims.create()
         _held[self._token] = self
-        watched: dict[str, tuple[bytes, float]] = {}
+        watched: dict[str, _Sighting] = {}
         began = self._host.now()
         try:
             while rival := self._try_to_take(watched):
@@ -138,8 +167,9 @@ class Lease:
         return self
 
     def crashed_after(self, moment: float) -> float:
-        """When the holder of that ``moment`` last renewed its lease, if it never released it; else the ``moment``."""
-        return max([moment, *(one["at"] for one in self._crashed if one.get("since", moment) < moment)])
+        """Return when the holder at that ``moment`` last renewed, if it never released its lease; else ``moment``."""
+        renewals = [claim["at"] for claim in self._crashed if claim.get("since", moment) < moment]
+        return max([moment, *renewals])
 
     def check(self) -> None:
         """Call before a write. Raises ``LeaseLost``, or storage's error if a lapsed lease cannot be renewed."""
@@ -178,50 +208,60 @@ class Lease:
                 self._released.set()
                 self._claims.delete_file(self._token + _CLAIM)
 
-    def _try_to_take(self, watched: dict[str, tuple[bytes, float]]) -> bytes | None:
+    def _try_to_take(self, watched: dict[str, _Sighting]) -> bytes | None:
         """Take the lease, or return a claim that is in the way."""
         self._renewed_at = self._host.now()
         self._write_claim()
         rivals = self._rivals()
-        for token, (claim, age) in rivals.items():
-            alive = self._is_alive(token, claim, age, watched)
+        for token, rival in rivals.items():
+            alive = self._is_alive(token, rival, watched)
             if alive and self._holder() == token:
-                raise self._refusal(claim)
+                raise self._refusal(rival.claim)
             if alive is not False:
-                return claim
+                return rival.claim
+
         self._claims.write(_HOLDER, self._token.encode())
-        for token, (claim, _) in self._rivals().items() if rivals else ():
-            if token in rivals and claim != rivals[token][0]:
-                raise self._refusal(claim)
-        for token, (claim, _) in rivals.items():
-            self._crashed.append(_parsed(claim))
+        if rivals:  # One that seemed dead may have renewed just before that write.
+            for token, rival in self._rivals().items():
+                if token in rivals and rival.claim != rivals[token].claim:
+                    raise self._refusal(rival.claim)
+        for token, rival in rivals.items():
+            self._crashed.append(_parsed(rival.claim))
             with suppress(FileNotFoundError):
                 self._claims.delete_file(token + _CLAIM)
         return None
 
-    def _rivals(self) -> dict[str, tuple[bytes, float]]:
-        """Each other claim, with its age by storage's own clock."""
+    def _rivals(self) -> dict[str, _Rival]:
+        """Read the other claims, by token."""
         entries = _claims_in(self._claims)
-        if (own := entries.pop(self._token, None)) is None:
+        our_entry = entries.pop(self._token, None)
+        if our_entry is None:
             raise OSError(f"storage took {self.claim}, and does not list it")
         rivals = {}
         for token, entry in entries.items():
+            age = 0.0
+            if our_entry.mtime_ns and entry.mtime_ns:
+                age = (our_entry.mtime_ns - entry.mtime_ns) / 1e9
             with suppress(FileNotFoundError):
-                age = (own.mtime_ns - entry.mtime_ns) / 1e9 if own.mtime_ns and entry.mtime_ns else 0.0
-                rivals[token] = self._claims.read(entry.base_name), age
+                rivals[token] = _Rival(self._claims.read(entry.base_name), age)
         return rivals
 
-    def _is_alive(self, token: str, claim: bytes, age: float, watched: dict[str, tuple[bytes, float]]) -> bool | None:
-        """``None`` while it is too early to tell."""
-        if neighbour := _neighbour(claim, self._process):
+    def _is_alive(self, token: str, rival: _Rival, watched: dict[str, _Sighting]) -> bool | None:
+        """Tell whether a rival's process runs, or return None while it is too early to tell."""
+        neighbour = _neighbour(rival.claim, self._process)
+        if neighbour:
             return self._host.is_alive(neighbour, token)
-        if token not in watched and age < TAKEOVER_SECONDS:
-            logger.info(f"Waiting up to {TAKEOVER_SECONDS - age:.0f} s to see whether {_described(claim)} is alive.")
-        before, since = watched.setdefault(token, (claim, self._host.now()))
-        if claim != before:
-            watched[token] = claim, self._host.now()
+        if token not in watched and rival.age < TAKEOVER_SECONDS:
+            seconds = TAKEOVER_SECONDS - rival.age
+            logger.info(f"Waiting up to {seconds:.0f} s to see whether {_described(rival.claim)} is alive.")
+        sighting = watched.setdefault(token, _Sighting(rival.claim, self._host.now()))
+        if rival.claim != sighting.claim:
+            watched[token] = _Sighting(rival.claim, self._host.now())
             return True
-        return False if max(age, self._host.now() - since) >= TAKEOVER_SECONDS else None
+        silent_for = max(rival.age, self._host.now() - sighting.since)
+        if silent_for >= TAKEOVER_SECONDS:
+            return False
+        return None
 
     def _write_claim(self) -> None:
         self._writes += 1
@@ -243,37 +283,52 @@ class Lease:
 
 
 def _parsed(claim: bytes) -> dict[str, Any]:
+    """Return a claim's fields, or none if it is unreadable."""
     try:
         fields = dict(json.loads(claim))
     except (ValueError, TypeError):
         return {}
-    return fields if {"purpose", "host", "machine", "pid", "started"} <= fields.keys() else {}
+    if {"purpose", "host", "machine", "pid", "started"} <= fields.keys():
+        return fields
+    return {}
 
 
 def _described(claim: bytes) -> str:
     fields = _parsed(claim)
-    return "{purpose} (process {pid} on {host})".format(**fields) if fields else "a process whose claim is unreadable"
+    if not fields:
+        return "a process whose claim is unreadable"
+    return f"{fields['purpose']} (process {fields['pid']} on {fields['host']})"
 
 
 def _claims_in(folder: Folder) -> dict[str, FileInfo]:
     return {name.removesuffix(_CLAIM): entry for name, entry in folder.entries().items() if name.endswith(_CLAIM)}
 
 
-def _neighbour(claim: bytes, own: Process) -> Process | None:
-    """The claim's process, if ``own`` can see whether it runs."""
+def _neighbour(claim: bytes, observer: Process) -> Process | None:
+    """Return the claim's process, if ``observer`` can see whether it runs."""
     fields = _parsed(claim)
-    near = (fields.get("host"), fields.get("machine")) == (own.host, own.machine)
-    return Process(*(fields[name] for name in vars(own))) if near else None
+    if fields.get("host") != observer.host or fields.get("machine") != observer.machine:
+        return None
+    return Process(fields["host"], fields["machine"], fields["pid"], fields["started"])
 
 
 def is_held(experiment: Folder) -> bool:
     """Whether a live process has a claim, as far as one look tells."""
-    folder, host = experiment / SWEEP / "lease", Host()
+    folder = experiment / SWEEP / "lease"
     for token, entry in _claims_in(folder).items():
         with suppress(FileNotFoundError):
-            claim = folder.read(entry.base_name)
-            written = (entry.mtime_ns or 0) / 1e9 or _parsed(claim).get("at", 0)
-            neighbour = _neighbour(claim, host.process())
-            if host.is_alive(neighbour, token) if neighbour else not is_older(folder, written, TAKEOVER_SECONDS):
+            if _seems_alive(folder, token, entry):
                 return True
     return False
+
+
+def _seems_alive(folder: Folder, token: str, entry: FileInfo) -> bool:
+    host = Host()
+    claim = folder.read(entry.base_name)
+    neighbour = _neighbour(claim, host.process())
+    if neighbour:
+        return host.is_alive(neighbour, token)
+    written = _parsed(claim).get("at", 0)
+    if entry.mtime_ns:
+        written = entry.mtime_ns / 1e9
+    return not is_older(folder, written, TAKEOVER_SECONDS)

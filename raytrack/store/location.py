@@ -35,6 +35,7 @@ def open_uri(uri: str) -> tuple[FileSystem, str]:
 
 
 def locate(path: str | os.PathLike[str], filesystem: FileSystem | None = None) -> Folder:
+    """Open an experiment's folder, which must exist, by its path or URI."""
     text = os.fspath(path)
     if filesystem is None and "://" in text:
         filesystem, text = open_uri(text)

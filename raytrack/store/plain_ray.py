@@ -17,9 +17,10 @@ UNKNOWN = "adopted, and its score is unknown"
 
 
 def checkpoint_folders(folder: Folder, expected: Iterable[str] = ()) -> list[str]:
-    """One that is ``expected`` is asked for by name before it counts as gone."""
+    """List a trial's checkpoints, oldest first. One that is ``expected`` is asked for by name if it is not listed."""
     listed = set(filter(CHECKPOINT_NAME.fullmatch, folder.folders()))
-    return sorted(listed | {name for name in expected if name not in listed and folder.has(name)}, key=index_of)
+    unlisted = {name for name in expected if name not in listed and folder.has(name)}
+    return sorted(listed | unlisted, key=index_of)
 
 
 def read_results(folder: Folder) -> list[Row]:
@@ -48,32 +49,46 @@ def events_for(
     present = checkpoint_folders(folder)
 
     def is_new(name: str) -> bool:
-        if (saved := state.checkpoints.get(name)) is None:
+        saved = state.checkpoints.get(name)
+        if saved is None:
             return ran_since or name not in state.discarded
         return ran_since and name in known and _origin(known[name]) != _origin(saved.metrics)
 
-    events: list[Event] = []
-    config = state.config
-    previous = journalled = step_of(state.last_row) if state.last_row else None
-    for row in rows:
-        step = step_of(row)
-        if journalled is not None and step <= journalled:
-            continue
-        if previous is None or step <= previous or row.get("config", config) != config:
-            config = row["config"] if isinstance(row.get("config"), dict) else config
-            events.append(Started(step - 1, config, time_of(row)))
-        events.append(Reported(without_config(row)))
-        previous = step
-
+    events = _row_events(state, rows)
     steps = {index_of(name): saved.step for name, saved in state.checkpoints.items()}
     steps |= {index_of(name): step_of(row) for name, row in known.items()}
     saved_at = max((saved.time for saved in state.checkpoints.values()), default=0.0)
     for name in filter(is_new, present):
         metrics = known.get(name, {"training_iteration": _likely_step(index_of(name), steps)})
         saved_at = max(time_of(metrics), saved_at + 1e-6)
-        protected = None if name in known else UNKNOWN
-        resumable = name in known or _looks_whole(folder, name, present, bool(steps))
+        if name in known:
+            protected = None
+            resumable = True
+        else:
+            protected = UNKNOWN
+            resumable = _looks_whole(folder, name, present, bool(steps))
         events.append(Committed(name, without_config(metrics), saved_at, None, protected, resumable))
+    return events
+
+
+def _row_events(state: TrialState, rows: list[Row]) -> list[Event]:
+    """Make events of the rows after the journal's last. A step that goes back, or a new config, starts an attempt."""
+    journalled = None
+    if state.last_row:
+        journalled = step_of(state.last_row)
+    events: list[Event] = []
+    config = state.config
+    previous = journalled
+    for row in rows:
+        step = step_of(row)
+        if journalled is not None and step <= journalled:
+            continue
+        if previous is None or step <= previous or row.get("config", config) != config:
+            if isinstance(row.get("config"), dict):
+                config = row["config"]
+            events.append(Started(step - 1, config, time_of(row)))
+        events.append(Reported(without_config(row)))
+        previous = step
     return events
 
 
@@ -89,15 +104,21 @@ def _likely_step(index: int, steps: dict[int, int]) -> int:
     """Extend the pace at which the nearest known checkpoints were saved."""
     before = [(-1, 0), *sorted(pair for pair in steps.items() if pair[0] < index)]
     after = sorted(pair for pair in steps.items() if pair[0] > index)
-    pairs = [before[-1], after[0]] if after else before[-2:]
+    pairs = before[-2:]
+    if after:
+        pairs = [before[-1], after[0]]
     if len(pairs) < 2:
         return index + 1
     (first, first_step), (second, second_step) = pairs
-    return round(second_step + (index - second) * max(1, (second_step - first_step) / (second - first)))
+    pace = max(1, (second_step - first_step) / (second - first))
+    return round(second_step + (index - second) * pace)
 
 
 def _looks_whole(folder: Folder, name: str, present: list[str], others_were_saved: bool) -> bool:
-    """Only the newest folder can have been cut short, and Ray deletes none until a newer one is whole."""
+    """Guess whether a checkpoint with no record was saved in full.
+
+    Only the newest folder can have been cut short, and Ray deletes none until a newer one is whole.
+    """
     files = (folder / name).sizes()
     if not files or name != present[-1]:
         return bool(files)

@@ -14,7 +14,8 @@ _DAY = 86_400.0
 def require_fit(experiment: Folder) -> None:
     """Refuse a store on which the journal, the lease or retention would go wrong."""
     top = experiment / SWEEP / f"probe-{secrets.token_hex(8)}"
-    inner, need = top / "folder", "write a file, and on a disk rename it"
+    inner = top / "folder"
+    need = "write a file, and on a disk rename it"
     try:
         inner.create()
         inner.write("file", b"1")

@@ -15,6 +15,7 @@ from raytrack.engine.rows import Row, index_of
 from raytrack.engine.trial import TrialState
 from raytrack.policy.retention import Retention
 from raytrack.store import plain_ray
+from raytrack.store.folder import Folder
 from raytrack.store.writer import Writer
 
 _LONGEST_GAP = 16  # Each save that fails leaves a name unused. A folder further ahead is someone else's.
@@ -28,13 +29,17 @@ def reconcile(
     in_snapshot: Mapping[str, Row] | None = None,
     ran_without_us: bool = False,
 ) -> list[Row]:
-    """Returns the trial's rows. ``in_snapshot`` has the metrics of the checkpoints that Ray's snapshot names.
+    """Read the trial in the folder ``key`` into the writer's engine, and return its rows.
 
-    Folders that the journal does not name are adopted whenever it may not have seen everything.
+    Folders that the journal does not name are adopted whenever it may not have seen everything. ``in_snapshot`` has the
+    metrics of the checkpoints that Ray's snapshot names.
     """
-    engine, folder, in_snapshot = writer.engine, writer.experiment / key, in_snapshot or {}
+    engine = writer.engine
+    folder = writer.experiment / key
+    in_snapshot = in_snapshot or {}
     contents = writer.journal(key).read()
-    events, state = contents.events, TrialState(contents.events)
+    events = contents.events
+    state = TrialState(events)
     present = plain_ray.checkpoint_folders(folder, state.checkpoints)
     state.damage[:0] = contents.damage
     for problem in contents.damage or state.damage[:1]:
@@ -42,40 +47,67 @@ def reconcile(
     engine.add(key, state, retention, identity, contents.compacted)
 
     newest_is_gone = state.latest is not None and state.latest.name not in present
-    # A crash leaves one unrecorded folder, the next. A later one, or one that Ray knows, means that writes failed.
-    later = any(1 < index_of(name) - state.last_index <= _LONGEST_GAP for name in present)
-    fell_behind = later or (state.next_name in present and state.next_name in in_snapshot)
+    journal_is_stale = ran_without_us or bool(state.damage) or newest_is_gone
     adopted = []
-    unseen = ran_without_us or bool(state.damage) or newest_is_gone
-    if unseen or fell_behind or not events:
+    if journal_is_stale or _writes_failed(state, present, in_snapshot) or not events:
         adopted = plain_ray.events_for(folder, state, plain_ray.read_results(folder), in_snapshot, ran_without_us)
     engine.forget_missing(key, present)
-
-    # A damaged checkpoint must not take a whole one's place. With no limit there are no places to take.
     replaced = {event.name for event in adopted if isinstance(event, Committed)}
-    names = [name for name, one in state.checkpoints.items() if retention.limit and one.usable and name not in replaced]
-    for name, found in zip(names, folder.each(lambda name: (folder / name).sizes(), names), strict=True):
-        engine.compare(key, name, found)
-    while state.latest and state.latest.name not in {*names, *replaced}:
-        names.append(state.latest.name)
-        engine.compare(key, names[-1], (folder / names[-1]).sizes())
+    _check_files(writer, key, state, retention, replaced)
 
     for event in adopted:
         if isinstance(event, Committed):
-            files = (folder / event.name).sizes()
-            # Where the journal has a true point to resume from, a guessed step would only leave a gap in history.
-            resumable = event.resumable and bool(files) and (unseen or event.protected is None)
-            event = state.with_doubts(replace(event, files=files, resumable=resumable))
-            if not (event.resumable or unseen):
-                logger.warning(
-                    f"{(folder / event.name).path} was saved while the journal could not be written. It is kept, but "
-                    "not resumed from."
-                )
+            event = _with_files(event, folder, state, journal_is_stale)
         engine.record(key, event)
         events.append(event)
     protect_if_damaged(state)
     if retention.limit and state.checkpoints:
         folder.sync(state.checkpoints)  # The last driver may have died before it did. No trial is running yet.
-    if not (contents.compacted and state.state == "finished") or state.next_name in present:
+    ended_cleanly = contents.compacted and state.state == "finished"
+    if not ended_cleanly or state.next_name in present:
         engine.attempt_ended(key)
     return rows_of(events)
+
+
+def _writes_failed(state: TrialState, present: list[str], in_snapshot: Mapping[str, Row]) -> bool:
+    """Tell whether the trial went on saving while its journal could not be written.
+
+    A crash leaves one unrecorded folder, the next. A later one, or one that Ray knows, takes more than a crash.
+    """
+    if any(1 < index_of(name) - state.last_index <= _LONGEST_GAP for name in present):
+        return True
+    return state.next_name in present and state.next_name in in_snapshot
+
+
+def _check_files(writer: Writer, key: str, state: TrialState, retention: Retention, replaced: set[str]) -> None:
+    """Have the engine compare checkpoints with their manifests, but for those that adopted ones have ``replaced``."""
+    folder = writer.experiment / key
+    names = []
+    if retention.limit:  # A damaged checkpoint must not take a whole one's place. With no limit there are no places.
+        names = [name for name, checkpoint in state.checkpoints.items() if checkpoint.usable and name not in replaced]
+    listings = folder.each(lambda name: (folder / name).sizes(), names)
+    for name, files in zip(names, listings, strict=True):
+        writer.engine.compare(key, name, files)
+
+    # The one to resume from is always checked. If it is damaged, an earlier one becomes the latest.
+    settled = {*names, *replaced}
+    while state.latest and state.latest.name not in settled:
+        name = state.latest.name
+        settled.add(name)
+        writer.engine.compare(key, name, (folder / name).sizes())
+
+
+def _with_files(adopted: Committed, folder: Folder, state: TrialState, journal_is_stale: bool) -> Committed:
+    """Give an adopted checkpoint its manifest, and settle whether the trial may resume from it."""
+    files = (folder / adopted.name).sizes()
+    resumable = adopted.resumable and bool(files)
+    step_is_guessed = adopted.protected is not None
+    if step_is_guessed and not journal_is_stale:
+        resumable = False  # The journal has a true point to resume from, and a guess would leave a gap in history.
+    adopted = state.with_doubts(replace(adopted, files=files, resumable=resumable))
+    if not adopted.resumable and not journal_is_stale:
+        logger.warning(
+            f"{(folder / adopted.name).path} was saved while the journal could not be written. It is kept, but "
+            "not resumed from."
+        )
+    return adopted

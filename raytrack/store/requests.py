@@ -18,15 +18,21 @@ from raytrack.store.location import SWEEP
 
 # Letters, so that the digits by which a user names one of Ray's trials never name an added one too.
 ADDED_ID = re.compile(r"added_[a-z]{6}")
-_REQUESTS, _STOP, _ADD, _REFUSED = "requests", ".stop", ".add", ".refused"
-_POLL_SECONDS, _LOCAL_POLL_SECONDS = 3.0, 1.0
+_REQUESTS = "requests"
+_STOP = ".stop"
+_ADD = ".add"
+_REFUSED = ".refused"
+_POLL_SECONDS = 3.0
+_LOCAL_POLL_SECONDS = 1.0
 
 
 class Requests:
-    """What it says is as of the last ``look``."""
+    """Writes and reads an experiment's requests. ``asked``, ``stops`` and ``additions`` are as of the last ``look``."""
 
     def __init__(self, experiment: Folder, clock: Callable[[], float] = time.monotonic) -> None:
-        self._folder, self._clock, self._due = experiment / SWEEP / _REQUESTS, clock, clock()
+        self._folder = experiment / SWEEP / _REQUESTS
+        self._clock = clock
+        self._due = clock()
         self.asked: dict[str, Added] = {}  # By trial, even if it was refused.
         self._once = Once()
         self.stops: list[str] = []
@@ -42,35 +48,43 @@ class Requests:
         self._write(request.trial_id + _ADD, format.record([line]))
 
     def refuse(self, trial_id: str, reason: str) -> None:
-        """If storage fails, the next driver refuses it again."""
+        """Store why a request to add a trial is refused. If storage fails, the next driver refuses it again."""
         with suppress(OSError):
             self._write(trial_id + _REFUSED, reason.encode(errors="backslashreplace"))
 
     def refusal(self, trial_id: str) -> str | None:
         name = trial_id + _REFUSED
-        return self._folder.read(name).decode(errors="replace") if self._folder.has(name) else None
+        if not self._folder.has(name):
+            return None
+        return self._folder.read(name).decode(errors="replace")
 
     def look(self) -> "Requests":
+        """List the requests in storage, and read the new ones."""
         names = self._folder.files()
         wanted = [name.removesuffix(_ADD) for name in names if name.endswith(_ADD)]
-        unread = [key for key in wanted if key not in self.asked and ADDED_ID.fullmatch(key)]
-        self.asked |= {one.trial_id: one for one in self._folder.each(self._addition, unread) if one}
+        unread = [trial_id for trial_id in wanted if trial_id not in self.asked and ADDED_ID.fullmatch(trial_id)]
+        self.asked |= {request.trial_id: request for request in self._folder.each(self._addition, unread) if request}
         refused = {name.removesuffix(_REFUSED) for name in names if name.endswith(_REFUSED)}
         self.stops = [unquote(name.removesuffix(_STOP)) for name in names if name.endswith(_STOP)]
-        self.additions = [one for key, one in self.asked.items() if key not in refused]
-        self.additions.sort(key=lambda one: one.time)
+        self.additions = [request for trial_id, request in self.asked.items() if trial_id not in refused]
+        self.additions.sort(key=lambda request: request.time)
         return self
 
     def poll(self) -> None:
         """Look if that is due. A failure of storage leaves it to the next time."""
-        if self._clock() >= self._due:
-            with suppress(OSError):
-                self.look()
-            self._due = self._clock() + (_LOCAL_POLL_SECONDS if self._folder.is_local else _POLL_SECONDS)
+        if self._clock() < self._due:
+            return
+        with suppress(OSError):
+            self.look()
+        if self._folder.is_local:
+            self._due = self._clock() + _LOCAL_POLL_SECONDS
+        else:
+            self._due = self._clock() + _POLL_SECONDS
 
     def _addition(self, trial_id: str) -> Added | None:
         where = f"{self._folder.path}/{trial_id}{_ADD}"
-        if not (data := self._folder.read(trial_id + _ADD)):
+        data = self._folder.read(trial_id + _ADD)
+        if not data:
             return None  # An upload to Azure begins with an empty file.
         try:
             match format.decode(next(format.bodies(io.BytesIO(data), where)), where):

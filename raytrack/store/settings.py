@@ -20,8 +20,12 @@ REVALIDATE = "revalidate"  # The metric under which its outcomes are read.
 
 
 def retention_fields(retention: Retention) -> Row:
-    metric, mode = retention.objective.metric, retention.objective.mode
-    return {"metric": metric, "mode": mode, "per_trial": retention.per_trial, "overall": retention.overall}
+    return {
+        "metric": retention.objective.metric,
+        "mode": retention.objective.mode,
+        "per_trial": retention.per_trial,
+        "overall": retention.overall,
+    }
 
 
 def retention_in(session: SessionBegan) -> Retention:
@@ -31,7 +35,8 @@ def retention_in(session: SessionBegan) -> Retention:
 
 
 def objectives_in(session: SessionBegan) -> Objectives:
-    checkpoints, scheduler = ((part.get("metric"), part.get("mode")) for part in (session.retention, session.scheduler))
+    checkpoints = (session.retention.get("metric"), session.retention.get("mode"))
+    scheduler = (session.scheduler.get("metric"), session.scheduler.get("mode"))
     return Objectives(checkpoints, (session.metric, session.mode), scheduler)
 
 
@@ -49,29 +54,45 @@ def finalists(experiment: Folder) -> list[list[Revalidated]]:
 
 
 def store_round(experiment: Folder, standings: list[Revalidated], table: pa.Table) -> None:
-    """Under the next round's number, with its outcomes."""
+    """Store a round of ``revalidate`` under the next number, with its outcomes."""
     journal = finalists_journal(experiment)
     number = journal.read().last + 1
     (experiment / SWEEP).create()
     (experiment / SWEEP).write(outcomes.file_name(f"{REVALIDATE}-{number}"), outcomes.to_parquet(table))
-    journal.append(replace(one, round=number) for one in standings)
+    journal.append(replace(standing, round=number) for standing in standings)
 
 
 def fresh_outcomes(experiment: Folder, finalist: Revalidated | None = None) -> tuple[pa.Table, int | None]:
-    """Those of a ``finalist``'s round of ``revalidate``, by default the newest, and its k."""
-    finalist = finalist or next((standings[0] for standings in reversed(finalists(experiment))), None)
+    """Return the outcomes of a ``finalist``'s round of ``revalidate``, by default the newest, and that round's k."""
+    if finalist is None:
+        rounds = finalists(experiment)
+        if rounds:
+            finalist = rounds[-1][0]
     if finalist is None or finalist.k is None:
         return outcomes.join([]), None
-    return outcomes.read((experiment / SWEEP).read(outcomes.file_name(f"{REVALIDATE}-{finalist.round}"))), finalist.k
+    data = (experiment / SWEEP).read(outcomes.file_name(f"{REVALIDATE}-{finalist.round}"))
+    return outcomes.read(data), finalist.k
 
 
 def winners(rounds: list[list[Revalidated]], trials: Mapping[str, TrialState]) -> dict[Revalidated, Place]:
-    """The winner of the newest round on each metric."""
-    return {
-        winner: (key, name)
-        for winner in {(one.metric, one.mode): one for one, *_ in rounds}.values()
-        for key, trial in trials.items()
-        if trial.trial_id == winner.trial_id
-        for name, checkpoint in trial.checkpoints.items()
-        if (name == winner.name if winner.name else checkpoint.step == winner.step)
-    }
+    """Find the checkpoint that won the newest round on each metric. ``trials`` are by their folders' names."""
+    newest = {}
+    for standings in rounds:
+        winner = standings[0]
+        newest[winner.metric, winner.mode] = winner
+
+    places = {}
+    for winner in newest.values():
+        for folder_name, trial in trials.items():
+            if trial.trial_id != winner.trial_id:
+                continue
+            for name, checkpoint in trial.checkpoints.items():
+                if _is_checkpoint_of(winner, name, checkpoint.step):
+                    places[winner] = (folder_name, name)
+    return places
+
+
+def _is_checkpoint_of(finalist: Revalidated, name: str, step: float) -> bool:
+    if finalist.name:
+        return name == finalist.name
+    return step == finalist.step

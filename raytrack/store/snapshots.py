@@ -23,7 +23,8 @@ from raytrack.store.location import JOURNAL, SWEEP, locate
 STATE_FILE = re.compile(
     r"(experiment_state|basic-variant-state|search_gen_state|searcher-state|callback-states)-([^/\\]+)\.(?:json|pkl)"
 )
-_COPY, _ADDITION = "snapshot", "added"
+_COPY = "snapshot"  # An archive of one session's state files.
+_ADDITION = "added"  # An archive of the trials that were made since the last copy.
 
 
 def save(experiment: Folder, files: Mapping[str, bytes]) -> None:
@@ -56,16 +57,22 @@ def missing(experiment: Folder) -> tuple[list[Any], dict[str, bytes]]:
     """
     name = _trials_file(sessions(experiment)[-1])
     additions = list(_read_zips(experiment / SWEEP, _ADDITION))
-    named = _entries(experiment.read(name)) if additions else {}
+    if not additions:
+        return [], {}
+    in_snapshot = _entries(experiment.read(name))
     trials: dict[str, Any] = {}
     searcher: dict[str, bytes] = {}
     intact = True
     for files in reversed(additions):
-        intact &= bool(files)
-        entries = _entries(files.pop(name)) if name in files else {}
-        if new := {key: entry for key, entry in entries.items() if key not in named}:
-            trials |= new
-            searcher = files if intact else searcher
+        if not files:
+            intact = False
+        if name not in files:
+            continue
+        entries = _entries(files.pop(name))
+        new = {trial_id: entry for trial_id, entry in entries.items() if trial_id not in in_snapshot}
+        trials |= new
+        if new and intact:
+            searcher = files
     return list(trials.values()), searcher
 
 
@@ -77,9 +84,12 @@ def sessions(experiment: Folder) -> list[str]:
 
 def ran_without_raytrack(experiment: Folder) -> bool:
     """Whether the newest snapshot is from a session that kept no journal."""
-    events, newest = Journal(experiment / SWEEP / JOURNAL).read().events, max(sessions(experiment), default="")
-    ours = any(isinstance(event, SessionBegan) and event.snapshot == newest for event in events)
-    return not ours and newest > max(map(_session, _newest_copy(experiment)), default="")
+    events = Journal(experiment / SWEEP / JOURNAL).read().events
+    newest = max(sessions(experiment), default="")
+    if any(isinstance(event, SessionBegan) and event.snapshot == newest for event in events):
+        return False
+    newest_copied = max(map(_session, _newest_copy(experiment)), default="")
+    return newest > newest_copied
 
 
 def recover(path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) -> list[str]:
@@ -103,14 +113,17 @@ def recover(path: str | os.PathLike[str], *, filesystem: FileSystem | None = Non
 
 
 def mend(experiment: Folder) -> list[str]:
+    """Do the work of ``recover``, for a caller that holds the lease."""
     files = {name: experiment.read(name) for name in experiment.files() if STATE_FILE.fullmatch(name)}
     torn = [name for name, data in files.items() if not _whole(name, data)]
     if not torn:
         return []
     copy = _newest_copy(experiment)
-    lost = set(map(_session, torn)) - set(map(_session, copy))
+    torn_sessions = set(map(_session, torn))
+    lost = torn_sessions - set(map(_session, copy))
     journalled = bool(Journal(experiment / SWEEP / JOURNAL).files())
-    if not (copy or set(sessions(experiment)) - lost or journalled) and has_progress(experiment):
+    can_resume = copy or set(sessions(experiment)) - lost or journalled
+    if not can_resume and has_progress(experiment):
         raise ValueError(
             f"{experiment.path}/{torn[0]} is torn, and there is no earlier snapshot or copy to put in its place. "
             "Nothing was changed; raytrack.load still opens the results and checkpoints."
@@ -119,7 +132,7 @@ def mend(experiment: Folder) -> list[str]:
     aside.create()
     # The torn files are replaced last, so that a crash in here leaves the same job to do again.
     for name in sorted(files, key=lambda name: name in torn):
-        if _session(name) in map(_session, torn):
+        if _session(name) in torn_sessions:
             aside.write(name, files[name])
             aside.sync([name])
             if name in copy:
@@ -141,8 +154,11 @@ def has_progress(experiment: Folder) -> bool:
 
 
 def _session(name: str) -> str:
+    """Return the session that a state file is from, or nothing for any other file."""
     match = STATE_FILE.fullmatch(name)
-    return match[2] if match else ""
+    if match is None:
+        return ""
+    return match[2]
 
 
 def _trials_file(session: str) -> str:
@@ -150,6 +166,7 @@ def _trials_file(session: str) -> str:
 
 
 def _entries(snapshot: bytes) -> dict[str, Any]:
+    """Return a snapshot's entries by trial id."""
     return {json.loads(entry[0])["trial_id"]: entry for entry in json.loads(snapshot)["trial_data"]}
 
 
@@ -166,14 +183,14 @@ def _write_zip(folder: Folder, kind: str, files: Mapping[str, bytes]) -> str:
     older = _zips(folder, kind)
     number = 1
     if older:
-        number = int(older[-1][-12:-4]) + 1
+        number += int(older[-1].removeprefix(f"{kind}-").removesuffix(".zip"))
     zip_name = f"{kind}-{number:08d}.zip"
     folder.write(zip_name, buffer.getvalue())
     return zip_name
 
 
 def _read_zips(folder: Folder, kind: str) -> Iterator[dict[str, bytes]]:
-    """Newest first. A damaged one is empty."""
+    """Give the files of each archive of that kind, newest first. A damaged one has none."""
     for name in reversed(_zips(folder, kind)):
         try:
             with zipfile.ZipFile(io.BytesIO(folder.read(name))) as archive:

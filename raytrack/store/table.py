@@ -1,4 +1,4 @@
-"""Rows as Arrow tables and Parquet."""
+"""Turn a trial's rows into an Arrow table or a Parquet file, for compaction and for those who read history."""
 
 import json
 from collections import defaultdict
@@ -24,20 +24,27 @@ _OPTIONS = {"use_dictionary": False, "write_statistics": False, "store_schema": 
 
 
 def from_rows(trial_id: str, rows: Sequence[Row]) -> pa.Table:
-    values: defaultdict[str, list[Any]] = defaultdict(lambda: [None] * len(rows), {KEYS[1]: [None] * len(rows)})
-    for at, row in enumerate(rows):
+    """Make a table with the key columns first, and then a column for each flat name."""
+    id_column, step_column = KEYS
+    values: defaultdict[str, list[Any]] = defaultdict(lambda: [None] * len(rows))
+    values[step_column] = [None] * len(rows)
+    for index, row in enumerate(rows):
         for name, value in flatten(row).items():
-            values[name][at] = value
-    columns = {_storable(name): _column(column) for name, column in values.items() if name != KEYS[0]}
-    return pa.table({KEYS[0]: pa.array([trial_id] * len(rows), pa.string()), **columns})
+            values[name][index] = value
+    columns = {_storable(name): _column(column) for name, column in values.items() if name != id_column}
+    return pa.table({id_column: pa.array([trial_id] * len(rows), pa.string()), **columns})
 
 
 def write(folder: Folder, trial_id: str, rows: Iterable[Row]) -> None:
-    """A later row can add a column or widen one, so the chunks are set aside until the last is known."""
+    """Store a trial's history, a chunk of rows at a time.
+
+    A later row can add a column or widen one, so the chunks are set aside until the last is known.
+    """
     with SpooledTemporaryFile(IN_MEMORY) as aside, SpooledTemporaryFile(IN_MEMORY) as file:
         chunks = _chunks(trial_id, iter(rows))
         first = next(chunks)
-        sizes, shapes = [], [first.schema.empty_table()]
+        sizes = []
+        shapes = [first.schema.empty_table()]
         for chunk in chunks:
             sizes.append(aside.write(to_parquet(chunk)))
             shapes.append(chunk.schema.empty_table())
@@ -70,7 +77,9 @@ def to_parquet(table: pa.Table) -> bytes:
 
 def read(data: bytes, columns: Sequence[str] | None) -> pa.Table:
     file = pq.ParquetFile(pa.BufferReader(data))
-    return file.read(None if columns is None else chosen(file.schema_arrow.names, columns), use_threads=False)
+    if columns is not None:
+        columns = chosen(file.schema_arrow.names, columns)
+    return file.read(columns, use_threads=False)
 
 
 def chosen(names: Iterable[str], columns: Sequence[str]) -> list[str]:
@@ -90,24 +99,33 @@ def join(tables: list[pa.Table]) -> pa.Table:
         for name, kind in zip(table.schema.names, table.schema.types, strict=True):
             if kind != pa.null():
                 kinds.setdefault(name, set()).add(kind)
-    mixed = {name: _common(found) for name, found in kinds.items() if len(found) > 1}
+    mixed = {name: _common(column_kinds) for name, column_kinds in kinds.items() if len(column_kinds) > 1}
     return pa.concat_tables([_widened(table, mixed) for table in tables], promote_options="default")
 
 
 def _common(kinds: set[pa.DataType]) -> pa.DataType | None:
-    """Floats, or lists of them, where that holds all of ``kinds``."""
+    """Return the type of floats, or of lists of them, if that holds all of ``kinds``."""
     if all(map(pa.types.is_list, kinds)):
         inner = _common({kind.value_type for kind in kinds} - {pa.null()})
-        return None if inner is None else pa.list_(inner)
-    return pa.float64() if all(map(is_number, kinds)) else None
+        if inner is None:
+            return None
+        return pa.list_(inner)
+    if all(map(is_number, kinds)):
+        return pa.float64()
+    return None
 
 
 def _widened(table: pa.Table, mixed: dict[str, pa.DataType | None]) -> pa.Table:
+    """Cast each of the ``mixed`` columns to its common type, or to text where there is none."""
     for name, kind in mixed.items():
-        if (at := table.schema.get_field_index(name)) >= 0:
-            column = table.column(at)
-            column = column.cast(kind, safe=False) if kind is not None else _texts(column.to_pylist())
-            table = table.set_column(at, name, column)
+        index = table.schema.get_field_index(name)
+        if index < 0:
+            continue
+        column = table.column(index)
+        if kind is None:
+            table = table.set_column(index, name, _texts(column.to_pylist()))
+        else:
+            table = table.set_column(index, name, column.cast(kind, safe=False))
     return table
 
 

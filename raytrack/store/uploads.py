@@ -22,7 +22,8 @@ PATIENCE_SECONDS = 45.0
 # pyarrow's S3 stream copies what it is given into a queue of uploads that has no limit. A flush waits for that queue.
 FLUSH_BYTES = 64 * 2**20
 S3_FILE_BYTES = 10_000 * 10 * 2**20  # S3 takes 10,000 parts, and pyarrow's have 10 MiB.
-_CHUNK, _THREADS = 2 * 2**20, 8
+_CHUNK = 2 * 2**20
+_THREADS = 8
 _T = TypeVar("_T")
 
 
@@ -34,9 +35,12 @@ class Patience:
         self._exhausted = False
 
     def keep_trying(self, what: str, attempt: Callable[[], _T], agree: Callable[[bool], bool] = bool) -> _T:
-        """``agree`` makes the ranks give up together."""
-        deadline = self._clock.monotonic() + (0 if self._exhausted else PATIENCE_SECONDS)
-        pause, tries = 0.25, 0
+        """Call ``attempt`` until it returns, or patience runs out. ``agree`` makes the ranks give up together."""
+        deadline = self._clock.monotonic()
+        if not self._exhausted:
+            deadline += PATIENCE_SECONDS
+        pause = 0.25
+        tries = 0
         while True:
             try:
                 result = attempt()
@@ -64,13 +68,16 @@ def require_room_for(files: Files, target: Folder) -> None:
 
 
 class Upload:
-    """Call it until it returns. A file that has arrived is not sent again.
+    """A copy of one folder's files to another. Call it until it returns. A file that has arrived is not sent again.
 
     With ``link``, nothing will change the source's files, so a target on the same disk can share them.
     """
 
     def __init__(self, source: Folder, target: Folder, manifest: Files, link: bool = False) -> None:
-        self._source, self._target, self._manifest, self._link = source, target, manifest, link
+        self._source = source
+        self._target = target
+        self._manifest = manifest
+        self._link = link
         self._folders = [name for name, entry in source.entries(recursive=True).items() if not entry.is_file]
         self._sent: set[str] = set()
         large = sum(size > FLUSH_BYTES // _THREADS for size in manifest.values())
@@ -85,23 +92,29 @@ class Upload:
             copies = [pool.submit(self._copy, name) for name in self._manifest.keys() - self._sent]
         for copy in copies:
             copy.result()
-        found = target.sizes()
-        self._sent = {name for name in self._sent if found.get(name) == self._manifest[name]}
-        if self._manifest and (problem := manifests.damage(self._manifest, found)):
-            raise OSError(problem)
+        arrived = target.sizes()
+        self._sent = {name for name in self._sent if arrived.get(name) == self._manifest[name]}
+        if self._manifest:
+            problem = manifests.damage(self._manifest, arrived)
+            if problem:
+                raise OSError(problem)
 
     def withdraw(self) -> None:
         self._sent.clear()
         self._target.discard(self._manifest)
 
     def _copy(self, name: str) -> None:
-        source, target = self._source / name, self._target / name
+        source = self._source / name
+        target = self._target / name
         if self._link and target.is_local:
             Path(target.path).unlink(missing_ok=True)  # A copy onto an earlier try's link would empty the source.
             with suppress(OSError):
                 os.link(source.path, target.path)
-                return self._sent.add(name)
-        size = _CHUNK * (8 if target.store == "gcs" else 1)  # There each write is a request, and nothing is queued.
+                self._sent.add(name)
+                return
+        size = _CHUNK
+        if target.store == "gcs":  # There each write is a request, and nothing is queued.
+            size *= 8
         with (
             source.filesystem.open_input_stream(source.path, compression=None) as reader,
             target.filesystem.open_output_stream(target.path, compression=None) as writer,

@@ -67,7 +67,10 @@ class Retries:
 
 
 class Writer:
-    """Raises only ``LeaseLost``. After any other fault the engine gives the same command again."""
+    """Does on storage what the engine asks for. A ``trial`` is named by its folder, as in the engine's commands.
+
+    It raises only ``LeaseLost``. After any other fault the engine gives the same command again.
+    """
 
     def __init__(
         self,
@@ -87,18 +90,18 @@ class Writer:
         self._journals: dict[str, Journal] = {}
         self._compacting: dict[str, Future[None]] = {}
 
-    def journal(self, key: str) -> Journal:
-        if key not in self._journals:
-            self._journals[key] = Journal(self.experiment / key / JOURNAL)
-            self._syncs.journal_changed(f"{key}/{JOURNAL}")  # An earlier driver may have left records unsynced.
-        return self._journals[key]
+    def journal(self, trial: str) -> Journal:
+        if trial not in self._journals:
+            self._journals[trial] = Journal(self.experiment / trial / JOURNAL)
+            self._syncs.journal_changed(f"{trial}/{JOURNAL}")  # An earlier driver may have left records unsynced.
+        return self._journals[trial]
 
-    def flush(self, key: str, now: float = math.inf) -> bool:
+    def flush(self, trial: str, now: float = math.inf) -> bool:
         """Do all that can be done for one trial without waiting for a sync. False if storage failed."""
-        where = (self.experiment / key).path
-        self._awaiting_sync.discard(key)
-        while key not in self._awaiting_sync:
-            command = self.engine.next_command(key, now)
+        where = (self.experiment / trial).path
+        self._awaiting_sync.discard(trial)
+        while trial not in self._awaiting_sync:
+            command = self.engine.next_command(trial, now)
             if command is None:
                 break
             if isinstance(command, Compact):
@@ -118,11 +121,14 @@ class Writer:
         self._collect_syncs()
         done: set[str] = set()
         # One trial's checkpoint can give another something to delete.
-        while keys := [key for key in self.engine.busy if key not in done]:
-            done.update(keys)
-            for key in keys:
-                if not self.retries.resting((self.experiment / key).path):
-                    self.flush(key, self._clock())
+        while True:
+            waiting = [trial for trial in self.engine.busy if trial not in done]
+            if not waiting:
+                return
+            done.update(waiting)
+            for trial in waiting:
+                if not self.retries.resting((self.experiment / trial).path):
+                    self.flush(trial, self._clock())
 
     def drain(self) -> bool:
         """Do everything now, and wait for it. False if storage failed."""
@@ -136,8 +142,8 @@ class Writer:
         stored = True
         for _ in range(_ROUNDS):
             stored &= self._collect_syncs()
-            for key in self.engine.busy:
-                stored &= self.flush(key)
+            for trial in self.engine.busy:
+                stored &= self.flush(trial)
             self._syncs.wait(max(0.0, deadline - time.monotonic()))
         return stored
 
@@ -168,13 +174,17 @@ class Writer:
         try:
             journal.append(command.events)
         except OSError as error:
-            # A save that filled the disk leaves no room to record its end. Its folder stays, so its name is not reused.
-            for event in command.events if is_full(error) else ():
-                if isinstance(event, Abandoned):
-                    folder = self.experiment / command.trial / event.name
-                    folder.discard(folder.sizes())
+            if is_full(error):
+                self._empty_abandoned_saves(command)
             raise
         self._syncs.journal_changed(journal.newest_path.removeprefix(f"{self.experiment.path}/"))
+
+    def _empty_abandoned_saves(self, command: Store) -> None:
+        """Make room to record the end of a save that filled the disk. Its folder stays, so its name is not reused."""
+        for event in command.events:
+            if isinstance(event, Abandoned):
+                folder = self.experiment / command.trial / event.name
+                folder.discard(folder.sizes())
 
     def _begin_sync(self, command: Sync) -> None:
         self.engine.done(command)
@@ -197,16 +207,17 @@ class Writer:
 
     def _begin_compaction(self, command: Compact) -> bool:
         if command.trial not in self._compacting:
-            folder, last = self.experiment / command.trial, self.journal(command.trial).seal()
+            folder = self.experiment / command.trial
+            last = self.journal(command.trial).seal()
             self._compacting[command.trial] = self._background.submit(compact, folder, last)
             self.engine.done(command)
         return True
 
     def _collect_compactions(self, wait: bool) -> bool:
         succeeded = True
-        for key in [key for key, future in self._compacting.items() if wait or future.done()]:
-            future = self._compacting.pop(key)
-            if not self.retries.attempt("compact the journal", (self.experiment / key).path, future.result):
-                self.engine.compaction_failed(key)
+        for trial in [trial for trial, future in self._compacting.items() if wait or future.done()]:
+            future = self._compacting.pop(trial)
+            if not self.retries.attempt("compact the journal", (self.experiment / trial).path, future.result):
+                self.engine.compaction_failed(trial)
                 succeeded = False
         return succeeded
