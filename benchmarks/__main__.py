@@ -19,7 +19,6 @@ NAMES = [
     "outcomes",
     "wandb_cost",
     "timer",
-    "reports",
     "trainers",
     "commands",
     "wandb_logs",
