@@ -1,4 +1,4 @@
-"""Host memory for a state's copy, which is used again from one save to the next."""
+"""Host memory for a state's copy, which a ``Stager`` uses again from one save to the next."""
 
 import mmap
 import weakref
@@ -14,6 +14,8 @@ _PORTABLE = 1  # Pinned for every GPU.
 
 
 class Kind(NamedTuple):
+    """What a buffer is made for. Any buffer of a kind serves any tensor of that kind."""
+
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device  # Of the tensor that it is for.
@@ -28,7 +30,11 @@ def kind_of(source: torch.Tensor) -> Kind:
 
 
 def allocate(kinds: dict[Hashable, Kind], old: Buffers) -> tuple[dict[Hashable, torch.Tensor], Buffers]:
-    copies = {key: old[kind].pop() for key, kind in kinds.items() if old.get(kind)}
+    """Find a buffer for each tensor, from ``old`` where one fits. Return them by tensor, and by kind for next time."""
+    copies = {}
+    for key, kind in kinds.items():
+        if old.get(kind):
+            copies[key] = old[kind].pop()
     # What no longer fits is freed before its replacement is made.
     old.clear()
     buffers: Buffers = defaultdict(list)
@@ -46,7 +52,8 @@ def _empty(kind: Kind) -> torch.Tensor:
     if kind.device.type != "cuda" or size < LEAST_PINNED:
         return torch.empty(kind.shape, dtype=kind.dtype, device="cpu")
     # torch's pin_memory rounds each size up to a power of two, which nearly doubles some models.
-    pages, runtime = mmap.mmap(-1, size), torch.cuda.cudart()
+    pages = mmap.mmap(-1, size)
+    runtime = torch.cuda.cudart()
     buffer = torch.frombuffer(pages, dtype=kind.dtype).view(kind.shape)
     with torch.cuda.device(kind.device):  # A new thread would otherwise open a context on GPU 0.
         torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, _PORTABLE))
@@ -55,6 +62,6 @@ def _empty(kind: Kind) -> torch.Tensor:
 
 
 def _unpin(address: int, device: torch.device, pages: mmap.mmap) -> None:
-    """Holding ``pages`` keeps them mapped until now."""
+    """Unpin a buffer that has been freed. ``pages`` is passed only to keep them mapped until now."""
     with torch.cuda.device(device):
         torch.cuda.cudart().cudaHostUnregister(address)

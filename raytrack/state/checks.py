@@ -1,4 +1,4 @@
-"""Says at the first save what would otherwise show only after a preemption."""
+"""Find, at the first save, what would otherwise go wrong only at a resume. The ``Stager`` calls this."""
 
 import io
 import pickle
@@ -14,7 +14,7 @@ from raytrack.state.values import can_fill, is_mutable
 
 
 class Checks:
-    """Each entry is looked at once, when it first appears."""
+    """Checks each entry of a state once, when it first appears."""
 
     def __init__(self) -> None:
         self._once = Once()
@@ -32,15 +32,22 @@ class Checks:
         if isinstance(value, torch.nn.Module):
             _require_weights(name, value, parts)
         elif isinstance(value, torch.optim.Optimizer):
-            trained = [one for one in parameters(value) if is_tensor(one) and one.requires_grad]
-            if absent := [one for one in trained if memory(one) and memory(one) not in parts.first_names]:
-                self._once.warn(
-                    name,
-                    f"{name!r} trains {len(absent)} parameters that are not in the state, so load_state will not "
-                    "restore them. Add their module to the state.",
-                )
-        if name not in parts.unusual:
-            return
+            self._warn_of_unsaved_parameters(name, value, parts)
+        if name in parts.unusual:
+            self._warn_if_replaced(name, value, parts)
+            _require_unpickling(name, value)
+
+    def _warn_of_unsaved_parameters(self, name: str, optimizer: torch.optim.Optimizer, parts: Parts) -> None:
+        trained = [parameter for parameter in parameters(optimizer) if is_tensor(parameter) and parameter.requires_grad]
+        absent = [place for place in map(memory, trained) if place and place not in parts.first_names]
+        if absent:
+            self._once.warn(
+                name,
+                f"{name!r} trains {len(absent)} parameters that are not in the state, so load_state will not "
+                "restore them. Add their module to the state.",
+            )
+
+    def _warn_if_replaced(self, name: str, value: Any, parts: Parts) -> None:
         is_in_object = any(name.startswith(f"{owner}.") for owner in parts.objects)
         if is_mutable(value) and not (can_fill(value) or is_in_object):
             self._once.warn(
@@ -48,24 +55,27 @@ class Checks:
                 f"{name!r} in the state is a {type(value).__name__}, which load_state cannot restore in place. It will "
                 "be replaced, so read it from the state after load_state, or give it state_dict and load_state_dict.",
             )
-        _require_unpickling(name, value)
 
 
 def _require_weights(name: str, module: Any, parts: Parts) -> None:
+    """Raise if this module's ``state_dict`` lacks weights that are being trained."""
     stage = getattr(module, "zero_optimization_stage", None)
-    if (stage and stage() == 3) or any(hasattr(one, "ds_id") for one in module.parameters()):
+    if (stage and stage() == 3) or any(hasattr(parameter, "ds_id") for parameter in module.parameters()):
         raise ValueError(
             f"{name!r} in the state is sharded by DeepSpeed ZeRO-3, so its state_dict has no weights. Save with the "
             "engine's save_checkpoint, and report that folder with checkpoint= and move=True."
         )
-    optimizers = [one for one in parts.objects.values() if isinstance(one, torch.optim.Optimizer)]
-    stepped = {id(one) for optimizer in optimizers for one in parameters(optimizer)}
+    stepped: set[int] = set()
+    for owner in parts.objects.values():
+        if isinstance(owner, torch.optim.Optimizer):
+            stepped.update(map(id, parameters(owner)))
     if name in parts.unusual or not any(key.startswith(f"{name}.") for key in parts.paths):
         return  # It is pickled whole.
     # A frozen part may have been left with requires_grad, so only what is seen to be trained counts.
-    trained = {key for key, one in module.named_parameters() if id(one) in stepped or one.grad is not None}
-    saved = [one for key, one in parts.tensors.items() if key.startswith(f"{name}.")]
-    if absent := [f"{name}.{key}" for key in left_out(module, saved) if key in trained]:
+    trained = {key for key, weight in module.named_parameters() if id(weight) in stepped or weight.grad is not None}
+    saved = [tensor for key, tensor in parts.tensors.items() if key.startswith(f"{name}.")]
+    absent = [f"{name}.{key}" for key in left_out(module, saved) if key in trained]
+    if absent:
         raise ValueError(f"the state_dict of {name!r} leaves out {listed(absent)}, which are trained")
 
 
@@ -73,11 +83,14 @@ class _Shallow(pickle.Pickler):
     """Leaves large tensors out, which always load."""
 
     def reducer_override(self, value: Any) -> Any:
-        return (torch.empty, (0,)) if is_tensor(value) and value.nbytes >= LARGE else NotImplemented
+        if is_tensor(value) and value.nbytes >= LARGE:
+            return torch.empty, (0,)
+        return NotImplemented
 
 
 def _require_unpickling(name: str, value: Any) -> None:
-    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    stream = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
     try:
         _Shallow(stream, 5, buffer_callback=buffers.append).dump(value)
         pickle.loads(stream.getvalue(), buffers=buffers)

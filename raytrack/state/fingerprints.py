@@ -1,4 +1,6 @@
-"""A few values of each trained parameter and of each optimizer's state, by which a load is checked.
+"""Check a load against a fingerprint: a few values of each trained parameter and of each optimizer's state.
+
+``layout.py`` takes one at a save and ``loading.py`` compares it. The trainers' ``fit`` does both for their checkpoints.
 
 The values lie at places that follow from a tensor's whole shape, so a fingerprint holds for any number of shards. It is
 made of plain types: ``{owner: {name: (shape, dtype of the parameter, float32 values as bytes)}}``. A value that a rank
@@ -8,8 +10,9 @@ does not hold is NaN.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +23,23 @@ from raytrack.state.objects import is_tensor, local, memory, parameters, plain_n
 SAMPLES = 32
 Sample = tuple[tuple[int, ...], str, bytes]
 Fingerprint = dict[str, dict[str, Sample]]
-Entry = tuple[str, str, torch.Tensor, torch.dtype]
+
+
+class Entry(NamedTuple):
+    """A tensor to take values from."""
+
+    owner: str  # The name of its module or optimizer.
+    name: str
+    tensor: torch.Tensor
+    parameter_dtype: torch.dtype
+
+
+@dataclass
+class _Drawn:
+    """The values that this rank holds of one tensor's sample."""
+
+    values: torch.Tensor
+    held: np.ndarray | None  # Which of the whole sample's they are. ``None`` means all.
 
 
 class ResumeError(RuntimeError):
@@ -28,115 +47,156 @@ class ResumeError(RuntimeError):
 
 
 def tensors_of(owner: Any, trained_only: bool = False) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
-    """The name of each tensor of a module or an optimizer, the tensor, and the parameter that it is for."""
+    """Yield the name of each tensor of a module or an optimizer, the tensor, and the parameter that it is for."""
     if isinstance(owner, torch.nn.Module):
         for name, parameter in owner.named_parameters(remove_duplicate=trained_only):
             if parameter.requires_grad or not trained_only:
                 yield plain_name(name), parameter, parameter
         return
-    for at, parameter in enumerate(parameters(owner)):
+    for index, parameter in enumerate(parameters(owner)):
         for key, value in owner.state.get(parameter, {}).items():
             if isinstance(value, torch.Tensor):
-                yield f"state.{at}.{key}", value, parameter
+                yield f"state.{index}.{key}", value, parameter
 
 
 def entries(owners: Mapping[str, Any], trained_only: bool = True) -> list[Entry]:
-    return [
-        (owner, name, tensor, parameter.dtype)
-        for owner, one in owners.items()
-        for name, tensor, parameter in tensors_of(one, trained_only)
-    ]
+    """List the tensors of these modules and optimizers."""
+    tensors = []
+    for owner_name, owner in owners.items():
+        for name, tensor, parameter in tensors_of(owner, trained_only):
+            tensors.append(Entry(owner_name, name, tensor, parameter.dtype))
+    return tensors
 
 
 def take(owners: Mapping[str, Any], trained_only: bool = True) -> Fingerprint:
-    """This rank's part. It talks to no other rank, and waits for each device once."""
+    """Take this rank's part of a fingerprint. It talks to no other rank, and waits for each device once."""
     return add({name: {} for name in owners}, entries(owners, trained_only))
 
 
 def add(fingerprint: Fingerprint, tensors: list[Entry]) -> Fingerprint:
+    """Add a sample of each tensor to the fingerprint, and return it."""
     batches = defaultdict(list)
     with torch.no_grad():
-        for owner, name, tensor, kind in tensors:
-            if is_tensor(tensor) and not tensor.is_meta and (drawn := _draw(tensor)):
-                entry = (fingerprint[owner], name, tuple(tensor.shape), str(kind), *drawn)
-                batches[drawn[0].device, drawn[0].dtype].append(entry)
+        for entry in tensors:
+            if not is_tensor(entry.tensor) or entry.tensor.is_meta:
+                continue
+            drawn = _draw(entry.tensor)
+            if drawn is not None:
+                batches[drawn.values.device, drawn.values.dtype].append((entry, drawn))
         for batch in batches.values():
-            joined = torch.cat([entry[4] for entry in batch])
-            values, at = (joined.real if joined.is_complex() else joined).cpu().float().numpy(), 0
-            for samples, name, shape, dtype, part, held in batch:
-                own, at = values[at : at + part.numel()], at + part.numel()
-                if held is not None:
-                    own, known = np.full(len(held), np.nan, np.float32), own
-                    own[held] = known
-                samples[name] = shape, dtype, own.tobytes()
+            _add_batch(fingerprint, batch)
     return fingerprint
+
+
+def _add_batch(fingerprint: Fingerprint, batch: list[tuple[Entry, _Drawn]]) -> None:
+    """Add the samples of one device and type, which come to the host in one copy."""
+    joined = torch.cat([drawn.values for _, drawn in batch])
+    if joined.is_complex():
+        joined = joined.real
+    on_host = joined.cpu().float().numpy()
+    start = 0
+    for entry, drawn in batch:
+        end = start + drawn.values.numel()
+        values = on_host[start:end]
+        if drawn.held is not None:
+            values = np.full(len(drawn.held), np.nan, np.float32)
+            values[drawn.held] = on_host[start:end]
+        fingerprint[entry.owner][entry.name] = tuple(entry.tensor.shape), str(entry.parameter_dtype), values.tobytes()
+        start = end
 
 
 @cache
 def _stride(size: int) -> int:
-    """One that shares no factor with the size visits all of a matrix's columns, and not only its first."""
+    """Return the distance between samples. It shares no factor with the size, so it visits all columns of a matrix."""
     stride = max(size // SAMPLES, 1)
     while math.gcd(stride, size) > 1:
         stride += 1
     return stride
 
 
-def _draw(tensor: torch.Tensor) -> tuple[torch.Tensor, np.ndarray | None] | None:
-    """The values that this rank holds and, for a shard, which of the whole tensor's they are."""
-    if not (size := tensor.numel()):
+def _draw(tensor: torch.Tensor) -> _Drawn | None:
+    """Pick out the sample's values that this rank holds, without copying them to the host."""
+    size = tensor.numel()
+    if not size:
         return None
     stride = _stride(size)
     if type(tensor) is not DTensor and tensor.is_contiguous():
-        return tensor.as_strided(((size - 1) // stride + 1,), (stride,)), None
+        count = (size - 1) // stride + 1
+        return _Drawn(tensor.as_strided((count,), (stride,)), None)
     shape = tuple(tensor.shape) or (1,)
-    places, part = np.array(np.unravel_index(np.arange(0, size, stride), shape)), local(tensor)
+    places = np.array(np.unravel_index(np.arange(0, size, stride), shape))  # A row for each dimension.
+    part = local(tensor)
     if type(tensor) is DTensor:
         if not part.numel() or any(placement.is_partial() for placement in tensor.placements):
             return None
-        places -= np.array(tuple(tensor.__create_chunk_list__()[0].offsets) or (0,))[:, None]
+        offsets = tuple(tensor.__create_chunk_list__()[0].offsets) or (0,)
+        places -= np.array(offsets)[:, None]
     part = torch.atleast_1d(part)
-    held = np.asarray(((places >= 0) & (places < np.array(part.shape)[:, None])).all(0))
-    return part[tuple(torch.from_numpy(places[:, held]))], held
+    is_inside = (places >= 0) & (places < np.array(part.shape)[:, None])
+    held = np.asarray(is_inside.all(0))
+    return _Drawn(part[tuple(torch.from_numpy(places[:, held]))], held)
 
 
-def differences(owners: Mapping[str, Any], own: Fingerprint, everyone: list[Fingerprint]) -> list[str]:
-    """The tensors that are not as they were saved. What ``own`` lacks of a shard is looked for on the other ranks."""
-    found = []
-    for owner, now in take(owners, trained_only=False).items():
-        saved = [each.get(owner, {}) for each in (own, *everyone)]
+def differences(owners: Mapping[str, Any], of_this_rank: Fingerprint, of_all_ranks: list[Fingerprint]) -> list[str]:
+    """Name the tensors that are not as they were saved.
+
+    Values that this rank's saved fingerprint lacks are looked for in the others', as shards may have moved.
+    """
+    different = []
+    for owner, samples in take(owners, trained_only=False).items():
+        saved = [fingerprint.get(owner, {}) for fingerprint in (of_this_rank, *of_all_ranks)]
         if not isinstance(owners[owner], torch.nn.Module):
             present = {name for name, _, _ in tensors_of(owners[owner])}
-            found += [f"{owner}.{name}" for name in saved[0] if name not in present]
-        for name, sample in now.items():
-            if not _agrees(sample, [each[name] for each in saved if name in each and each[name][0] == sample[0]]):
-                found.append(f"{owner}.{name}")
-    return found
+            different += [f"{owner}.{name}" for name in saved[0] if name not in present]
+        for name, sample in samples.items():
+            if not _agrees(sample, [of_rank[name] for of_rank in saved if name in of_rank]):
+                different.append(f"{owner}.{name}")
+    return different
 
 
-def _agrees(now: Sample, saved: list[Sample]) -> bool:
+def _agrees(sample: Sample, saved: list[Sample]) -> bool:
+    """Say whether a sample equals the saved ones of its shape, wherever both have a value."""
+    shape, dtype, data = sample
+    saved = [(its_shape, its_dtype, its_data) for its_shape, its_dtype, its_data in saved if its_shape == shape]
     if not saved:
         return True
-    actual, expected = (np.frombuffer(each[2], np.float32) for each in (now, saved[0]))
-    for each in saved[1:]:
-        expected = np.where(np.isnan(expected), np.frombuffer(each[2], np.float32), expected)
+    _, saved_dtype, saved_data = saved[0]
+    actual = np.frombuffer(data, np.float32)
+    expected = np.frombuffer(saved_data, np.float32)
+    for _, _, other_data in saved[1:]:
+        expected = np.where(np.isnan(expected), np.frombuffer(other_data, np.float32), expected)
     known = ~(np.isnan(actual) | np.isnan(expected))
-    if now[1] == saved[0][1]:
+    if dtype == saved_dtype:
         return bool((actual == expected)[known].all())
     # The run goes on in another precision.
     return bool(np.allclose(actual[known], expected[known], rtol=2**-7, atol=1e-7))
 
 
 def left_out(module: torch.nn.Module, saved: Iterable[Any]) -> list[str]:
-    """The trained parameters that are not among these tensors, which may also be copies under any names."""
-    tensors = [one for one in saved if is_tensor(one)]
-    places, own = set(map(memory, tensors)), set(map(memory, [*module.parameters(), *module.buffers()]))
-    copied = max([one.numel() for one in tensors if memory(one) not in own], default=0)
-    trained = {name: one for name, one in module.named_parameters() if is_tensor(one) and one.requires_grad}
-    return [name for name, one in trained.items() if memory(one) and memory(one) not in places and one.numel() > copied]
+    """Name the trained parameters that are not among the saved tensors.
+
+    A saved tensor may be a copy of a parameter, under any name. So one that would fit in a copy counts as saved.
+    """
+    tensors = [tensor for tensor in saved if is_tensor(tensor)]
+    saved_places = set(map(memory, tensors))
+    module_places = set(map(memory, [*module.parameters(), *module.buffers()]))
+    largest_copy = max([tensor.numel() for tensor in tensors if memory(tensor) not in module_places], default=0)
+    names = []
+    for name, parameter in module.named_parameters():
+        if not (is_tensor(parameter) and parameter.requires_grad):
+            continue
+        place = memory(parameter)
+        if place and place not in saved_places and parameter.numel() > largest_copy:
+            names.append(name)
+    return names
 
 
 def listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    """Write the first five names for a message, and count the rest."""
+    text = ", ".join(map(repr, names[:5]))
+    if len(names) > 5:
+        text += f" and {len(names) - 5} more"
+    return text
 
 
 def require_same(different: list[str], checkpoint: str) -> None:

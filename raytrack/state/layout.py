@@ -1,4 +1,4 @@
-"""Takes a state apart into named tensors, named plain values, and the layout that puts them together again.
+"""Take a state apart into named tensors, named plain values, and the layout that puts them together again.
 
 Names are DCP's: the keys down to a value, joined by dots. DCP alone cannot restore a state, because it makes every key
 a string, drops empty dicts, and loads only what the target already has. So the layout is stored too, as one more
@@ -26,7 +26,7 @@ import torch
 
 from raytrack.state import fingerprints, hyperparameters
 from raytrack.state.objects import SCALARS, accessors, holds, identity, is_object, is_tensor, memory, shapes
-from raytrack.state.values import is_mutable, walk
+from raytrack.state.values import is_mutable, walk, walk_state
 
 VALUE, TENSOR, DICT, SEQUENCE, OBJECT = "value", "tensor", "dict", "sequence", "object"
 RESERVED = "_raytrack"
@@ -41,7 +41,7 @@ Path = tuple[str, ...]
 
 
 def path_on_rank(name: str, rank: int) -> Path:
-    """Where a rank stores an entry that is not the same as rank 0's."""
+    """Return where a rank stores an entry that is not the same as rank 0's."""
     return RESERVED, f"rank{rank}", name
 
 
@@ -64,30 +64,35 @@ class Parts:
         self.objects: dict[str, Any] = {}
         self.unusual: dict[str, Any] = {}  # The first part of each uncommon type in each pickled value.
         self.first_names: dict[Hashable, str] = {}  # By memory.
-        self._tied: dict[Hashable, str] = {}
-        self._shared: dict[str, str] = {}
+        self._tied: dict[Hashable, str] = {}  # The first name of each tensor, by identity.
+        self._shared: dict[str, str] = {}  # For each later name of some memory, its first.
         self._alive: list[Any] = []  # An id or an address tells two things apart only while both are there.
         layout = {key: self._add(value, (str(key),)) for key, value in state.items()}
         self._keep(_serialize(layout, "a key or a container", pickle.dump), (RESERVED, "layout"))
         self._claim((RESERVED, "notes"))
 
     def notes(self, copies: dict[Hashable, torch.Tensor]) -> Callable[[], dict[str, bytes]]:
-        """The fingerprint is drawn later, from the ``copies`` by identity, so that the loop does not wait for it."""
-        owners = checked(self.objects)
-        for name in owners.keys() - self.objects.keys():
-            # An object may refer to a module that it does not save.
-            if not all(memory(one) in self.first_names for _, one, _ in fingerprints.tensors_of(owners[name], True)):
-                del owners[name]
-        configured = {name: hyperparameters.configured(one) for name, one in owners.items()}
-        known = dict(zip(map(id, self.tensors.values()), self.identities.values(), strict=True))
-        now, later = [], []
-        for owner, name, tensor, kind in fingerprints.entries(owners):
-            is_whole = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-            if is_whole and (staged := copies.get(known.get(id(tensor)) or identity(tensor))) is not None:
-                later.append((owner, name, staged, kind))
+        """Return a function that serializes the notes, for the writer's thread to call.
+
+        It draws the fingerprint from the ``copies``, which are by identity, so that the loop does not wait for that.
+        Only tensors without a whole copy are sampled now.
+        """
+        owners = {name: owner for name, owner in checked(self.objects).items() if self._is_saved(name, owner)}
+        configured = {name: hyperparameters.configured(owner) for name, owner in owners.items()}
+        identities = dict(zip(map(id, self.tensors.values()), self.identities.values(), strict=True))
+        now = []
+        later = []
+        for entry in fingerprints.entries(owners):
+            tensor = entry.tensor
+            staged = None
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+                staged = copies.get(identities.get(id(tensor)) or identity(tensor))
+            if staged is None:
+                now.append(entry)
             else:
-                now.append((owner, name, tensor, kind))
-        begun, shared = fingerprints.add({name: {} for name in owners}, now), self._shared
+                later.append(fingerprints.Entry(entry.owner, entry.name, staged, entry.parameter_dtype))
+        begun = fingerprints.add({name: {} for name in owners}, now)
+        shared = self._shared  # ``finish`` must not hold on to ``self``, which has the loop's own tensors.
 
         def finish() -> dict[str, bytes]:
             notes = {"shared": shared, "configured": configured, "fingerprint": fingerprints.add(begun, later)}
@@ -95,52 +100,76 @@ class Parts:
 
         return finish
 
+    def _is_saved(self, name: str, owner: Any) -> bool:
+        """Say whether the state holds this module or optimizer. An object may refer to one that it does not save."""
+        if name in self.objects:
+            return True
+        tensors = fingerprints.tensors_of(owner, trained_only=True)
+        return all(memory(tensor) in self.first_names for _, tensor, _ in tensors)
+
     def _add(self, value: Any, path: Path) -> Node:
+        """Take one value apart, and return its node of the layout."""
         if is_tensor(value):
-            name = self._claim(path)
-            if value.is_meta:
-                raise ValueError(f"{name!r} in the state is on the meta device, so it has no values to save")
-            self.tensors[name] = value
-            key: Any = identity(value)
-            self.identities[name] = key
-            if key[1] and (first := self.first_names.setdefault(("at", key[1]), name)) != name:
-                self._shared[name] = first
-            return TENSOR, name, self._tied.setdefault(key, name), "cuda" if value.is_cuda else "cpu"
+            return self._tensor(value, path)
         # An optimizer has such a dict for each parameter, so they are worth a short way.
         if type(value) is dict and value and set(map(type, value.values())) == {torch.Tensor}:
-            self._meet(name_of(path), value)
-            return DICT, {}, {key: self._add(item, (*path, str(key))) for key, item in value.items()}
+            self._note_memory(name_of(path), value)
+            return DICT, {}, self._add_items(value, path)
         if not holds(value, is_tensor, is_object):
             return self._value(value, path)
-        self._meet(name_of(path), value)
+        self._note_memory(name_of(path), value)
         if access := accessors(value):
             self.objects[name_of(path)] = value
-            is_optimizer = isinstance(value, torch.optim.Optimizer)
-            return OBJECT, self._add(access.get(), path), shapes(value) if is_optimizer else None
+            contents = self._add(access.get(), path)
+            if isinstance(value, torch.optim.Optimizer):
+                return OBJECT, contents, shapes(value)
+            return OBJECT, contents, None
         if isinstance(value, dict):
             empty = copy.copy(value)
             empty.clear()
-            return DICT, empty, {key: self._add(item, (*path, str(key))) for key, item in value.items()}
+            return DICT, empty, self._add_items(value, path)
         if type(value) not in (list, tuple) and not hasattr(value, "_make"):
             return self._value(value, path)  # Only pickle knows how to make one.
-        return SEQUENCE, type(value), [self._add(item, (*path, str(at))) for at, item in enumerate(value)]
+        return SEQUENCE, type(value), [self._add(item, (*path, str(index))) for index, item in enumerate(value)]
+
+    def _add_items(self, items: dict[Any, Any], path: Path) -> dict[Any, Node]:
+        return {key: self._add(item, (*path, str(key))) for key, item in items.items()}
+
+    def _tensor(self, tensor: torch.Tensor, path: Path) -> Node:
+        name = self._claim(path)
+        if tensor.is_meta:
+            raise ValueError(f"{name!r} in the state is on the meta device, so it has no values to save")
+        its_identity = identity(tensor)
+        self.tensors[name] = tensor
+        self.identities[name] = its_identity
+        address = its_identity[1]
+        if address:
+            self._note_place(name, ("at", address))  # As ``memory`` would give it.
+        first_name = self._tied.setdefault(its_identity, name)
+        if tensor.is_cuda:
+            return TENSOR, name, first_name, "cuda"
+        return TENSOR, name, first_name, "cpu"
 
     def _value(self, value: Any, path: Path) -> Node:
-        kinds, large = set(_USUAL), False
+        """Pickle a value whole. Its large arrays are kept apart, as tensors."""
+        kinds = set(_USUAL)
+        has_large_array = False
         for name, part in walk(value, name_of(path)):
-            self._meet(name, part)
-            large |= isinstance(part, np.ndarray) and part.nbytes >= LARGE
+            self._note_memory(name, part)
+            if isinstance(part, np.ndarray) and part.nbytes >= LARGE:
+                has_large_array = True
             if is_object(part):
                 self.objects[name] = part
             if type(part) not in kinds and not is_tensor(part):
                 kinds.add(type(part))
                 self.unusual[name] = part
-        if not large:
+        if not has_large_array:
             return VALUE, self._keep(value, path)
         nodes: list[Node] = []
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if (raw := buffer.raw()).nbytes < LARGE or raw.readonly:
+            raw = buffer.raw()
+            if raw.nbytes < LARGE or raw.readonly:
                 return True
             nodes.append(self._add(torch.frombuffer(raw, dtype=torch.uint8), (RESERVED, *path, str(len(nodes)))))
             return False
@@ -148,11 +177,18 @@ class Parts:
         dump = partial(pickle.dump, protocol=5, buffer_callback=in_band)
         return VALUE, self._keep(_serialize(value, repr(name_of(path)), dump), path), nodes
 
-    def _meet(self, name: str, value: Any) -> None:
-        if (type(value) is dict or is_mutable(value)) and (place := memory(value)):
-            self._alive.append(value)
-            if (first := self.first_names.setdefault(place, name)) != name:
-                self._shared[name] = first
+    def _note_memory(self, name: str, value: Any) -> None:
+        """Note where a mutable value lies, to find the names that share it."""
+        if type(value) is dict or is_mutable(value):
+            place = memory(value)
+            if place:
+                self._alive.append(value)
+                self._note_place(name, place)
+
+    def _note_place(self, name: str, place: Hashable) -> None:
+        first_name = self.first_names.setdefault(place, name)
+        if first_name != name:
+            self._shared[name] = first_name
 
     def _keep(self, value: Any, path: Path) -> str:
         name = self._claim(path)
@@ -168,18 +204,20 @@ class Parts:
 
 
 def checked(objects: dict[str, Any]) -> dict[str, Any]:
-    """The modules and optimizers among these objects, and those that the others have as attributes."""
+    """Find what a fingerprint covers: the modules and optimizers among these objects or among their attributes."""
     kinds = (torch.nn.Module, torch.optim.Optimizer)
-    found = {name: one for name, one in objects.items() if isinstance(one, kinds)}
-    for name in [name for name in objects if name not in found]:
-        for key, one in getattr(objects[name], "__dict__", {}).items():
-            if isinstance(one, kinds) and all(one is not other for other in found.values()):
-                found[f"{name}.{key}"] = one
-    return found
+    owners = {name: value for name, value in objects.items() if isinstance(value, kinds)}
+    holders = [name for name in objects if name not in owners]
+    for name in holders:
+        for attribute, value in getattr(objects[name], "__dict__", {}).items():
+            if isinstance(value, kinds) and all(value is not owner for owner in owners.values()):
+                owners[f"{name}.{attribute}"] = value
+    return owners
 
 
 def objects_in(state: dict[str, Any]) -> dict[str, Any]:
-    return {name: part for key, value in list(state.items()) for name, part in walk(value, str(key)) if is_object(part)}
+    """Find the objects that are restored in place, at any depth, by name."""
+    return {name: part for name, part in walk_state(state) if is_object(part)}
 
 
 def _serialize(value: Any, what: str, dump: Callable[[Any, io.BytesIO], None]) -> bytes:

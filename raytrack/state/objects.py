@@ -1,7 +1,7 @@
-"""What a state may hold, and how the state of each kind of object is read and set."""
+"""What a state may hold, and how each kind of object is read and set. The rest of ``state/`` builds on this."""
 
 import random
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ class Accessors(NamedTuple):
 
 
 def accessors(value: Any) -> Accessors | None:
-    """How to read and set the state of an object that is restored in place. None for any other value."""
+    """Return how to read and set an object that is restored in place, or ``None`` for any other value."""
     if isinstance(value, torch.nn.Module):
         # Without their wrappers, a model's weights have the same names however it is run.
         *_, value = wrappers(value)
@@ -37,7 +37,7 @@ def accessors(value: Any) -> Accessors | None:
 
 
 def wrappers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """This module, then each one inside DDP or ``torch.compile``, down to the model itself."""
+    """Yield this module, then each one inside DDP or ``torch.compile``, down to the model itself."""
     yield module
     children = dict(module.named_children())
     if isinstance(module, DistributedDataParallel | DataParallel):
@@ -47,14 +47,14 @@ def wrappers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def plain_name(name: str) -> str:
-    """A weight's name without what DDP, ``torch.compile`` and activation checkpointing add to it, at any depth."""
+    """Strip a weight's name of what DDP, ``torch.compile`` and activation checkpointing add to it, at any depth."""
     if "mod" not in name:
         return name
     return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
 
 def is_tensor(value: Any) -> bool:
-    """Whether this fits a plain host buffer. Sparse and quantized tensors, and subclasses, are pickled instead."""
+    """Say whether this fits a plain host buffer. Sparse and quantized tensors, and subclasses, are pickled instead."""
     return (
         type(value) in (torch.Tensor, torch.nn.Parameter, DTensor)
         and value.layout == torch.strided
@@ -72,43 +72,62 @@ def is_object(value: Any) -> bool:
 
 
 def holds(value: Any, *tests: Callable[[Any], bool]) -> bool:
-    """Whether this value, or one in its nested dicts, lists and tuples, passes one of the tests."""
+    """Say whether this value, or one in its nested dicts, lists and tuples, passes one of the tests."""
     if any(test(value) for test in tests):
         return True
     if not isinstance(value, dict | list | tuple):
         return False
-    items = value.values() if isinstance(value, dict) else value
+    items: Iterable[Any] = value
+    if isinstance(value, dict):
+        items = value.values()
     return any(holds(item, *tests) for item in items if type(item) not in SCALARS)
 
 
 def parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    """In the order by which an optimizer's ``state_dict`` numbers them."""
+    """List an optimizer's parameters, in the order by which its ``state_dict`` numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def shapes(optimizer: torch.optim.Optimizer) -> list[tuple[int, ...] | None]:
-    """A lazy parameter has none until its first use."""
-    return [None if is_lazy(parameter) else tuple(parameter.shape) for parameter in parameters(optimizer)]
+    """List the shapes of an optimizer's parameters. A lazy parameter has none until its first use."""
+    return [_shape_of(parameter) for parameter in parameters(optimizer)]
+
+
+def _shape_of(parameter: torch.Tensor) -> tuple[int, ...] | None:
+    if is_lazy(parameter):
+        return None
+    return tuple(parameter.shape)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """The part of a tensor that this rank holds."""
+    """Return the part of a tensor that this rank holds."""
     if tensor.requires_grad:
         tensor = tensor.detach()
-    return tensor.to_local() if type(tensor) is DTensor else tensor
+    if type(tensor) is DTensor:
+        return tensor.to_local()
+    return tensor
 
 
-def identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors, while both are alive. ``id`` is not, since ``state_dict`` detaches each one anew."""
-    part = local(tensor) if type(tensor) is DTensor else tensor
-    return part.device, part.data_ptr(), part.dtype, part.shape, part.stride(), part.is_conj()
+def identity(tensor: torch.Tensor) -> tuple[Hashable, ...]:
+    """Return a key that is equal for tied tensors, while both are alive. Its second item is the tensor's address.
+
+    ``id`` would not do, since ``state_dict`` detaches each tensor anew.
+    """
+    if type(tensor) is DTensor:
+        tensor = local(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
 
 
 def memory(value: Any) -> Hashable | None:
-    """Equal for two values if a change to one would show in the other. None if it has no elements."""
+    """Return a key that is equal for two values if a change to one shows in the other, or ``None`` if it is empty."""
     if isinstance(value, np.ndarray):
-        return ("at", value.ctypes.data) if value.size else None
+        if not value.size:
+            return None
+        return "at", value.ctypes.data
     if is_tensor(value):
-        part = local(value) if type(value) is DTensor else value
-        return ("at", part.data_ptr()) if part.numel() else None
+        if type(value) is DTensor:
+            value = local(value)
+        if not value.numel():
+            return None
+        return "at", value.data_ptr()
     return id(value)

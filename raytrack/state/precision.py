@@ -19,7 +19,10 @@ def undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any], sampl
         for key, value in saved.get("state", {}).get(index, {}).items():
             loaded = optimizer.state.get(parameter, {}).get(key)
             sample = samples.get(f"state.{index}.{key}")
-            if sample is None or sample[1] != str(parameter.dtype):
+            if sample is None:
+                continue
+            _, dtype_at_save, _ = sample
+            if dtype_at_save != str(parameter.dtype):
                 continue
             if is_tensor(loaded) and loaded.dtype != value.dtype:
                 optimizer.state[parameter][key] = value.to(loaded.device)

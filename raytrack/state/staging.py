@@ -1,4 +1,4 @@
-"""Copies a state to host memory, into buffers that are used again once their save has let go of them.
+"""Copy a state to host memory, into buffers that are used again once their save has let go of them.
 
 DCP's own stagers keep one set of buffers, so a second save would overwrite one that is still being written.
 """
@@ -18,7 +18,7 @@ from raytrack.state.checks import Checks
 from raytrack.state.layout import Parts
 from raytrack.state.objects import identity, is_tensor, local, parameters
 from raytrack.state.replicas import replicated
-from raytrack.state.values import walk
+from raytrack.state.values import walk_state
 from raytrack.state.writing import Exchange, Shard, write
 from raytrack.store.folder import Folder
 
@@ -50,7 +50,7 @@ class Staged:
 
 
 class Stager:
-    """Keeps as many sets of buffers as there have been saves alive at once."""
+    """Copies states to host memory. It keeps as many sets of buffers as there have been saves alive at once."""
 
     def __init__(self) -> None:
         self._free: list[Buffers] = []
@@ -79,12 +79,15 @@ class Stager:
         """Copy the state. The caller may change any of it as soon as this returns."""
         parts = Parts(state)
         self._checks.check(parts)
-        mine = replicated(list(parts.objects.values()))
-        tensors = {name: tensor for name, tensor in parts.tensors.items() if mine.get(parts.identities[name], True)}
+        is_mine = replicated(list(parts.objects.values()))
+        tensors = {name: tensor for name, tensor in parts.tensors.items() if is_mine.get(parts.identities[name], True)}
         sources = {parts.identities[name]: local(tensor) for name, tensor in tensors.items()}
         with self._allocating:
             kinds = {key: kind_of(source) for key, source in sources.items()}
-            copies, buffers = allocate(kinds, self._free.pop() if self._free else {})
+            old: Buffers = {}
+            if self._free:
+                old = self._free.pop()
+            copies, buffers = allocate(kinds, old)
             self._has_buffers = True
         for key, source in sources.items():
             copies[key].copy_(source, non_blocking=source.is_cuda)
@@ -98,7 +101,7 @@ class Stager:
             data={**parts.values, **{name: copies[parts.identities[name]] for name in held}},
             paths=parts.paths,
             sharded=items,
-            replicated={name for name, key in parts.identities.items() if key in mine},
+            replicated={name for name, key in parts.identities.items() if key in is_mine},
             late=parts.notes(copies),
         )
 
@@ -108,16 +111,30 @@ class Stager:
 
 
 def _expected(state: dict[str, Any]) -> dict[Hashable, Kind]:
-    """It calls no ``state_dict``, which may run hooks or talk to other ranks."""
-    found = [part for key, value in list(state.items()) for _, part in walk(value, str(key))]
-    mine = replicated(found)
-    tensors = {identity(one): one for one in found if is_tensor(one) and not one.is_meta}
-    for optimizer in [one for one in found if isinstance(one, torch.optim.Optimizer)]:
+    """Guess the buffers that a save will need. It calls no ``state_dict``, which may run hooks or talk to ranks."""
+    parts = [part for _, part in walk_state(state)]
+    is_mine = replicated(parts)
+    tensors: dict[Hashable, torch.Tensor] = {
+        identity(part): part for part in parts if is_tensor(part) and not part.is_meta
+    }
+    optimizers = [part for part in parts if isinstance(part, torch.optim.Optimizer)]
+    for optimizer in optimizers:
         for parameter in filter(is_tensor, parameters(optimizer)):
-            kept = list(filter(is_tensor, list(optimizer.state.get(parameter, {}).values())))
-            if not kept and parameter.requires_grad and mine.get(identity(parameter), True):
-                # It has taken no step yet. Adam and its kin will keep two moments, and SGD with momentum one.
-                moments = 2 if "betas" in optimizer.defaults else int(bool(optimizer.defaults.get("momentum")))
-                tensors |= {(identity(parameter), at): parameter for at in range(moments)}
-            tensors |= {identity(one): one for one in kept}
-    return {key: kind_of(local(one)) for key, one in tensors.items() if mine.get(key, True)}
+            its_state = list(optimizer.state.get(parameter, {}).values())  # The loop may change it meanwhile.
+            kept = [value for value in its_state if is_tensor(value)]
+            if not kept and parameter.requires_grad and is_mine.get(identity(parameter), True):
+                # It has taken no step yet.
+                for moment in range(_moment_count(optimizer)):
+                    tensors[identity(parameter), moment] = parameter
+            for tensor in kept:
+                tensors[identity(tensor)] = tensor
+    return {key: kind_of(local(tensor)) for key, tensor in tensors.items() if is_mine.get(key, True)}
+
+
+def _moment_count(optimizer: torch.optim.Optimizer) -> int:
+    """Guess how many tensors of a parameter's shape this optimizer will keep for it."""
+    if "betas" in optimizer.defaults:  # Adam and its kin.
+        return 2
+    if optimizer.defaults.get("momentum"):
+        return 1
+    return 0

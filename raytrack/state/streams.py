@@ -16,9 +16,10 @@ from torch.distributed.checkpoint import (
     LoadPlanner,
     SavePlan,
     SavePlanner,
+    WriteItem,
 )
 from torch.distributed.checkpoint.filesystem import FileSystemBase
-from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from raytrack.store.folder import Folder, is_full
 from raytrack.store.uploads import FLUSH_BYTES, require_room_for
@@ -27,77 +28,102 @@ METADATA = ".metadata"
 # torch makes a dozen tiny writes or reads for each tensor. Unbuffered, each would be a wait for the GIL, or a request.
 BUFFER_BYTES = 256 * 2**10
 FILE_BYTES = 64 * 2**30  # Well within what S3 takes in one file.
-READERS, BATCH_BYTES = 8, 8 * 2**20
+READERS = 8
+BATCH_BYTES = 8 * 2**20
 
 
 class Writer(FileSystemWriter):
+    """Writes one rank's files into a folder. ``sizes`` has those that it has written."""
+
     def __init__(self, folder: Folder) -> None:
         # A pyarrow stream cannot be fsynced, and DCP would sync the whole machine instead. Copying ahead uses the GPU.
         super().__init__(folder.path, sync_files=False, per_thread_copy_ahead=0)
         self.sizes: dict[str, int] = {}
-        self.fs, self.path = _Files(folder, self.sizes), ""
+        self.fs = _Files(folder, self.sizes)
+        self.path = ""
         self._folder = folder
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future:
-        """DCP would put all of a rank's items in one file."""
-        files: list[list[Any]] = [[]]
+        """Write the items in files of a bounded size. DCP would put all of a rank's in one."""
+        results = []
+        for number, items in enumerate(self._split_into_files(plan, planner)):
+            prefix = plan.storage_data.prefix
+            if number > 0:
+                prefix += f"{number}_"
+            file_plan = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
+            results += super().write_data(file_plan, planner).wait()
+        written = torch.futures.Future()
+        written.set_result(results)
+        return written
+
+    def _split_into_files(self, plan: SavePlan, planner: SavePlanner) -> list[list[WriteItem]]:
+        files: list[list[WriteItem]] = [[]]
         filled = 0
         for item in plan.items:
-            data = planner.resolve_data(item)
-            size = len(data.getvalue()) if isinstance(data, io.BytesIO) else data.nbytes
+            size = _size_of(planner.resolve_data(item))
             require_room_for({item.index.fqn: size}, self._folder)
             if filled and filled + size > FILE_BYTES:
                 files.append([])
                 filled = 0
             files[-1].append(item)
             filled += size
-        results = []
-        for at, items in enumerate(files):
-            named = replace(plan.storage_data, prefix=plan.storage_data.prefix + f"{at}_" * bool(at))
-            results += super().write_data(replace(plan, items=items, storage_data=named), planner).wait()
-        written = torch.futures.Future()
-        written.set_result(results)
-        return written
+        return files
+
+
+def _size_of(data: torch.Tensor | io.BytesIO) -> int:
+    if isinstance(data, io.BytesIO):
+        return len(data.getvalue())
+    return data.nbytes
 
 
 class Reader(FileSystemReader):
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder.path)
-        self.fs, self.path = _Files(folder, {}), ""
+        self.fs = _Files(folder, {})
+        self.path = ""
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future:
-        """DCP would read one tensor at a time, each in several requests. Values are unpickled on this thread."""
-        read, inferring = super().read_data, torch.is_inference_mode_enabled()
+        """Read the tensors on several threads. DCP would read one at a time, each in several requests."""
+        read = super().read_data
+        is_inferring = torch.is_inference_mode_enabled()
 
-        def read_batch(items: list[Any]) -> None:
-            with torch.inference_mode(inferring):
+        def read_batch(items: list[ReadItem]) -> None:
+            with torch.inference_mode(is_inferring):
                 read(replace(plan, items=items), planner).wait()
 
-        batches: list[list[Any]] = [[]]
+        batches = self._split_into_batches([item for item in plan.items if item.type != LoadItemType.BYTE_IO])
+        if len(batches) == 1:
+            return read(plan, planner)
+        with ThreadPoolExecutor(READERS, "raytrack-load") as pool:
+            list(pool.map(read_batch, batches))
+        # Plain values are unpickled on this thread.
+        values = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
+        return read(replace(plan, items=values), planner)
+
+    def _split_into_batches(self, tensors: list[ReadItem]) -> list[list[ReadItem]]:
+        batches: list[list[ReadItem]] = [[]]
         filled = 0
-        for item in [item for item in plan.items if item.type != LoadItemType.BYTE_IO]:
+        for item in tensors:
             if filled >= BATCH_BYTES:
                 batches.append([])
                 filled = 0
             batches[-1].append(item)
             filled += self.storage_data[item.storage_index].length
-        if len(batches) == 1:
-            return read(plan, planner)
-        with ThreadPoolExecutor(READERS, "raytrack-load") as pool:
-            list(pool.map(read_batch, batches))
-        return read(replace(plan, items=[item for item in plan.items if item.type == LoadItemType.BYTE_IO]), planner)
+        return batches
 
 
 class _Files(FileSystemBase):
     """The files of one folder. DCP's paths are names in it, so a checkpoint does not record where it was written."""
 
     def __init__(self, folder: Folder, sizes: dict[str, int]) -> None:
-        self._folder, self._sizes = folder, sizes
+        self._folder = folder
+        self._sizes = sizes
         self._metadata = io.BytesIO()
 
     @contextlib.contextmanager
     def create_stream(self, path: str, mode: str) -> Iterator[io.IOBase]:
-        filesystem, target = self._folder.filesystem, (self._folder / path).path
+        filesystem = self._folder.filesystem
+        target = (self._folder / path).path
         if path.endswith(".tmp"):  # DCP renames its metadata into place, which not every store can do.
             yield self._metadata
             return
@@ -143,7 +169,10 @@ class _Files(FileSystemBase):
 
 
 class _Sink(io.RawIOBase):
-    """Holds back the first error and drops what follows: raised inside torch.save, it would be lost behind another."""
+    """Passes bytes to storage, and flushes it now and then.
+
+    It holds back the first error and drops what follows: raised inside torch.save, it would be lost behind another.
+    """
 
     def __init__(self, output: pa.NativeFile) -> None:
         self.error: Exception | None = None

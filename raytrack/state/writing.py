@@ -1,4 +1,4 @@
-"""Writes the ranks' staged shards as one DCP checkpoint.
+"""Write the ranks' staged shards as one DCP checkpoint.
 
 ``dcp.save`` needs a process group, which a background thread must not share with training. So this takes DCP's planner
 and writer through the same three steps, with an exchange after each: plan, write the data, write ``.metadata``.
@@ -72,24 +72,29 @@ def write(shard: Shard | None, folder: Folder, rank: int, world: int, exchange: 
 
 
 def _together(exchange: Exchange, step: Callable[[], T]) -> list[T]:
-    """Every rank's result of a step. A rank that fails still joins the exchange, or the others would wait for ever."""
+    """Take a step, and return every rank's result. A rank that fails still joins the exchange, so that none hangs."""
     try:
         result = step()
     except BaseException as error:
         exchange((None, f"{type(error).__name__}: {error}"))
         raise
     outcomes = exchange((result, None))
-    if failures := [f"rank {rank}: {failure}" for rank, (_, failure) in enumerate(outcomes) if failure]:
+    failures = [f"rank {rank}: {failure}" for rank, (_, failure) in enumerate(outcomes) if failure]
+    if failures:
         raise OtherRankError(f"the save failed on {'; '.join(failures)}")
     return [result for result, _ in outcomes]
 
 
 class _Save:
+    """One rank's three steps of one try."""
+
     shard: Shard
     metadata: Metadata
 
     def __init__(self, folder: Folder, rank: int, world: int) -> None:
-        self.folder, self.rank, self.world = folder, rank, world
+        self.folder = folder
+        self.rank = rank
+        self.world = world
         self.writer = Writer(folder)
 
     def offer(self, shard: Shard | None) -> Offer:
@@ -100,15 +105,17 @@ class _Save:
         # An earlier try's .metadata would vouch for files that are about to be rewritten.
         if self.rank == 0 and self.folder.has(METADATA):
             self.folder.delete_file(METADATA)
-        may_differ = shard.data.keys() - shard.sharded.keys() - shard.replicated
-        digests = {name: _digest(shard.data[name]) for name in may_differ} if self.world > 1 else {}
+        digests = {}
+        if self.world > 1:
+            may_differ = shard.data.keys() - shard.sharded.keys() - shard.replicated
+            digests = {name: _digest(shard.data[name]) for name in may_differ}
         return Offer([shard.item(name) for name in shard.data], digests, shard.paths)
 
     def write_data(self, offers: list[Offer]) -> list[WriteResult]:
         items, paths = _name_items(offers)
         planner = _Planner(items[self.rank], self.shard)
         # Every rank works out the same global plan, which spares an exchange.
-        plans, metadata = planner.create_global_plan([SavePlan(each) for each in items])
+        plans, metadata = planner.create_global_plan([SavePlan(of_rank) for of_rank in items])
         _require_whole(metadata, self.shard.replicated)
         self.metadata = replace(metadata, planner_data=paths)
 
@@ -119,7 +126,11 @@ class _Save:
         unique = {id(planner.data(item)): item for item in plan.items}
         written = self.writer.write_data(replace(plan, items=list(unique.values())), planner).wait()
         results = {result.index: result for result in written}
-        return [replace(results[unique[id(planner.data(item))].index], index=item.index) for item in plan.items]
+        every_result = []
+        for item in plan.items:
+            written_item = unique[id(planner.data(item))]
+            every_result.append(replace(results[written_item.index], index=item.index))
+        return every_result
 
     def finish(self, results: list[list[WriteResult]]) -> None:
         if self.rank == 0:
@@ -136,33 +147,42 @@ class _Planner(DefaultSavePlanner):
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
         data = self.data(write_item)
-        return io.BytesIO(data) if isinstance(data, bytes) else data
+        if isinstance(data, bytes):
+            return io.BytesIO(data)
+        return data
 
 
 def _name_items(offers: list[Offer]) -> tuple[list[list[WriteItem]], dict[str, Path]]:
-    """Each rank's items under the names that they are stored by, and the keys that lead to each name."""
+    """Return each rank's items under the names that they are stored by, and the keys that lead to each name."""
     items: list[list[WriteItem]] = [[] for _ in offers]
     paths = {}
     for rank, offer in enumerate(offers):
         for item in offer.items:
             name = item.index.fqn
             differs = name in offer.digests and offer.digests[name] != offers[0].digests.get(name)
-            path = path_on_rank(name, rank) if differs else offer.paths[name]
+            if differs:
+                path = path_on_rank(name, rank)
+                item = replace(item, index=replace(item.index, fqn=name_of(path)))
+            else:
+                path = offer.paths[name]
             paths[name_of(path)] = path
-            items[rank].append(replace(item, index=replace(item.index, fqn=name_of(path))) if differs else item)
+            items[rank].append(item)
     return items, paths
 
 
 def _require_whole(metadata: Metadata, replicated: set[str]) -> None:
     stored = metadata.state_dict_metadata
     # DCP checks that the shards cover a tensor only when there are several ranks.
-    partial = {
-        name
-        for name, each in stored.items()
-        if isinstance(each, TensorStorageMetadata) and sum(c.sizes.numel() for c in each.chunks) < each.size.numel()
-    }
-    if missing := partial | (replicated - stored.keys()):
+    partial = {name for name, entry in stored.items() if _lacks_shards(entry)}
+    missing = partial | (replicated - stored.keys())
+    if missing:
         raise ValueError(f"the ranks that save do not hold all of {min(missing)!r}; every rank must save its state")
+
+
+def _lacks_shards(entry: object) -> bool:
+    if not isinstance(entry, TensorStorageMetadata):
+        return False
+    return sum(chunk.sizes.numel() for chunk in entry.chunks) < entry.size.numel()
 
 
 def _digest(data: torch.Tensor | bytes) -> bytes:
