@@ -1,4 +1,4 @@
-"""CUDA as an event source. It touches no device until the process itself has."""
+"""CUDA as the ``EventSource`` of a ``Timer``. It touches no device until the process itself has."""
 
 import sys
 from functools import partial
@@ -29,12 +29,14 @@ class CudaEvents:
 
 
 class _Event:
-    """Bound to its stream, as an event that is given none looks it up the slow way at each record."""
+    """A CUDA event that is bound to its stream. One that is given none looks it up the slow way at each record."""
 
     __slots__ = ("query", "raw", "record", "synchronize")
 
     def __init__(self, raw: Any, stream: Any) -> None:
-        self.raw, self.query, self.synchronize = raw, raw.query, raw.synchronize
+        self.raw = raw
+        self.query = raw.query
+        self.synchronize = raw.synchronize
         self.record = partial(raw.record, stream)
 
     def elapsed_time(self, end: "_Event") -> float:

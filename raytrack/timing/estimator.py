@@ -1,4 +1,4 @@
-"""How long a run has left."""
+"""Estimate how long a run has left. A ``Timer`` with ``total_steps`` feeds an estimator at each report."""
 
 import math
 from collections.abc import Mapping
@@ -10,9 +10,9 @@ from raytrack.timing.trend import Trend
 
 UNITS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
 _OPENING = 16  # Steps after a start that may turn out to be warm-up.
-_RECENT = 9
-_WARM = 1.3
-_STALL = 2.5
+_RECENT = 9  # The usual step is the median of this many.
+_WARM = 1.3  # A first run that is this many times slower than later ones is warm-up.
+_STALL = 2.5  # A step that is this many times slower than usual has stalled.
 
 
 def evaluation_period(total_steps: int, times: int) -> int:
@@ -59,11 +59,12 @@ class RuntimeEstimator:
         self.every = {name: whole_number(f"every[{name!r}]", period) for name, period in (every or {}).items()}
         self.unit = unit
         self.step = 0
+        # The ``[step, seconds]`` since the last start, until there are enough to tell warm-up. Then ``None``.
         self._opening: list[list[float]] | None = []
         self._recent: list[float] = []
         self._trend = Trend()
-        self._stalled = 0.0
-        self._phases: dict[str, list[float]] = {}
+        self._stalled = 0.0  # The seconds that stalls have added.
+        self._phases: dict[str, list[float]] = {}  # The last five times of each periodic phase.
 
     def update(self, step: int, seconds: float, phases: Mapping[str, float] | None = None) -> None:
         """Take the times of one step.
@@ -83,7 +84,7 @@ class RuntimeEstimator:
             else:
                 seconds += value  # With no period known, it is work that recurs at its rate so far.
         if step <= self.step:  # A rollback: the trend holds steps that will be run again.
-            self._trend.buckets = [bucket for bucket in self._trend.buckets if bucket[1] / bucket[0] < step]
+            self._trend.forget_from(step)
             self._opening = []
         self.step = step
         if step == 0:
@@ -101,18 +102,22 @@ class RuntimeEstimator:
         if left <= 0:
             return 0.0
         model = self
-        if self._opening:
+        if self._opening:  # A copy learns from the opening so far, which later steps may yet show to be warm-up.
             model = RuntimeEstimator(self.total_steps)
             model.load_state_dict(self.state_dict())
         if not model._trend.buckets:
             return None
         # A stall or two early on says little of their rate, so it is spread over some steps more.
-        stalls = model._stalled / (sum(bucket[0] for bucket in model._trend.buckets) + _OPENING)
+        stalls = model._stalled / (model._trend.step_count() + _OPENING)
         seconds = left * (model._trend.mean_ahead(self.step, left) + stalls)
         for name, times in self._phases.items():
             due = self.total_steps // self.every[name] - self.step // self.every[name]
-            seconds += due * fmean(times[1:] if times[1:] and times[0] > _WARM * max(times[1:]) else times)
+            seconds += due * _mean_without_warm_up(times)
         return seconds / UNITS[self.unit]
+
+    def has_seen(self, phase: str) -> bool:
+        """Say whether this periodic phase has run yet."""
+        return phase in self._phases
 
     def state_dict(self) -> dict[str, Any]:
         """Plain lists and numbers, of bounded size."""
@@ -134,8 +139,10 @@ class RuntimeEstimator:
         """
         if state.get("version") != 1:
             raise ValueError(f"this raytrack reads estimator state of version 1, got {state.get('version')!r}")
-        self.step, self._stalled = state["step"], state["stalled"]
-        self._recent, self._trend = list(state["recent"]), Trend(state["trend"])
+        self.step = state["step"]
+        self._stalled = state["stalled"]
+        self._recent = list(state["recent"])
+        self._trend = Trend(state["trend"])
         self._phases = {name: list(times) for name, times in state["phases"].items() if name in self.every}
         self._opening = state["opening"]
         self._close_opening()
@@ -143,12 +150,11 @@ class RuntimeEstimator:
 
     def _close_opening(self) -> None:
         """Learn from the steps since the start, less the slow ones that lead them."""
-        steps, self._opening = self._opening or [], None
+        steps = self._opening
+        self._opening = None
         if not steps:
             return
-        settled = median(seconds for _, seconds in steps[-3:]) if len(steps) > 8 else steps[-1][1]
-        if self._recent and len(steps) <= 8:
-            settled = median(self._recent)
+        settled = self._settled_seconds(steps)
         first = 1
         while first < len(steps) and steps[first][1] > _WARM * settled:
             first += 1
@@ -158,6 +164,15 @@ class RuntimeEstimator:
         if not self._trend.buckets:
             self._recent = []
 
+    def _settled_seconds(self, opening: list[list[float]]) -> float:
+        """Return the best guess of a step's time once warm-up is over."""
+        times = [seconds for _, seconds in opening]
+        if len(times) > _OPENING // 2:
+            return median(times[-3:])
+        if self._recent:
+            return median(self._recent)
+        return times[-1]
+
     def _learn(self, step: float, seconds: float) -> None:
         self._recent = [*self._recent[1 - _RECENT :], seconds]
         usual = median(self._recent)
@@ -165,3 +180,10 @@ class RuntimeEstimator:
             self._stalled += seconds - usual
             seconds = usual
         self._trend.add(step, seconds)
+
+
+def _mean_without_warm_up(times: list[float]) -> float:
+    first, *later = times
+    if later and first > _WARM * max(later):
+        return fmean(later)
+    return fmean(times)

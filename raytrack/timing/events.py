@@ -1,24 +1,29 @@
-"""Device time from pooled event pairs, read only once the device has passed them."""
+"""Time a ``Timer``'s spans on the device, without ever waiting for it.
+
+Each run of a span records an event at its start and another at its end. The pair is read only once the device has
+passed it, and both events are then used again. This runs at every span, so its records are plain tuples.
+"""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
-_READ_FROM = 64
-_MOST_PENDING = 8192
+_READ_FROM = 64  # With this many unread runs, each new one first reads those that have finished.
+_MOST_PENDING = 8192  # Past this many, only the host times a run.
 
 Mark = tuple[Any, list[Any], Any]  # A stream, its free events, and the event that was recorded on it.
+Run = tuple[Hashable, float, Mark, Any]  # The span's key, its seconds on the host, its start, and its end event.
 
 
 class EventSource(Protocol):
     """Makes events with the ``record``, ``query``, ``synchronize`` and ``elapsed_time`` of CUDA's."""
 
     def device(self) -> Hashable | None:
-        """The stream that work goes to now, or ``None`` while events must not be used."""
+        """Return the stream that work goes to now, or ``None`` while events must not be used."""
 
     def event(self) -> Any:
-        """A new event for that stream."""
+        """Make a new event for that stream."""
 
     def peak_memory(self) -> int | None: ...
 
@@ -32,7 +37,7 @@ class Stretch:
         self.opening = opening
         self.lead = 0.0  # Host seconds before the opening event, in the stretch where the device was first used.
         self.closing: Any = None
-        self.runs: deque[tuple[Hashable, float, Mark, Any]] = deque()
+        self.runs: deque[Run] = deque()
         self.totals: dict[Hashable, tuple[float, float]] = {}  # Host and device seconds of the runs read so far.
 
     def read(self, wait: bool) -> bool:
@@ -45,13 +50,13 @@ class Stretch:
                     return False
                 end.synchronize()
             self.runs.popleft()
-            hosts, devices = self.totals.get(key, (0.0, 0.0))
-            self.totals[key] = hosts + host, devices + start.elapsed_time(end) / 1000
+            host_total, device_total = self.totals.get(key, (0.0, 0.0))
+            self.totals[key] = host_total + host, device_total + start.elapsed_time(end) / 1000
             free += start, end
         return True
 
     def elapsed(self, wait: bool) -> float | None:
-        """How long the device took over this stretch, if that is known."""
+        """Return how long the device took over this stretch, if that is known."""
         if self.closing is None:
             return None
         if not self.closing.query():
@@ -62,7 +67,7 @@ class Stretch:
 
 
 class DeviceClock:
-    """Only the thread that made it touches events; spans on other threads use the host's clock."""
+    """Records the events of one timer. Only the thread that made it does; other threads use the host's clock."""
 
     def __init__(self, source: EventSource, clock: Callable[[], float]) -> None:
         self.source = source
@@ -70,25 +75,31 @@ class DeviceClock:
         self._thread = threading.get_ident()
         self._free: dict[Hashable, list[Any]] = {}
         self._stretch = Stretch(clock())
-        self._last: tuple[Any, list[Any]] = None, []
+        self._last: tuple[Any, list[Any]] = None, []  # The stream of the last run, and its free events.
 
     def on_its_thread(self) -> bool:
         return threading.get_ident() == self._thread
 
     def stream(self) -> Any:
-        """``None`` where events must not be touched."""
-        return self.source.device() if threading.get_ident() == self._thread else None
+        """Return the current stream, or ``None`` where events must not be touched."""
+        if threading.get_ident() != self._thread:
+            return None
+        return self.source.device()
 
     def start(self) -> Mark | None:
         """Mark the start of a run, or return ``None`` if only the host can time it."""
-        if (stream := self.stream()) is None:
+        stream = self.stream()
+        if stream is None:
             return None
         stretch = self._stretch
         if stretch.opening is None:
-            stretch.stream, stretch.opening = stream, self._recorded([])
+            stretch.opening = self._recorded([])
+            stretch.stream = stream
             stretch.lead = self._clock() - stretch.began
-        if len(stretch.runs) >= _READ_FROM and not stretch.read(wait=False) and len(stretch.runs) >= _MOST_PENDING:
-            return None
+        if len(stretch.runs) >= _READ_FROM:
+            stretch.read(wait=False)
+            if len(stretch.runs) >= _MOST_PENDING:
+                return None
         if stream is not self._last[0]:  # A stream is slow to hash, and seldom changes.
             self._last = stream, self._free.setdefault(stream, [])
         free = self._last[1]
@@ -101,14 +112,19 @@ class DeviceClock:
             self._stretch.runs.append((key, host_seconds, mark, self._recorded(mark[1])))
 
     def cut(self) -> Stretch:
+        """End the current stretch and return it."""
         stream = self.stream()
-        event = None if stream is None else self._recorded([])
-        stretch, self._stretch = self._stretch, Stretch(self._clock(), stream, event)
+        event = None
+        if stream is not None:
+            event = self._recorded([])
+        stretch = self._stretch
+        self._stretch = Stretch(self._clock(), stream, event)
         if event is not None and stretch.opening is not None and stream == stretch.stream:
             stretch.closing = event
         return stretch
 
     def _recorded(self, free: list[Any]) -> Any:
+        """Record an event on the current stream: a free one if there is any, or else a new one."""
         event = free.pop() if free else self.source.event()
         event.record()
         return event

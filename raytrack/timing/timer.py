@@ -1,4 +1,4 @@
-"""Named spans and waits."""
+"""``Timer``, with which a training loop times its spans and waits. ``reporting.py`` takes it through a report."""
 
 import math
 import threading
@@ -18,7 +18,7 @@ from raytrack.timing.interval import Interval
 from raytrack.timing.spans import Span, Tally, compiling
 from raytrack.timing.timings import EVALUATE, Timings, Total
 
-_READ_AMOUNTS_FROM = 64
+_READ_AMOUNTS_FROM = 64  # Past this many counts on the GPU, each new one first reads those that have arrived.
 
 
 class Timer:
@@ -74,7 +74,9 @@ class Timer:
     ) -> None:
         if total_steps is None and (every or unit != "seconds"):
             raise ValueError("every and unit shape the remaining time, which needs total_steps too")
-        self._estimator = None if total_steps is None else RuntimeEstimator(total_steps, every, unit=unit)
+        self.estimator: RuntimeEstimator | None = None
+        if total_steps is not None:
+            self.estimator = RuntimeEstimator(total_steps, every, unit=unit)
         self._clock = clock
         self._lock = threading.RLock()  # A signal handler may use the timer.
         self._spans: dict[str, Tally] = {}
@@ -85,11 +87,14 @@ class Timer:
         self._unread: deque[Interval] = deque()  # Cut by collect, and not yet finished on the device.
         self._since = clock()
         self._evaluation_ended: float | None = None
-        self._compiled: str | None = None
-        self._reported = False
+        self._compiled: str | None = None  # A span that torch.compile has traced.
+        self.was_reported = False
         self._once = Once()
-        source = CudaEvents() if device is True else device
-        self._device = DeviceClock(source, clock) if source else None
+        self._device: DeviceClock | None = None
+        if device is True:
+            self._device = DeviceClock(CudaEvents(), clock)
+        elif device:
+            self._device = DeviceClock(device, clock)
 
     def __call__(self, name: str) -> AbstractContextManager[None]:
         """Time a ``with`` block. The name ``evaluate`` also gives the ``eval/`` figures.
@@ -99,8 +104,10 @@ class Timer:
         """
         if compiling():
             return self._untimed(name)
-        span = Span(self._spans.get(name) or self._tally(name, False))
-        return self._evaluation(span) if name == EVALUATE else span
+        span = Span(self._spans.get(name) or self._tally(name, is_wait=False))
+        if name == EVALUATE:
+            return self._evaluation(span)
+        return span
 
     def wait(self, name: str) -> AbstractContextManager[None]:
         """Time a block in which this process only waits. One that spans a report is split there.
@@ -110,7 +117,7 @@ class Timer:
         """
         if compiling():
             return self._untimed(name)
-        return Span(self._waits.get(name) or self._tally(name, True))
+        return Span(self._waits.get(name) or self._tally(name, is_wait=True))
 
     def record(self, name: str, seconds: float) -> None:
         """Add a span that was measured elsewhere.
@@ -148,8 +155,10 @@ class Timer:
         Args:
             timings: From its ``collect``, usually as ``timings.under("policy")``.
         """
+        if timings.elapsed:  # That process ran at the same time as this one.
+            timings = replace(timings, elapsed=0.0)
         with self._lock:
-            self._added = (self._added or Timings()) + (replace(timings, elapsed=0.0) if timings.elapsed else timings)
+            self._added = (self._added or Timings()) + timings
 
     def collect(self, drain: bool = False) -> Timings:
         """Return the ``Timings`` since the last call, and clear them.
@@ -158,43 +167,64 @@ class Timer:
             drain: Wait for the GPU to finish those spans. Otherwise, if it has not, all of these totals come with a
                 later call.
         """
-        intervals, timings = deque(self._cut()), Timings()
+        intervals = deque(self._cut())
+        timings = Timings()
         while intervals and (drain or intervals[0].ready(to_its_end=False)):
             timings += intervals.popleft().timings(to_its_end=drain)
         self._unread += intervals
         return timings
 
+    # ``Reporter`` calls the next two, and reads ``estimator`` and ``was_reported``. They are no part of the API.
+
+    def cut_for_report(self) -> list[Interval]:
+        self.was_reported = True
+        return self._cut()
+
+    def warn_of_missing_phase(self, name: str) -> None:
+        self._once.warn(name, f"every names {name!r}, but no span or wait of that name has run.")
+
     def _cut(self) -> list[Interval]:
-        """All that has not been handed out yet, oldest first."""
+        """End the current interval, and return all that have not been handed out yet, oldest first."""
         if self._compiled is not None:
             message = (
                 f"The span {self._compiled!r} is inside torch.compile, so it is not timed. Put it around the call."
             )
             self._once.warn("compiled", message)
         device = self._device
-        peak = device.source.peak_memory() if device else None
+        peak = None
+        if device:
+            peak = device.source.peak_memory()
         with self._lock:
             now = self._clock()
             to_wall = time.time() - now
-            spans, waits = (
-                {name: total for name, tally in tallies.items() if (total := tally.take(now, to_wall))}
-                for tallies in (self._spans, self._waits)
-            )
+            spans = _take_totals(self._spans, now, to_wall)
+            waits = _take_totals(self._waits, now, to_wall)
             on_host = Timings(spans, waits, self._counts, now - self._since, peak_gpu_bytes=peak)
-            newest = Interval(on_host, self._added, list(self._amounts), device, device.cut() if device else None)
-            intervals = [*self._unread, newest]
-            self._counts, self._amounts, self._added, self._unread, self._since = {}, deque(), None, deque(), now
+            stretch = None
+            if device:
+                stretch = device.cut()
+            intervals = [*self._unread, Interval(on_host, self._added, list(self._amounts), device, stretch)]
+            self._counts = {}
+            self._amounts = deque()
+            self._added = None
+            self._unread = deque()
+            self._since = now
         return intervals
 
     def _tally(self, name: str, is_wait: bool) -> Tally:
+        """Make the tally of a name, at its first use."""
+        kind = "span"
+        tallies = self._spans
+        if is_wait:
+            kind = "wait"
+            tallies = self._waits
         if not isinstance(name, str):
-            raise TypeError(f"a {'wait' if is_wait else 'span'}'s name must be a string, got {name!r}")
+            raise TypeError(f"a {kind}'s name must be a string, got {name!r}")
         with self._lock:
-            tallies = self._waits if is_wait else self._spans
             return tallies.setdefault(name, Tally(name, is_wait, self._clock, self._lock, self._device))
 
     def _untimed(self, name: str) -> AbstractContextManager[None]:
-        """A compiled graph cannot read a clock. It can set an attribute, which is how the warning gets out."""
+        """Time nothing. A compiled graph cannot read a clock, but it can set an attribute for a later warning."""
         self._compiled = name
         return nullcontext()
 
@@ -207,3 +237,12 @@ class Timer:
                 yield
         finally:
             self._evaluation_ended = self._clock()
+
+
+def _take_totals(tallies: dict[str, Tally], now: float, to_wall: float) -> dict[str, Total]:
+    totals = {}
+    for name, tally in tallies.items():
+        total = tally.take(now, to_wall)
+        if total is not None:
+            totals[name] = total
+    return totals

@@ -1,4 +1,4 @@
-"""What a timer measured, and its summary over ranks."""
+"""What a ``Timer`` measured, and the names under which a report has it, summarised over the ranks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,23 +19,24 @@ class Total(NamedTuple):
 
     @property
     def covered_seconds(self) -> float:
-        return self.seconds if self.covered is None else self.covered
+        if self.covered is None:
+            return self.seconds
+        return self.covered
 
     @property
     def host_seconds(self) -> float:
-        return self.seconds if self.host is None else self.host
+        if self.host is None:
+            return self.seconds
+        return self.host
 
     def plus(self, later: "Total") -> "Total":
-        overlapped = self.covered is not None or later.covered is not None
-        on_device = self.device is not None or later.device is not None
-        return Total(
-            self.seconds + later.seconds,
-            self.runs + later.runs,
-            later.ended,
-            self.covered_seconds + later.covered_seconds if overlapped else None,
-            self.host_seconds + later.host_seconds if on_device else None,
-            (self.device or 0.0) + (later.device or 0.0) if on_device else None,
-        )
+        covered = host = device = None
+        if self.covered is not None or later.covered is not None:
+            covered = self.covered_seconds + later.covered_seconds
+        if self.device is not None or later.device is not None:
+            host = self.host_seconds + later.host_seconds
+            device = (self.device or 0.0) + (later.device or 0.0)
+        return Total(self.seconds + later.seconds, self.runs + later.runs, later.ended, covered, host, device)
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,15 @@ class Timings:
     peak_gpu_bytes: int | None = None
 
     def __add__(self, other: "Timings") -> "Timings":
+        between_evals = other.between_evals
+        if between_evals is None:
+            between_evals = self.between_evals
         return Timings(
             _added(self.spans, other.spans),
             _added(self.waits, other.waits),
             {name: self.counts.get(name, 0) + other.counts.get(name, 0) for name in self.counts | other.counts},
             self.elapsed + other.elapsed,
-            self.between_evals if other.between_evals is None else other.between_evals,
+            between_evals,
             max(self.peak_gpu_bytes or 0, other.peak_gpu_bytes or 0) or None,
         )
 
@@ -65,11 +69,12 @@ class Timings:
         Args:
             prefix: Such as the name of the model.
         """
-        spans, waits, counts = (
-            {f"{prefix}/{name}": value for name, value in group.items()}
-            for group in (self.spans, self.waits, self.counts)
+        return Timings(
+            _prefixed(prefix, self.spans),
+            _prefixed(prefix, self.waits),
+            _prefixed(prefix, self.counts),
+            peak_gpu_bytes=self.peak_gpu_bytes,
         )
-        return Timings(spans, waits, counts, peak_gpu_bytes=self.peak_gpu_bytes)  # type: ignore[arg-type]
 
     def summary(self) -> dict[str, Any]:
         """The names that ``session.report`` would report for these totals."""
@@ -80,15 +85,22 @@ class Timings:
         return ", ".join(f"{name} {total.seconds:.3g}s" for name, total in totals.items())
 
 
+def _prefixed(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{name}": value for name, value in values.items()}
+
+
 def _added(first: dict[str, Total], second: dict[str, Total]) -> dict[str, Total]:
     result = dict(first)
     for name, total in second.items():
-        result[name] = first[name].plus(total) if name in first else total
+        if name in first:
+            result[name] = first[name].plus(total)
+        else:
+            result[name] = total
     return result
 
 
 def summarize(ranks: Mapping[int, Timings]) -> dict[str, Any]:
-    """Reported names for the timings of each rank. A span is summarised over the ranks that ran it."""
+    """Return the reported figures, from the timings of each rank. A span is summarised over the ranks that ran it."""
     summary: dict[str, Any] = {}
     elapsed = max(timings.elapsed for timings in ranks.values())
     for prefix, group in (("timing", "spans"), ("wait", "waits")):
@@ -111,6 +123,7 @@ def summarize(ranks: Mapping[int, Timings]) -> dict[str, Any]:
 
 
 def _figures(stem: str, totals: dict[int, Total], elapsed: float, is_wait: bool) -> dict[str, Any]:
+    """Return the figures of one span or wait, from its total on each rank."""
     ranks = totals.values()
     seconds = [total.seconds for total in ranks]
     covered = sum([total.covered_seconds for total in ranks]) / len(ranks)
@@ -134,11 +147,12 @@ def _figures(stem: str, totals: dict[int, Total], elapsed: float, is_wait: bool)
 
 
 def _slowest(totals: dict[int, Total]) -> int | None:
-    """The rank that took longest, or ``None`` where a collective may have hidden the real one."""
+    """Return the rank that took longest, or ``None`` where a collective may have hidden the real one."""
     if len(totals) == 1:
         return next(iter(totals))
     slowest = max(totals, key=lambda rank: totals[rank].seconds)
-    slow, quick = totals[slowest], min(totals.values(), key=lambda total: total.seconds)
+    slow = totals[slowest]
+    quick = min(totals.values(), key=lambda total: total.seconds)
     lead = slow.seconds - quick.seconds
     if lead <= max(0.2 * slow.seconds, 0.001):
         return None

@@ -134,7 +134,7 @@ def test_a_loop_that_reports_less_often_than_it_evaluates_gives_the_step(clock, 
         spend(timer, clock, "evaluate", 2)
         report = session.report({}, timer=timer, step=step)
     assert report["time/remaining_estimate"] == 70 + 14 * 2
-    assert json.dumps(timer._estimator.state_dict()) and len(said("'misspelt'")) == 1
+    assert json.dumps(timer.estimator.state_dict()) and len(said("'misspelt'")) == 1
 
 
 def test_another_timers_totals_add_no_elapsed_time(clock):
