@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.live import Live
 
 from raytrack._log import printable
-from raytrack.cli import terminal
+from raytrack.cli import phrases
+from raytrack.cli.status_view import status_view
 from raytrack.cli.terminal import show
 from raytrack.results.leaderboard import BoardEntry, Leaderboard, leaderboard
 from raytrack.results.seeds import by_config
@@ -17,21 +18,30 @@ from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store.folder import Folder
 
 _TOP = 20
-_REDRAW_SECONDS, _REPRINT_SECONDS = 5.0, 60.0
+_REDRAW_SECONDS = 5.0
+_REPRINT_SECONDS = 60.0
 
 
 @contextmanager
 def showing(folder: Folder) -> Iterator[None]:
-    """A terminal gets one table that is kept up to date, and a log a new one now and then."""
-    console, over = Console(), threading.Event()
+    """Show the leaderboard meanwhile. A terminal has one that is redrawn, and a log a new one now and then."""
+    console = Console()
+    over = threading.Event()
     live = Live(console=console, auto_refresh=False, transient=True)
 
     def refresh() -> None:
-        while not over.wait(_REDRAW_SECONDS if console.is_terminal else _REPRINT_SECONDS):
+        period = _REPRINT_SECONDS
+        if console.is_terminal:
+            period = _REDRAW_SECONDS
+        while not over.wait(period):
             with suppress(OSError, ValueError):  # The sweep has yet to store anything, or says itself what is wrong.
-                board = leaderboard(stored := StoredSweep.for_leaderboard(folder, None))
-                table = terminal.status(board, by_config(stored, board), _TOP)
-                live.update(table, refresh=True) if console.is_terminal else show(table)
+                stored = StoredSweep.for_leaderboard(folder, None)
+                board = leaderboard(stored)
+                table = status_view(board, by_config(stored, board), _TOP)
+                if console.is_terminal:
+                    live.update(table, refresh=True)
+                else:
+                    show(table)
 
     thread = threading.Thread(target=refresh, name="raytrack-leaderboard", daemon=True)
     with live:
@@ -55,7 +65,7 @@ def conclude(stored: StoredSweep, scheme: str, errors: list[Exception], needs_wi
             board = leaderboard(stored, board.metric)  # The file names it, so it should have been reported.
     except ValueError as error:
         raise _no_winner(printable(error), errors) from error
-    show(terminal.status(board, by_config(stored, board), _TOP), "")
+    show(status_view(board, by_config(stored, board), _TOP), "")
     if not board.states.get("finished"):
         raise _no_winner("no trial finished.", errors)
 
@@ -72,7 +82,7 @@ def conclude(stored: StoredSweep, scheme: str, errors: list[Exception], needs_wi
 def _show_winner(board: Leaderboard, winner: BoardEntry, scheme: str) -> None:
     assert winner.best is not None
     config = " ".join(f"{name}={value}" for name, value in winner.config.items())
-    score = f"{board.metric} {terminal.point(winner.best)} at step {winner.best.shown_step}"
+    score = f"{board.metric} {phrases.point(winner.best)} at step {winner.best.shown_step}"
     show(f"Winner: trial {winner.trial_id}, with {score}. {config}")
     if winner.checkpoint:
         show(f"Best checkpoint: {scheme}{winner.checkpoint}")

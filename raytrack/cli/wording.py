@@ -34,8 +34,11 @@ def reworded(message: str) -> str:
 
 @contextmanager
 def log_reworded() -> Iterator[None]:
+    """Reword what raytrack logs meanwhile."""
+
     def reword(entry: logging.LogRecord) -> bool:
-        entry.msg, entry.args = reworded(entry.getMessage()), ()
+        entry.msg = reworded(entry.getMessage())
+        entry.args = ()
         return True
 
     logger.addFilter(reword)

@@ -1,9 +1,10 @@
-"""What a finished sweep found: its winner, how sure that is, and what training did to it."""
+"""What the report opens with: the winner, how sure that is, and what training did to it."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrack.engine.rows import Row
@@ -15,9 +16,10 @@ from raytrack.results.checkpoint import TrackedCheckpoint
 from raytrack.results.comparison import Comparison, paired
 from raytrack.results.completions import SideBySide, side_by_side
 from raytrack.results.curves import Point
-from raytrack.results.leaderboard import BoardEntry, Leaderboard, inside, paired_or_none, validation_of
+from raytrack.results.leaderboard import BoardEntry, Leaderboard
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
+from raytrack.results.ties import PromptOutcomes, is_inside_interval, paired_or_none, validation_of
 from raytrack.results.winner import Standing, runner_up, standings
 from raytrack.store import outcomes, settings
 
@@ -38,10 +40,10 @@ class TrainingEffect:
 
     first_step: Any
     ks: list[int]
-    before: list[float]
+    before: list[float]  # pass@k for each of ``ks``.
     after: list[float]
-    at_one: Comparison
-    at_most: Comparison
+    at_one: Comparison  # At k=1.
+    at_most: Comparison  # At the largest k.
     never_solved: list[Any]
     gained: list[SideBySide]
     lost: list[SideBySide]
@@ -54,7 +56,9 @@ class TrainingEffect:
         if self.at_most.low > 0:
             return f"Training widened the model: it solves more prompts even with {k} tries."
         if self.at_one.low > 0:
-            at_most = "fell" if self.at_most.high < 0 else "did not measurably rise"
+            at_most = "did not measurably rise"
+            if self.at_most.high < 0:
+                at_most = "fell"
             return f"Training only sharpened the model: pass@1 rose, and pass@{k} {at_most}."
         return f"These prompts show no gain at k=1 or at k={k}."
 
@@ -65,50 +69,80 @@ class Answer:
     progress: TrainingEffect | None
     second: Contender | None = None
     comparison: Comparison | None = None
-    on_fresh: bool = False
+    on_fresh: bool = False  # Whether the comparison is of the rollouts of ``revalidate``.
     tied: bool | None = None  # None if there is nothing to tell by.
-    ahead: bool = True
+    ahead: bool = True  # Whether the winner is the better of the two in that comparison.
     compared_at: Point | None = None  # The winner's validation during the sweep, if only it has a fresh score.
 
 
 def answer(sweep: StoredSweep, board: Leaderboard) -> Answer | None:
+    """Describe the winner, and compare it with the runner-up. ``None`` if no trial has a score."""
     if board.leader is None:
         return None
-    pair = _contenders(sweep, board)
-    winner = pair[0]
-    progress = _progress(winner.standing.trial, board.metric, winner)
-    if len(pair) == 1:
-        return Answer(winner, progress)
-    second = pair[1]
-    table, k = settings.fresh_outcomes(sweep.folder, second.standing.finalist) if second.fresh else (None, None)
-    if k:
-        comparison = paired_or_none(*((outcomes.at(table, one.entry.trial_id, one.point.step), k) for one in pair))
+    contenders = _contenders(sweep, board)
+    winner = contenders[0]
+    result = Answer(winner, _training_effect(winner.standing.trial, board.metric, winner))
+    if len(contenders) == 1:
+        return result
+
+    second = contenders[1]
+    result.second = second
+    validations = _fresh_validations(sweep, winner, second)
+    if validations:
+        result.on_fresh = True
+        result.comparison = paired_or_none(*validations)
     else:
-        validations = (validation_of(one.standing, board.metric) for one in pair)
-        comparison = paired_or_none(*validations)
-    compared_at = winner.standing.point if winner.fresh and not second.fresh else None
-    own = compared_at or winner.point
-    can_tell = own.low is not None or own.score == second.point.score
-    tied = comparison.tied if comparison else inside(own, second.point) if can_tell else None
-    lead = comparison.difference if comparison else own.score - second.point.score
-    return Answer(winner, progress, second, comparison, bool(k), tied, sign_of(board.mode) * lead > 0, compared_at)
+        winners_validation = validation_of(winner.standing, board.metric)
+        result.comparison = paired_or_none(winners_validation, validation_of(second.standing, board.metric))
+    if winner.fresh and not second.fresh:
+        result.compared_at = winner.standing.point
+
+    if result.comparison:
+        result.tied = result.comparison.tied
+        lead = result.comparison.difference
+    else:
+        winners_point = result.compared_at or winner.point
+        if winners_point.low is not None or winners_point.score == second.point.score:
+            result.tied = is_inside_interval(winners_point, second.point)
+        lead = winners_point.score - second.point.score
+    result.ahead = sign_of(board.mode) * lead > 0
+    return result
+
+
+def _fresh_validations(sweep: StoredSweep, winner: Contender, second: Contender) -> list[PromptOutcomes]:
+    """Read the outcomes that ``revalidate`` kept of the two. There are none unless both were finalists."""
+    if not second.fresh:
+        return []
+    table, k = settings.fresh_outcomes(sweep.folder, second.standing.finalist)
+    if not k:
+        return []
+    return [
+        PromptOutcomes(outcomes.at(table, contender.entry.trial_id, contender.point.step), k)
+        for contender in (winner, second)
+    ]
 
 
 def reported_k(sweep: StoredSweep, board: Leaderboard) -> int | None:
-    """That of the score, if it is a pass@k."""
+    """Find the k of the leaderboard's score, if that is a pass@k."""
     if not board.metric.endswith("pass_k") or not board.trials:
         return outcomes.k_in(board.metric)
-    leader = next(one for one in sweep.trials if one.state.trial_id == board.trials[0].trial_id)
-    name = sibling(board.metric, "k")
-    return next((int(k) for row in leader.history([name]).to_pylist() if (k := score(name, row))), None)
+    leader = next(trial for trial in sweep.trials if trial.state.trial_id == board.trials[0].trial_id)
+    column = sibling(board.metric, "k")
+    for row in leader.history([column]).to_pylist():
+        k = score(column, row)
+        if k:
+            return int(k)
+    return None
 
 
 def finalist_ties(sweep: StoredSweep) -> list[bool]:
-    """For each finalist of the newest round, whether it ties with the winner."""
-    finalists = sweep.finalists[-1] if sweep.finalists else []
+    """Tell for each finalist of the newest round whether it ties with the winner."""
+    finalists = sweep.newest_finalists
     table, k = settings.fresh_outcomes(sweep.folder)
-    own = [outcomes.at(table, one.trial_id, one.step) for one in finalists]
-    return [paired(own[0], own[at], k).tied if k else one.tied for at, one in enumerate(finalists)]
+    if not k:
+        return [finalist.tied for finalist in finalists]
+    tables = [outcomes.at(table, finalist.trial_id, finalist.step) for finalist in finalists]
+    return [paired(tables[0], finalists_table, k).tied for finalists_table in tables]
 
 
 def _contenders(sweep: StoredSweep, board: Leaderboard) -> list[Contender]:
@@ -119,35 +153,65 @@ def _contenders(sweep: StoredSweep, board: Leaderboard) -> list[Contender]:
     leaders = standings(sweep, objective, curves)[:2]
     if leaders[0].saved:
         second = runner_up(sweep, objective, leaders[0].trial.state.trial_id)
-        leaders[1:] = [second] if second else []
+        leaders = leaders[:1]
+        if second:
+            leaders.append(second)
     contenders = []
     for standing in leaders:
-        point, fresh, state = standing.point, standing.finalist, standing.trial.state
+        point = standing.point
+        fresh = standing.finalist
+        state = standing.trial.state
         if point is None:
             continue
         if fresh:
             point = Point(point.step, point.global_step, fresh.score, fresh.low, fresh.high)
         contender = Contender(entries[state.trial_id], standing, point, state.config, None, fresh is not None)
         if standing.saved:
-            contender.config, contender.checkpoint = standing.saved.config, standing.checkpoint
+            contender.config = standing.saved.config
+            contender.checkpoint = standing.checkpoint
         contenders.append(contender)
     return contenders
 
 
-def _progress(trial: StoredTrial, metric: str, winner: Contender) -> TrainingEffect | None:
-    group = max((one for one in trial.state.counted if not one or metric.startswith(f"{one}/")), key=len, default="")
-    every, step = trial.outcomes(group), winner.point.step
-    first = pc.min(every["training_iteration"]).as_py()
-    before, after = (outcomes.at(every, trial.state.trial_id, one) for one in (first or 0, step))
-    if not len(after) or first >= step or (at_one := paired_or_none((after, 1), (before, 1))) is None:
+def _training_effect(trial: StoredTrial, metric: str, winner: Contender) -> TrainingEffect | None:
+    """Compare the winner with its trial's first validation. ``None`` if the outcomes of either are missing."""
+    groups = [group for group in trial.state.counted if not group or metric.startswith(f"{group}/")]
+    group = max(groups, key=len, default="")
+    all_outcomes = trial.outcomes(group)
+    first_step = pc.min(all_outcomes["training_iteration"]).as_py()
+    step = winner.point.step
+    before = outcomes.at(all_outcomes, trial.state.trial_id, first_step or 0)
+    after = outcomes.at(all_outcomes, trial.state.trial_id, step)
+    if not len(after) or first_step >= step:
         return None
-    both = [a.filter(pc.is_in(a["prompt_id"], b["prompt_id"])) for a, b in ((before, after), (after, before))]
-    most = min(pc.min(table["n"]).as_py() for table in both)
-    ks = sorted({int(k) for k in np.geomspace(1, most, 16).round()})
-    curves = [[float(pass_at_k(one["n"].to_numpy(), one["passes"].to_numpy(), k).mean()) for k in ks] for one in both]
-    solved = every.filter(pc.greater(every["passes"], 0))["prompt_id"].unique()
-    never = after["prompt_id"].filter(pc.invert(pc.is_in(after["prompt_id"], solved))).to_pylist()
-    shown = next((point.shown_step for point in winner.entry.curve if point.step == first), first)
-    now, then = (trial.completions(group, one) for one in (step, first))
-    texts = (side_by_side(now, then, ids) for ids in (at_one.gained, at_one.lost))
-    return TrainingEffect(shown, ks, curves[0], curves[1], at_one, paired(after, before, most), never, *texts)
+    at_one = paired_or_none(PromptOutcomes(after, 1), PromptOutcomes(before, 1))
+    if at_one is None:
+        return None
+
+    shared_before = before.filter(pc.is_in(before["prompt_id"], after["prompt_id"]))
+    shared_after = after.filter(pc.is_in(after["prompt_id"], before["prompt_id"]))
+    largest_k = min(pc.min(table["n"]).as_py() for table in (shared_before, shared_after))
+    ks = sorted({int(k) for k in np.geomspace(1, largest_k, 16).round()})
+
+    solved = all_outcomes.filter(pc.greater(all_outcomes["passes"], 0))["prompt_id"].unique()
+    is_unsolved = pc.invert(pc.is_in(after["prompt_id"], solved))
+    shown_step = next((point.shown_step for point in winner.entry.curve if point.step == first_step), first_step)
+    texts_after = trial.completions(group, step)
+    texts_before = trial.completions(group, first_step)
+    return TrainingEffect(
+        first_step=shown_step,
+        ks=ks,
+        before=_pass_at_each(shared_before, ks),
+        after=_pass_at_each(shared_after, ks),
+        at_one=at_one,
+        at_most=paired(after, before, largest_k),
+        never_solved=after["prompt_id"].filter(is_unsolved).to_pylist(),
+        gained=side_by_side(texts_after, texts_before, at_one.gained),
+        lost=side_by_side(texts_after, texts_before, at_one.lost),
+    )
+
+
+def _pass_at_each(table: pa.Table, ks: list[int]) -> list[float]:
+    rollouts = table["n"].to_numpy()
+    passes = table["passes"].to_numpy()
+    return [float(pass_at_k(rollouts, passes, k).mean()) for k in ks]

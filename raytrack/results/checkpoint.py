@@ -1,4 +1,4 @@
-"""A checkpoint with what was reported beside it."""
+"""A checkpoint as users get it: from ``Experiment``, in an evaluator, and in ``revalidate``."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -58,5 +58,6 @@ class TrackedCheckpoint:
 
 
 def tracked(trial: Folder, trial_id: str, saved: Committed) -> TrackedCheckpoint:
+    """Make the public form of a checkpoint that is in the folder ``trial``."""
     path = (trial / saved.name).path
     return TrackedCheckpoint(trial_id, saved.step, path, saved.metrics, saved.config, trial.filesystem)

@@ -1,4 +1,4 @@
-"""Compare two checkpoints prompt by prompt."""
+"""Compare two checkpoints prompt by prompt, for ``raytrack.compare`` and for the leaderboard's ties."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,7 +52,12 @@ class Comparison:
         return self.low <= 0 <= self.high
 
     def __str__(self) -> str:
-        verdict = "a tie" if self.tied else "the first is better" if self.low > 0 else "the second is better"
+        if self.tied:
+            verdict = "a tie"
+        elif self.low > 0:
+            verdict = "the first is better"
+        else:
+            verdict = "the second is better"
         return (
             f"pass@{self.k} differs by {self.difference:+.3f} (95% interval {self.low:+.3f} to {self.high:+.3f}) on "
             f"{self.prompts:,} prompts: {verdict}. {len(self.gained):,} gained, {len(self.lost):,} lost, "
@@ -75,68 +80,111 @@ def compare(a: TrackedCheckpoint, b: TrackedCheckpoint, metric: str = "val", k: 
             ``"revalidate"`` takes the fresh rollouts of the newest ``revalidate``.
         k: Any k up to the fewest rollouts of a prompt. By default the k that was reported, or the smaller of two.
     """
-    for name, one in (("a", a), ("b", b)):
-        if not isinstance(one, TrackedCheckpoint):
-            raise TypeError(f"{name} must be a TrackedCheckpoint, such as experiment.best(metric); got {one!r:.80}")
-    named = outcomes.k_in(metric)
-    if named is not None and k not in (None, named):
-        raise ValueError(f"metric={metric!r} and k={k!r} disagree; give one of them")
-    k = k if named is None else named
-    (first, first_k), (second, second_k) = outcomes_of(a, metric), outcomes_of(b, metric)
-    found = paired(first, second, min(filter(None, [first_k, second_k]), default=None) if k is None else k)
-    if left_out := _left_out(found):
+    for name, argument in (("a", a), ("b", b)):
+        if not isinstance(argument, TrackedCheckpoint):
+            raise TypeError(
+                f"{name} must be a TrackedCheckpoint, such as experiment.best(metric); got {argument!r:.80}"
+            )
+    named_k = outcomes.k_in(metric)
+    if named_k is not None:
+        if k not in (None, named_k):
+            raise ValueError(f"metric={metric!r} and k={k!r} disagree; give one of them")
+        k = named_k
+
+    first, first_k = _outcomes_of(a, metric)
+    second, second_k = _outcomes_of(b, metric)
+    if k is None:
+        k = min((reported for reported in (first_k, second_k) if reported), default=None)
+    comparison = paired(first, second, k)
+    left_out = _left_out(comparison)
+    if left_out:
         logger.warning(left_out)
-    return found
+    return comparison
 
 
-def outcomes_of(checkpoint: TrackedCheckpoint, metric: str) -> tuple[pa.Table, int | None]:
-    """With the k that they were scored at."""
-    trial, _, name = checkpoint.path.rpartition("/")
+def _outcomes_of(checkpoint: TrackedCheckpoint, metric: str) -> tuple[pa.Table, int | None]:
+    """Read a checkpoint's outcomes, and the k that they were scored at."""
+    trial_path, _, name = checkpoint.path.rpartition("/")
+    experiment = Folder(checkpoint.filesystem, trial_path.rpartition("/")[0])
     if metric == settings.REVALIDATE:
-        table, k = settings.fresh_outcomes(Folder(checkpoint.filesystem, trial.rpartition("/")[0]))
-        table, kept = outcomes.at(table, checkpoint.trial_id, checkpoint.step), "Only finalists have these."
+        fresh, k = settings.fresh_outcomes(experiment)
+        table = outcomes.at(fresh, checkpoint.trial_id, checkpoint.step)
+        advice = "Only finalists have these."
     else:
-        stored = StoredTrial(Folder(checkpoint.filesystem, trial))
-        metric = outcomes.group_of(metric, stored.state.counted)
-        table, kept = stored.outcomes(metric, checkpoint.step, name), outcomes.advice(metric, stored.state.counted)
-        if not stored.state.counted and is_by_command(Folder(checkpoint.filesystem, trial.rpartition("/")[0])):
-            kept = "Sweeps under --trainer trl and verl keep them."
+        trial = StoredTrial(Folder(checkpoint.filesystem, trial_path))
+        metric = outcomes.group_of(metric, trial.state.counted)
+        table = trial.outcomes(metric, checkpoint.step, name)
+        advice = outcomes.advice(metric, trial.state.counted)
+        if not trial.state.counted and is_by_command(experiment):
+            advice = "Sweeps under --trainer trl and verl keep them."
         k = int(checkpoint.score(f"{metric}/k".lstrip("/")) or 0)
     if not len(table):
-        raise ValueError(f"{checkpoint.path} has no outcomes of {metric!r}. {kept}")
+        raise ValueError(f"{checkpoint.path} has no outcomes of {metric!r}. {advice}")
     return table, k or None
 
 
 def paired(a: pa.Table, b: pa.Table, k: int | None) -> Comparison:
-    """Each table has the outcomes of one validation. Without ``k``, it is the largest that the rollouts allow."""
+    """Compare the outcomes of two validations. Without ``k``, it is the largest that the rollouts allow."""
     if a["prompt_id"].type != b["prompt_id"].type:
-        a, b = outcomes.with_text_ids(a), outcomes.with_text_ids(b)
-    ids, others = (table["prompt_id"].combine_chunks() for table in (a, b))
-    where = pc.index_in(ids, others)
-    only_a, only_b = ids.filter(where.is_null()), others.filter(pc.invert(pc.is_in(others, ids)))
-    if len(only_a) == len(ids):
+        a = outcomes.with_text_ids(a)
+        b = outcomes.with_text_ids(b)
+    ids_a = a["prompt_id"].combine_chunks()
+    ids_b = b["prompt_id"].combine_chunks()
+    rows_in_b = pc.index_in(ids_a, ids_b)
+    only_a = ids_a.filter(rows_in_b.is_null())
+    only_b = ids_b.filter(pc.invert(pc.is_in(ids_b, ids_a)))
+    if len(only_a) == len(ids_a):
         raise ValueError(
-            f"the two have no prompt in common: one has ids such as {ids[0].as_py()!r:.60}, and the other such as "
-            f"{others[0].as_py()!r:.60}. Validate both on the same prompts, under the same ids."
+            f"the two have no prompt in common: one has ids such as {ids_a[0].as_py()!r:.60}, and the other such as "
+            f"{ids_b[0].as_py()!r:.60}. Validate both on the same prompts, under the same ids."
         )
-    a, b = a.filter(where.is_valid()), b.take(where.drop_null())
-    n, passes = (np.array([a[name].to_numpy(), b[name].to_numpy()]) for name in ("n", "passes"))
-    k = int(n.min()) if k is None else whole_number("k", k)
-    if k > n.min():
-        prompt = a["prompt_id"][int(n.min(0).argmin())].as_py()
-        raise ValueError(f"k={k} needs {k} rollouts of each prompt, and prompt {prompt!r:.60} has {n.min()}")
-    differences = np.subtract(*pass_at_k(n, passes, k))
-    by_a, by_b = passes > 0
-    kinds = [a["prompt_id"].filter(pa.array(kind)) for kind in (by_a & ~by_b, by_b & ~by_a, ~by_a & ~by_b)]
-    named = [kind.to_pylist() for kind in (*kinds, only_a, only_b)]
-    return Comparison(float(differences.mean()), *paired_interval(differences), k, len(a), *named)
+
+    # From here on, both tables have the same prompts in the same order.
+    a = a.filter(rows_in_b.is_valid())
+    b = b.take(rows_in_b.drop_null())
+    rollouts = np.array([a["n"].to_numpy(), b["n"].to_numpy()])
+    passes = np.array([a["passes"].to_numpy(), b["passes"].to_numpy()])
+    fewest = int(rollouts.min())
+    if k is not None:
+        k = whole_number("k", k)
+    if k is None:
+        k = fewest
+    elif k > fewest:
+        prompt = a["prompt_id"][int(rollouts.min(0).argmin())].as_py()
+        raise ValueError(f"k={k} needs {k} rollouts of each prompt, and prompt {prompt!r:.60} has {fewest}")
+
+    scores_a, scores_b = pass_at_k(rollouts, passes, k)
+    differences = scores_a - scores_b
+    low, high = paired_interval(differences)
+    solved_by_a, solved_by_b = passes > 0
+
+    def ids_where(mask: np.ndarray) -> list[Any]:
+        return a["prompt_id"].filter(pa.array(mask)).to_pylist()
+
+    return Comparison(
+        difference=float(differences.mean()),
+        low=low,
+        high=high,
+        k=k,
+        prompts=len(a),
+        gained=ids_where(solved_by_a & ~solved_by_b),
+        lost=ids_where(solved_by_b & ~solved_by_a),
+        never_solved=ids_where(~solved_by_a & ~solved_by_b),
+        only_a=only_a.to_pylist(),
+        only_b=only_b.to_pylist(),
+    )
 
 
-def _left_out(found: Comparison) -> str:
-    sides = [
-        f"{len(ids):,} prompts that only the {side} has ({', '.join(f'{one!r:.40}' for one in ids[:3])}"
-        f"{', ...' * (len(ids) > 3)})"
-        for side, ids in (("first", found.only_a), ("second", found.only_b))
-        if ids
-    ]
-    return f"The comparison leaves out {' and '.join(sides)}." if sides else ""
+def _left_out(comparison: Comparison) -> str:
+    """Say which prompts only one side has. It is empty if there are none."""
+    sides = []
+    for side, ids in (("first", comparison.only_a), ("second", comparison.only_b)):
+        if not ids:
+            continue
+        examples = [f"{prompt_id!r:.40}" for prompt_id in ids[:3]]
+        if len(ids) > 3:
+            examples.append("...")
+        sides.append(f"{len(ids):,} prompts that only the {side} has ({', '.join(examples)})")
+    if not sides:
+        return ""
+    return f"The comparison leaves out {' and '.join(sides)}."

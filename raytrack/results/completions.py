@@ -1,4 +1,4 @@
-"""What two checkpoints wrote for the prompts on which they differ."""
+"""What two checkpoints wrote for the prompts on which they differ, for ``raytrack compare`` and the report."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,29 +13,44 @@ from raytrack.store.folder import Folder
 
 
 @dataclass
+class KeptText:
+    completion: str
+    passed: bool
+
+
+@dataclass
 class SideBySide:
-    """Each side has a ``completion`` and whether it ``passed``, with a passing one first."""
+    """The texts that two checkpoints wrote for one prompt. On each side, those that passed come first."""
 
     prompt_id: Any
-    a: list[dict[str, Any]]
-    b: list[dict[str, Any]]
+    a: list[KeptText]
+    b: list[KeptText]
 
 
 def of_checkpoint(checkpoint: TrackedCheckpoint, metric: str) -> pa.Table:
-    trial, _, name = checkpoint.path.rpartition("/")
-    stored = StoredTrial(Folder(checkpoint.filesystem, trial))
-    return stored.completions(outcomes.group_of(metric, stored.state.counted), checkpoint.step, name)
+    """Read the completions of the validation that was reported with a checkpoint."""
+    trial_path, _, name = checkpoint.path.rpartition("/")
+    trial = StoredTrial(Folder(checkpoint.filesystem, trial_path))
+    return trial.completions(outcomes.group_of(metric, trial.state.counted), checkpoint.step, name)
 
 
 def side_by_side(a: pa.Table, b: pa.Table, prompt_ids: list[Any]) -> list[SideBySide]:
-    """Each table has the completions of one validation. Prompts for which both kept some come first."""
-    first, second = _by_prompt(a), _by_prompt(b)
-    found = [SideBySide(one, first[str(one)], second[str(one)]) for one in prompt_ids]
-    return sorted((one for one in found if one.a or one.b), key=lambda one: not (one.a and one.b))
+    """Pair the completions of two validations by prompt. Prompts for which both kept some come first."""
+    texts_a = _by_prompt(a)
+    texts_b = _by_prompt(b)
+    two_sided = []
+    one_sided = []
+    for prompt_id in prompt_ids:
+        pair = SideBySide(prompt_id, texts_a[str(prompt_id)], texts_b[str(prompt_id)])
+        if pair.a and pair.b:
+            two_sided.append(pair)
+        elif pair.a or pair.b:
+            one_sided.append(pair)
+    return two_sided + one_sided
 
 
-def _by_prompt(table: pa.Table) -> dict[str, list[dict[str, Any]]]:
-    found = defaultdict(list)
+def _by_prompt(table: pa.Table) -> dict[str, list[KeptText]]:
+    texts = defaultdict(list)
     for row in sorted(table.to_pylist(), key=lambda row: not row["passed"]):
-        found[str(row["prompt_id"])].append({"completion": row["completion"], "passed": row["passed"]})
-    return found
+        texts[str(row["prompt_id"])].append(KeptText(row["completion"], row["passed"]))
+    return texts

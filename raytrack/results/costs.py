@@ -1,5 +1,6 @@
-"""What a sweep's trials cost."""
+"""What a sweep's trials cost, for ``Experiment.costs``, ``raytrack cost`` and the report."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from raytrack.results.stored_sweep import StoredSweep
 from raytrack.scheduling.ladder import NO_END
 
 PARTS = ("starting", "training", "validating", "saving", "redone", "other")
+# The column of each amount of time.
 _SECONDS = {
     "held": "held_seconds",
     **{part: f"{part}_seconds" for part in PARTS},
@@ -23,43 +25,71 @@ _SCHEMA = pa.schema(
 )
 
 
+@dataclass
+class Bill:
+    """What ``raytrack cost --json`` prints. The total and each trial have a ``<name>_hours`` for each amount."""
+
+    unit: str
+    price: float | None
+    total: dict[str, Any]
+    trials: list[dict[str, Any]]
+
+
 def costs(sweep: StoredSweep) -> pa.Table:
-    found = sweep.folder.each(lambda trial: cost_of(trial.attempts), sweep.trials)
+    """Make a table with a row for each trial, in seconds. ``Experiment.costs`` describes its columns."""
+    trial_costs = sweep.folder.each(lambda trial: cost_of(trial.attempts), sweep.trials)
     scheduler = sweep.session.scheduler
     time_attr = scheduler.get("time_attr", "training_iteration")
     reached = [score(time_attr, trial.state.last_row or {}) or 0.0 for trial in sweep.trials]
-    full = scheduler["max_t"] if 0 < scheduler.get("max_t", 0) < NO_END else max(reached, default=0.0)
-    rows = [_row(trial.state, cost, t, full) for trial, cost, t in zip(sweep.trials, found, reached, strict=True)]
+    full_length = max(reached, default=0.0)
+    if 0 < scheduler.get("max_t", 0) < NO_END:
+        full_length = scheduler["max_t"]
+    rows = []
+    for trial, cost, length in zip(sweep.trials, trial_costs, reached, strict=True):
+        rows.append(_row(trial.state, cost, length, full_length))
     return pa.Table.from_pylist(rows, _SCHEMA)
 
 
-def bill(sweep: StoredSweep, price: float | None) -> dict[str, Any]:
-    """In GPU hours. A sweep that held no GPU is counted in trial hours."""
-    rows = costs(sweep).to_pylist()
-    on_gpus = any(row["gpus"] for row in rows)
-    trials = []
-    for row in rows:
-        factor = ((row["gpus"] or 0) if on_gpus else 1) / 3600
-        trials.append(row | {f"{name}_hours": factor * row[column] for name, column in _SECONDS.items()})
-    total = {key: sum(trial[key] for trial in trials) for key in (*(f"{name}_hours" for name in _SECONDS), "crashes")}
+def bill(sweep: StoredSweep, price: float | None) -> Bill:
+    """Add up the costs in GPU hours. A sweep that held no GPU is counted in trial hours."""
+    trials = costs(sweep).to_pylist()
+    on_gpus = any(trial["gpus"] for trial in trials)
+    for trial in trials:
+        hours_a_second = 1 / 3600
+        if on_gpus:
+            hours_a_second = (trial["gpus"] or 0) / 3600
+        for name, column in _SECONDS.items():
+            trial[f"{name}_hours"] = hours_a_second * trial[column]
+
+    total = {}
+    for name in _SECONDS:
+        total[f"{name}_hours"] = sum(trial[f"{name}_hours"] for trial in trials)
+    total["crashes"] = sum(trial["crashes"] for trial in trials)
     if price is not None:
         for entry in (*trials, total):
-            entry |= {
-                "cost": price * entry["held_hours"],
-                "estimated_cost_saved": price * entry["estimated_saved_hours"],
-            }
-    return {"unit": "GPU hours" if on_gpus else "trial hours", "price": price, "total": total, "trials": trials}
+            entry["cost"] = price * entry["held_hours"]
+            entry["estimated_cost_saved"] = price * entry["estimated_saved_hours"]
+    if on_gpus:
+        return Bill("GPU hours", price, total, trials)
+    return Bill("trial hours", price, total, trials)
 
 
-def _row(state: TrialState, cost: Cost, reached: float, full: float) -> dict[str, Any]:
-    """A trial that was stopped early is taken to have gone on at its own pace, to ``full``."""
-    early = state.stop is not None and state.stop.cause != "max_t" and 0 < reached < full
-    work = cost.training + cost.validating + cost.saving
-    return {
-        "trial_id": state.trial_id,
+def _row(state: TrialState, cost: Cost, reached: float, full_length: float) -> dict[str, Any]:
+    row: dict[str, Any] = {"trial_id": state.trial_id, "gpus": cost.gpus, "crashes": cost.crashes}
+    if cost.gpus is not None and cost.held:
         # A scheduler may change a trial's GPUs between attempts. The mean keeps gpus * held_seconds right.
-        "gpus": round(cost.gpu_seconds / cost.held, 6) if cost.gpus is not None and cost.held else cost.gpus,
-        "estimated_seconds_saved": work * (full - reached) / reached if early else 0.0,
-        "crashes": cost.crashes,
-        **{column: getattr(cost, name) for name, column in _SECONDS.items() if name != "estimated_saved"},
-    }
+        row["gpus"] = round(cost.gpu_seconds / cost.held, 6)
+    for name, column in _SECONDS.items():
+        if name == "estimated_saved":
+            row[column] = _seconds_saved(state, cost, reached, full_length)
+        else:
+            row[column] = getattr(cost, name)
+    return row
+
+
+def _seconds_saved(state: TrialState, cost: Cost, reached: float, full_length: float) -> float:
+    """Estimate how much longer a trial that was stopped early would have run, at its own pace."""
+    if state.stop is None or state.stop.cause == "max_t" or not 0 < reached < full_length:
+        return 0.0
+    work = cost.training + cost.validating + cost.saving
+    return work * (full_length - reached) / reached

@@ -1,4 +1,4 @@
-"""A trial's scores, step by step."""
+"""A trial's scores, step by step. The leaderboard and the winner are worked out from these."""
 
 from dataclasses import dataclass
 from typing import Any

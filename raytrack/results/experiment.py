@@ -1,4 +1,4 @@
-"""The public view of an experiment in storage."""
+"""``raytrack.load`` and the ``Experiment`` that it returns: the public view of a sweep in storage."""
 
 import os
 from collections.abc import Sequence
@@ -8,11 +8,13 @@ from typing import Any
 import pyarrow as pa
 from pyarrow.fs import FileSystem
 
+from raytrack.engine.trial import Checkpoint
 from raytrack.metrics.lookup import suggest
 from raytrack.results import costs, seeds
 from raytrack.results.checkpoint import TrackedCheckpoint
 from raytrack.results.leaderboard import leaderboard
 from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
 from raytrack.results.winner import best_checkpoint
 from raytrack.store.location import locate
 
@@ -30,11 +32,13 @@ def load(source: Any, *, filesystem: FileSystem | None = None) -> "Experiment":
         source: Its folder or URI, or what ``tune.run`` or ``Tuner.fit`` returned.
         filesystem: A ``pyarrow.fs.FileSystem``, for a path that is neither local nor a URI.
     """
-    return source if isinstance(source, Experiment) else Experiment(open_sweep(source, filesystem))
+    if isinstance(source, Experiment):
+        return source
+    return Experiment(open_sweep(source, filesystem))
 
 
 def open_sweep(source: Any, filesystem: FileSystem | None = None) -> StoredSweep:
-    """What is behind anything that ``load`` takes."""
+    """Open the stored sweep behind anything that ``load`` takes."""
     if isinstance(source, Experiment):
         return source._sweep
     if isinstance(source, str | os.PathLike):
@@ -43,10 +47,13 @@ def open_sweep(source: Any, filesystem: FileSystem | None = None) -> StoredSweep
         raise TypeError(f"expected a path, a URI, a ResultGrid or an ExperimentAnalysis, got {source!r:.80}")
     # A folder that was used for an earlier run too has that run's trials, which are no part of this result.
     if hasattr(source, "trials"):
-        paths, own = [trial.path for trial in source.trials], source.trials[0].storage.storage_filesystem
+        paths = [trial.path for trial in source.trials]
+        its_filesystem = source.trials[0].storage.storage_filesystem
     else:
-        paths, own = [result.path for result in source], source.filesystem
-    return StoredSweep(locate(source.experiment_path, filesystem or own), [p.rpartition("/")[2] for p in paths])
+        paths = [result.path for result in source]
+        its_filesystem = source.filesystem
+    trial_folders = [path.rpartition("/")[2] for path in paths]
+    return StoredSweep(locate(source.experiment_path, filesystem or its_filesystem), trial_folders)
 
 
 @dataclass(frozen=True)
@@ -121,16 +128,15 @@ class Experiment:
     def verify(self) -> list[Problem]:
         """Compare each kept checkpoint with its manifest, as storage is now. Sizes are compared, not contents."""
         sweep = StoredSweep(self._sweep.folder, [trial.folder.name for trial in self._sweep.trials])
-        problems = [
-            Problem(trial.state.trial_id, None, trial.folder.path, problem)
-            for trial in sweep.trials
-            for problem in trial.contents.damage
-        ]
-        for trial, one in sweep.checked():
-            doubt = one.doubt or (None if one.resumable else one.protected)
-            problem = one.damage or (doubt and f"it may be incomplete: {doubt}")
-            if problem and one.name not in trial.evicted:
-                problems.append(Problem(trial.state.trial_id, one.step, (trial.folder / one.name).path, problem))
+        problems = []
+        for trial in sweep.trials:
+            for damage in trial.contents.damage:
+                problems.append(Problem(trial.state.trial_id, None, trial.folder.path, damage))
+        for trial, checkpoint in sweep.checked():
+            problem = _problem_with(checkpoint)
+            if problem and checkpoint.name not in trial.evicted:
+                path = (trial.folder / checkpoint.name).path
+                problems.append(Problem(trial.state.trial_id, checkpoint.step, path, problem))
         return problems
 
     def costs(self) -> pa.Table:
@@ -193,21 +199,41 @@ class Experiment:
             trials: Trial ids.
             superseded: Add the rows that a restore rolled back, and a ``superseded`` column to tell them by.
         """
-        columns = [columns] if isinstance(columns, str) else columns
+        if isinstance(columns, str):
+            columns = [columns]
+        if isinstance(trials, str):
+            trials = [trials]
         chosen = None
         if trials is not None:
-            ids = {trial.state.trial_id: trial for trial in self._sweep.trials}
-            wanted = [trials] if isinstance(trials, str) else trials
-            if unknown := [one for one in wanted if one not in ids]:
-                raise KeyError(f"there is no trial {unknown[0]!r}. {suggest(str(unknown[0]), ids)}")
-            chosen = [ids[one] for one in wanted]
+            chosen = _trials_by_id(self._sweep, trials)
         history = self._sweep.history(columns, chosen, superseded)
         for column in columns or ():
-            if not _has(history.column_names, column):
-                if not _has(known := self._sweep.history().column_names, column):
-                    raise KeyError(f"there is no column {column!r}. {suggest(column, known)}")
-                history = history.append_column(column, pa.nulls(len(history)))
+            if _has(history.column_names, column):
+                continue
+            known = self._sweep.history().column_names
+            if not _has(known, column):
+                raise KeyError(f"there is no column {column!r}. {suggest(column, known)}")
+            history = history.append_column(column, pa.nulls(len(history)))  # Only other trials have it.
         return history
+
+
+def _problem_with(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.damage:
+        return checkpoint.damage
+    doubt = checkpoint.doubt
+    if not doubt and not checkpoint.resumable:
+        doubt = checkpoint.protected
+    if doubt:
+        return f"it may be incomplete: {doubt}"
+    return None
+
+
+def _trials_by_id(sweep: StoredSweep, trial_ids: Sequence[str]) -> list[StoredTrial]:
+    by_id = {trial.state.trial_id: trial for trial in sweep.trials}
+    for trial_id in trial_ids:
+        if trial_id not in by_id:
+            raise KeyError(f"there is no trial {trial_id!r}. {suggest(str(trial_id), by_id)}")
+    return [by_id[trial_id] for trial_id in trial_ids]
 
 
 def _has(names: list[str], column: str) -> bool:

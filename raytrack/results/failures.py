@@ -1,4 +1,4 @@
-"""The errors of a sweep's attempts."""
+"""The errors of a sweep's attempts, for the leaderboard and ``raytrack why``."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,7 @@ _INCIDENTAL = re.compile(r"\b(?:0x)?[0-9a-f]*\d[0-9a-f._]*")
 
 @dataclass
 class SharedError:
-    """``error`` and ``trace`` are those of the newest attempt that had it."""
+    """An error and the trials that had it. ``error`` and ``trace`` are those of the newest such attempt."""
 
     error: str
     trace: str
@@ -25,7 +25,7 @@ class SharedError:
 
 
 def failures_of(trial: StoredTrial) -> list[Failed]:
-    """Plain Ray and formats 1 and 2 have only Ray's own file, of which the last error is read."""
+    """List a trial's failures. Plain Ray and formats 1 and 2 have only Ray's file, whose last error is read."""
     if trial.state.state == "failed" and not trial.state.failures:
         with suppress(FileNotFoundError):
             return [last_failure(trial.folder.read("error.txt").decode(errors="replace"), trial.state.last_seen)]
@@ -33,13 +33,14 @@ def failures_of(trial: StoredTrial) -> list[Failed]:
 
 
 def shared_errors(sweep: StoredSweep) -> list[SharedError]:
-    """The one that most trials had comes first."""
+    """Group the failures by their error. The one that most trials had comes first."""
     groups: dict[str, list[tuple[str, Failed]]] = defaultdict(list)
     for trial, failures in zip(sweep.trials, sweep.folder.each(failures_of, sweep.trials), strict=True):
         for failure in failures:
             groups[_INCIDENTAL.sub("", failure.error)].append((trial.state.trial_id, failure))
-    found = []
+    errors = []
     for group in groups.values():
         newest = max((failure for _, failure in group), key=lambda failure: failure.time)
-        found.append(SharedError(newest.error, newest.trace, len(group), sorted({key for key, _ in group})))
-    return sorted(found, key=lambda one: -len(one.trials))
+        trial_ids = sorted({trial_id for trial_id, _ in group})
+        errors.append(SharedError(newest.error, newest.trace, len(group), trial_ids))
+    return sorted(errors, key=lambda error: -len(error.trials))

@@ -1,11 +1,8 @@
-"""How the trials of an experiment stand."""
+"""How the trials of a sweep stand. ``status``, the report and ``Experiment.configs`` begin with this."""
 
 import re
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field
-
-import pyarrow as pa
 
 from raytrack.engine.events import Revalidated
 from raytrack.engine.rows import Row, global_step_of, step_of
@@ -13,15 +10,14 @@ from raytrack.metrics.lookup import suggest
 from raytrack.metrics.shape import flatten
 from raytrack.policy.objective import Objective, rank
 from raytrack.results import winner
-from raytrack.results.comparison import Comparison, paired
 from raytrack.results.curves import AtStep, Point, curve_of
 from raytrack.results.failures import SharedError, shared_errors
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
+from raytrack.results.ties import is_inside_interval, paired_or_none, validation_of
 from raytrack.results.time_left import time_left
 from raytrack.results.verdicts import Verdicts
 from raytrack.results.winner import Standing
-from raytrack.store import outcomes
 from raytrack.store.table import is_number
 
 _RAYS_OWN = re.compile(
@@ -32,6 +28,8 @@ _DEFAULT_METRIC = "val/pass_k"  # That of a sweep file which names none.
 
 @dataclass
 class BoardEntry(AtStep):
+    """One trial on the leaderboard. ``status --json`` prints every field but ``curve``."""
+
     trial_id: str
     name: str
     state: str
@@ -76,22 +74,29 @@ class Leaderboard:
         leader = self.leader
         if leader is None or leader.best is None or leader.finalist:
             return None
-        found, to_beat = None, rank(leader.best.score, self.mode)
+        better = None
+        to_beat = rank(leader.best.score, self.mode)
         for entry in self.trials:
             if entry.peak and rank(entry.peak.score, self.mode) > to_beat:
-                found, to_beat = entry, rank(entry.peak.score, self.mode)
-        return found
+                better = entry
+                to_beat = rank(entry.peak.score, self.mode)
+        return better
 
     @property
     def varied(self) -> list[str]:
+        """The names in the config whose values differ between trials."""
         return list(dict.fromkeys(name for entry in self.trials for name in entry.config))
 
 
 def ranking(sweep: StoredSweep, metric: str | None, mode: str | None, guess: bool = True) -> Objective:
-    """What to rank by: what was asked for, else what the sweep itself used."""
+    """Choose what to rank by: what was asked for, else what the sweep itself used.
+
+    Without ``guess``, a metric whose mode is unknown is an error.
+    """
     objective = sweep.objectives.choose(metric, mode)
     if objective.metric is None:
-        columns = [one.name for one in sweep.history().schema if is_number(one.type) and not _RAYS_OWN.match(one.name)]
+        numeric = [column.name for column in sweep.history().schema if is_number(column.type)]
+        columns = [name for name in numeric if not _RAYS_OWN.match(name)]
         raise ValueError(
             f"this experiment names no metric; give --metric. It has: {', '.join(columns[:12]) or 'none'}."
         )
@@ -101,6 +106,7 @@ def ranking(sweep: StoredSweep, metric: str | None, mode: str | None, guess: boo
 
 
 def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None = None) -> Leaderboard:
+    """Rank the trials by ``metric``, or by the sweep's own. A metric that no trial has is a ``ValueError``."""
     errors = shared_errors(sweep)
     # Where the trials failed before they could report, the errors are all there is to show.
     unreported = bool(errors) and not any(trial.state.last_row for trial in sweep.trials)
@@ -119,7 +125,9 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
     if sweep.unstarted and not sweep.finished:
         states["queued"] += sweep.unstarted
     board = Leaderboard(sweep.folder.path, name, objective.mode, sweep.finished, dict(states), None, entries)
-    board.dead, board.errors, board.by_command = sweep.driver_is_gone, errors, sweep.by_command
+    board.dead = sweep.driver_is_gone
+    board.errors = errors
+    board.by_command = sweep.by_command
     if sweep.finished:
         board.seconds_left = 0.0
     elif not board.dead:
@@ -145,16 +153,14 @@ def _entries(
     sweep: StoredSweep, standings: list[Standing], curves: dict[StoredTrial, list[Point]], mode: str
 ) -> list[BoardEntry]:
     configs = {trial: flatten(trial.state.config) for trial in sweep.trials}
-    varied = [
-        name
-        for name in dict.fromkeys(name for config in configs.values() for name in config)
-        if len({repr(config.get(name)) for config in configs.values() if config}) > 1
-    ]
+    varied = _varied_names(list(configs.values()))
     verdicts = Verdicts(sweep)
     entries = []
     for standing in standings:
-        trial, state = standing.trial, standing.trial.state
-        config, curve = configs[trial], curves[trial]
+        trial = standing.trial
+        state = trial.state
+        config = configs[trial]
+        curve = curves[trial]
         entry = BoardEntry(
             trial_id=state.trial_id,
             name=state.name or trial.folder.name,
@@ -165,11 +171,13 @@ def _entries(
             stopped_early=verdicts.stopped_early(state),
             config={name: config[name] for name in varied if name in config},
             best=standing.point,
-            last=curve[-1] if curve else None,
+            last=None,
             curve=curve,
             peak=winner.peak(curve, mode) or standing.point,
             finalist=standing.finalist,
         )
+        if curve:
+            entry.last = curve[-1]
         if state.state == "running" and sweep.driver_is_gone:
             entry.state = "interrupted"
         if state.stop:
@@ -182,57 +190,47 @@ def _entries(
     return entries
 
 
-def validation_of(standing: Standing, metric: str) -> tuple[pa.Table, int] | None:
-    """The outcomes behind a score, with its k. There are none unless the score is a pass@k over all their prompts."""
-    trial = standing.trial
-    group = outcomes.group_of(metric, trial.state.counted)
-    if group == metric or standing.point is None:
-        return None
-    step, column = standing.point.step, f"{group}/k".lstrip("/")
-    if standing.saved:
-        table = trial.outcomes(group, step, standing.saved.name)
-        reported_k = standing.checkpoint.score(column)
-    else:
-        table = trial.outcomes(group, step)
-        rows = (row for row in trial.history([column]).to_pylist() if step_of(row) == step)
-        reported_k = next((row.get(column) for row in rows), None)
-    k = outcomes.k_in(metric) or reported_k
-    return (table, int(k)) if len(table) and k else None
-
-
-def paired_or_none(a: tuple[pa.Table, int] | None, b: tuple[pa.Table, int] | None) -> Comparison | None:
-    with suppress(ValueError):  # They have no prompt in common.
-        return a and b and paired(a[0], b[0], min(a[1], b[1]))
-    return None
+def _varied_names(configs: list[Row]) -> list[str]:
+    """List the names whose values differ between the flattened configs. An empty config does not count."""
+    varied = []
+    for name in dict.fromkeys(name for config in configs for name in config):
+        values = {repr(config.get(name)) for config in configs if config}
+        if len(values) > 1:
+            varied.append(name)
+    return varied
 
 
 def _mark_ties(sweep: StoredSweep, standings: list[Standing], entries: list[BoardEntry], metric: str) -> None:
-    if len(entries) < 2 or (best := entries[0].best) is None:
+    """Mark the trials that cannot be told from the leader."""
+    if len(entries) < 2:
         return
-    leader = validation_of(standings[0], metric)
+    leading_score = entries[0].best
+    if leading_score is None:
+        return
+    leading_validation = validation_of(standings[0], metric)
 
     def mark(place: int) -> None:
         entry = entries[place]
-        entry.tied = inside(best, entry.best)
-        # Where the two intervals are far apart the paired test agrees, and reading the outcomes can be spared.
-        if leader and entry.best and (entry.best.high or 1) + 0.1 >= (best.low or 0):
-            found = paired_or_none(leader, validation_of(standings[place], metric))
-            if found is not None:
-                entry.tied, entry.paired = found.tied, True
+        entry.tied = is_inside_interval(leading_score, entry.best)
+        if leading_validation and entry.best and _is_near(leading_score, entry.best):
+            comparison = paired_or_none(leading_validation, validation_of(standings[place], metric))
+            if comparison is not None:
+                entry.tied = comparison.tied
+                entry.paired = True
 
     list(sweep.folder.each(mark, range(1, len(entries))))
 
 
-def inside(leader: Point | None, other: Point | None) -> bool:
-    if leader is None or other is None:
-        return False
-    if leader.low is None or leader.high is None:
-        return other.score == leader.score
-    return leader.low <= other.score <= leader.high
+def _is_near(leader: Point, other: Point) -> bool:
+    """Tell whether the outcomes are worth reading. Where two intervals are far apart, the paired test agrees."""
+    return (other.high or 1) + 0.1 >= (leader.low or 0)
 
 
 def _check_name(sweep: StoredSweep, metric: str, failed: bool) -> None:
-    """No score yet is normal for the sweep's own metric, and a mistake for any other."""
+    """Refuse a metric that no trial has reported, unless it is the sweep's own and has a reason to be missing."""
     columns = sweep.history().column_names
-    if metric not in columns and ((sweep.finished and not failed) or metric not in sweep.objectives.metrics):
+    if metric in columns:
+        return
+    ended_well = sweep.finished and not failed
+    if ended_well or metric not in sweep.objectives.metrics:
         raise ValueError(f"no trial has reported {metric!r}. {suggest(metric, columns)}")

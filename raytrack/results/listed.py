@@ -1,4 +1,7 @@
-"""What Ray's snapshots say of each trial, from Ray 1 on. Pickles in them are scanned, and never run."""
+"""What Ray's snapshots say of each trial, from Ray 1 on. It tells of the trials that have no journal.
+
+Pickles in the snapshots are scanned, and never run.
+"""
 
 import json
 import pickletools
@@ -23,6 +26,8 @@ _SNAPSHOT = re.compile(r"experiment_state(-.+)?\.json")
 
 @dataclass
 class Listed:
+    """One trial in a snapshot."""
+
     trial_id: str
     state: str
     before_2_7: bool  # Ray then named a checkpoint's folder by its step.
@@ -30,15 +35,18 @@ class Listed:
     manager: str = ""  # Ray's checkpoint manager, pickled, in hexadecimal.
 
     def checkpoints(self) -> tuple[dict[str, int], int | None]:
-        """The step of each checkpoint's folder that Ray had recorded, and its ``checkpoint_frequency``."""
+        """Find the step of each checkpoint's folder that Ray had recorded, and its ``checkpoint_frequency``."""
         steps: dict[str, int] = {}
-        name = before = frequency = None
+        frequency = None
+        name = None  # The folder whose step is yet to come.
+        before = None  # A value follows its key.
         with suppress(ValueError, LookupError):
             for value in _values(bytes.fromhex(self.manager)):
                 if isinstance(value, str) and "/" in value and CHECKPOINT_NAME.fullmatch(value.rpartition("/")[2]):
                     name = value.rpartition("/")[2]
                 elif before == "training_iteration" and name and type(value) is int:
-                    steps[name], name = value, None
+                    steps[name] = value
+                    name = None
                 elif before == "checkpoint_frequency" and type(value) is int:
                     frequency = value
                 before = value
@@ -50,8 +58,11 @@ def snapshot_files(experiment: Folder) -> list[str]:
 
 
 def listed_trials(experiment: Folder) -> tuple[dict[str, Listed], list[str]]:
-    """By folder, as the newest snapshot that has each says; and the folders of the newest. A torn one has none."""
-    found: dict[str, Listed] = {}
+    """Read all snapshots. A torn one has no trials.
+
+    Return each trial by its folder, as the newest snapshot that has it says, and the folders of the newest snapshot.
+    """
+    trials: dict[str, Listed] = {}
     newest: dict[str, Listed] = {}
     for name in snapshot_files(experiment):
         try:
@@ -60,29 +71,38 @@ def listed_trials(experiment: Folder) -> tuple[dict[str, Listed], list[str]]:
             newest = dict(_listed(state, metadata, "checkpoints" in snapshot) for state, metadata in entries)
         except (ValueError, LookupError, TypeError, AttributeError):
             newest = {}
-        found |= newest
-    return found, list(newest)
+        trials |= newest
+    return trials, list(newest)
 
 
 def _listed(state: Any, metadata: str | None, before_2_7: bool) -> tuple[str, Listed]:
-    state = json.loads(state) if isinstance(state, str) else state
+    """Read one entry of a snapshot. Return the name of the trial's folder, and the trial."""
+    if isinstance(state, str):
+        state = json.loads(state)
     paths = [state.get(key) for key in ("relative_logdir", "logdir", "_logdir")]
     path = next((path for path in paths if path and isinstance(path, str)), None)
     trial_id = str(state.get("trial_id") or "")
     folder = re.split(r"[/\\]", (path or trial_id).rstrip("/\\"))[-1]
+
+    trial = Listed(trial_id or folder, RAY_STATES.get(state["status"], "unknown"), before_2_7)
+    if isinstance(state.get("config"), dict):
+        trial.config = state["config"]
     manager = json.loads(metadata or "{}").get("checkpoint_manager")
-    config = state["config"] if isinstance(state.get("config"), dict) else {}
-    pickled = manager.get("value", "") if isinstance(manager, dict) else ""
-    return folder, Listed(trial_id or folder, RAY_STATES.get(state["status"], "unknown"), before_2_7, config, pickled)
+    if isinstance(manager, dict):
+        trial.manager = manager.get("value", "")
+    return folder, trial
 
 
 def _values(pickled: bytes) -> Iterator[Any]:
-    """The strings and numbers of a pickle in order, with ``None`` for anything else."""
+    """Yield the strings and numbers of a pickle in order, with ``None`` for anything else."""
     memo: list[Any] = []
     last = None
     for operation, argument, _ in pickletools.genops(pickled):
         if operation.name == "MEMOIZE":
             memo.append(last)
+        elif operation.name.endswith("GET"):
+            last = memo[int(str(argument))]
+            yield last
         elif operation.name != "FRAME":
-            last = memo[int(str(argument))] if operation.name.endswith("GET") else argument
+            last = argument
             yield last

@@ -1,10 +1,11 @@
-"""Where each trial's time went."""
+"""Where each trial's time went, for ``raytrack timing`` and the report."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrack.results.stored_trial import StoredTrial
@@ -14,7 +15,10 @@ _MEAN = re.compile(r"(?:timing/|(?=wait/))(.+)/mean")
 
 @dataclass
 class PhaseTime:
-    """Sums over a trial's reports of the mean, the least and the most seconds of any rank."""
+    """The time that a trial spent in one span or wait.
+
+    ``seconds``, ``quickest`` and ``slowest`` are the mean, the least and the most of any rank, summed over the reports.
+    """
 
     trial_id: str
     name: str
@@ -28,26 +32,47 @@ class PhaseTime:
     @property
     def slow_rank(self) -> int | None:
         """A rank that was clearly slower than another in most reports."""
-        named = max(self.slowest_ranks, key=lambda rank: self.slowest_ranks[rank], default=None)
-        usual = named is not None and 2 * self.slowest_ranks[named] > self.reports
-        return named if usual and self.slowest > self.quickest else None
+        if not self.slowest_ranks:
+            return None
+        rank = max(self.slowest_ranks, key=lambda rank: self.slowest_ranks[rank])
+        in_most_reports = 2 * self.slowest_ranks[rank] > self.reports
+        if in_most_reports and self.slowest > self.quickest:
+            return rank
+        return None
 
 
 def phases(trial: StoredTrial) -> list[PhaseTime]:
+    """List the phases that a trial's timer reported, longest first."""
     table = trial.history(["timing", "wait"])
     columns = set(table.column_names)
-    found, elapsed = [], np.zeros(len(table))
+    times = []
+    elapsed = np.zeros(len(table))
     for column in table.column_names:
-        stem, match = column.removesuffix("/mean"), _MEAN.fullmatch(column)
-        if match and {f"{stem}/{leaf}" for leaf in ("min", "max", "slowest_rank", "share")} <= columns:
-            mean, least, most = (pc.sum(table[f"{stem}/{leaf}"]).as_py() or 0.0 for leaf in ("mean", "min", "max"))
-            # The rank that waits longest is not the slow one.
-            ranks = Counter(table[f"{stem}/slowest_rank"].drop_null().to_pylist() if stem.startswith("timing/") else ())
-            reports = len(table) - table[column].null_count
-            # The time that a report covers is not reported, but any span's mean and share give it.
-            seconds, share = (table[f"{stem}/{leaf}"].fill_null(0).to_numpy() for leaf in ("mean", "share"))
-            elapsed = np.maximum(elapsed, seconds / np.where(share > 0, share, 1))
-            found.append(PhaseTime(trial.state.trial_id, match[1], mean, least, most, None, dict(ranks), reports))
-    for phase in found:
-        phase.share = phase.seconds / float(elapsed.sum()) if elapsed.any() else None
-    return sorted(found, key=lambda phase: -phase.seconds)
+        match = _MEAN.fullmatch(column)
+        stem = column.removesuffix("/mean")
+        needed = {f"{stem}/{leaf}" for leaf in ("min", "max", "slowest_rank", "share")}
+        if match and needed <= columns:
+            times.append(_phase_time(trial.state.trial_id, match[1], table, stem))
+            elapsed = np.maximum(elapsed, _seconds_covered(table, stem))
+    if elapsed.any():
+        for phase in times:
+            phase.share = phase.seconds / float(elapsed.sum())
+    return sorted(times, key=lambda phase: -phase.seconds)
+
+
+def _phase_time(trial_id: str, name: str, table: pa.Table, stem: str) -> PhaseTime:
+    def total(leaf: str) -> float:
+        return pc.sum(table[f"{stem}/{leaf}"]).as_py() or 0.0
+
+    slowest_ranks = {}
+    if stem.startswith("timing/"):  # The rank that waits longest is not the slow one.
+        slowest_ranks = dict(Counter(table[f"{stem}/slowest_rank"].drop_null().to_pylist()))
+    reports = len(table) - table[f"{stem}/mean"].null_count
+    return PhaseTime(trial_id, name, total("mean"), total("min"), total("max"), None, slowest_ranks, reports)
+
+
+def _seconds_covered(table: pa.Table, stem: str) -> np.ndarray:
+    """Work out the time that each report covers. It is not reported, but any span's mean and share give it."""
+    seconds = table[f"{stem}/mean"].fill_null(0).to_numpy()
+    share = table[f"{stem}/share"].fill_null(0).to_numpy()
+    return seconds / np.where(share > 0, share, 1)

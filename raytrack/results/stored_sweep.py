@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -23,60 +24,88 @@ from raytrack.store.lease import is_held
 from raytrack.store.location import JOURNAL, RECORD, SWEEP
 from raytrack.store.requests import Requests
 
-Held = tuple[StoredTrial, Checkpoint]
+
+class HeldCheckpoint(NamedTuple):
+    trial: StoredTrial
+    checkpoint: Checkpoint
 
 
 class StoredSweep:
-    """``known`` has the sweep's events and some of its trials, where the caller has them already."""
+    """Reads a sweep's trials when it is made: all of them, or those in ``trial_folders``.
+
+    What ``known`` has is not read again.
+    """
 
     def __init__(
-        self,
-        folder: Folder,
-        trial_folders: Iterable[str] | None = None,
-        known: tuple[list[Event], dict[str, StoredTrial]] | None = None,
+        self, folder: Folder, trial_folders: Iterable[str] | None = None, known: overview.Overview | None = None
     ) -> None:
         self.folder = folder
         self.from_overview = known is not None
-        events, trials = known or (_sweep_events(folder), {})
+        if known is None:
+            known = overview.Overview(_sweep_events(folder), {})
+        events = known.events
         sessions = [event for event in events if isinstance(event, SessionBegan)]
         self.tracked = bool(sessions)
-        self.session = sessions[-1] if sessions else SessionBegan(0, {}, {})
+        self.session = SessionBegan(0, {}, {})
+        if sessions:
+            self.session = sessions[-1]
         self.finished = bool(events) and isinstance(events[-1], StateChanged) and events[-1].state == "finished"
         self.retention = settings.retention_in(self.session)
         self.objectives = settings.objectives_in(self.session)
-        keys = [name for name in trial_folders or folder.folders() if name != SWEEP]
-        if not sessions and folder.has(untracked.TRAIN_RUN):
-            self.trials, self.finished = [StoredTrial(folder)], True
+
+        names = [name for name in trial_folders or folder.folders() if name != SWEEP]
+        if not self.tracked and folder.has(untracked.TRAIN_RUN):
+            self.trials = [StoredTrial(folder)]
+            self.finished = True
             return
-        found = folder.each(lambda key: trials.get(key) or StoredTrial(folder / key, listed=self._listed_as), keys)
-        self.trials = [trial for trial in found if trial.is_trial]
-        if not sessions:
-            # Ray makes a trial's folder only when it starts, and a copy of an experiment may leave empty ones out.
-            listed, newest = self._listed
-            ids = {name for trial in self.trials for name in (trial.state.trial_id, trial.folder.name)}
-            unmade = [] if trial_folders else [key for key in newest if ids.isdisjoint([key, listed[key].trial_id])]
-            self.trials += [StoredTrial(folder / key, Contents(), listed=listed.get) for key in unmade]
-            self.finished = bool(newest) and {listed[key].state for key in newest} <= {"finished", "failed"}
-        if not (self.trials or sessions or snapshots.sessions(folder)):
-            inside = [key for key in keys if snapshots.sessions(folder / key)]
-            hint = f" These are in it: {', '.join(inside[:5])}." if inside else ""
-            raise FileNotFoundError(f"{folder.path} is not an experiment's folder.{hint}")
+        self.trials = self._read_trials(names, known.trials)
+        if self.tracked:
+            return
+
+        listed, newest = self._listed
+        if not trial_folders:
+            self.trials += self._trials_without_folders()
+        self.finished = bool(newest) and all(listed[name].state in ("finished", "failed") for name in newest)
+        if not self.trials and not snapshots.sessions(folder):
+            raise _not_an_experiment(folder, names)
+
+    def _read_trials(self, names: list[str], known: dict[str, StoredTrial]) -> list[StoredTrial]:
+        def read(name: str) -> StoredTrial:
+            return known.get(name) or StoredTrial(self.folder / name, listed=self._listed_as)
+
+        return [trial for trial in self.folder.each(read, names) if trial.is_trial]
+
+    def _trials_without_folders(self) -> list[StoredTrial]:
+        """Make the trials that only Ray's snapshot has.
+
+        Ray makes a trial's folder only when it starts, and a copy of an experiment may leave empty ones out.
+        """
+        listed, newest = self._listed
+        present = {trial.state.trial_id for trial in self.trials} | {trial.folder.name for trial in self.trials}
+        missing = [name for name in newest if name not in present and listed[name].trial_id not in present]
+        return [StoredTrial(self.folder / name, Contents(), listed=listed.get) for name in missing]
 
     @classmethod
     def for_leaderboard(cls, folder: Folder, metric: str | None) -> "StoredSweep":
-        """Fit only to rank the trials by ``metric``, or by the sweep's own."""
+        """Open a sweep only to rank it by ``metric``, or by its own. On a bucket this reads the overview."""
         folders = folder.folders()
-        known = None if folder.is_local else overview.read(folder, folders, metric)
-        return cls(folder, known and folders, known)
+        if not folder.is_local:
+            known = overview.read(folder, folders, metric)
+            if known is not None:
+                return cls(folder, folders, known)
+        return cls(folder)
 
     @cached_property
     def _listed(self) -> tuple[dict[str, Listed], list[str]]:
         return listed_trials(self.folder)
 
-    def _listed_as(self, key: str) -> Listed | None:
-        """Some versions of Ray keep a trial's folder only in a pickle. Its name then holds the trial's id."""
-        listed = self._listed[0]
-        return listed.get(key) or next((one for one in listed.values() if f"_{one.trial_id}_" in f"{key}_"), None)
+    def _listed_as(self, folder_name: str) -> Listed | None:
+        """Find what Ray's snapshots say of the trial in a folder."""
+        listed, _ = self._listed
+        if folder_name in listed:
+            return listed[folder_name]
+        # Some versions of Ray keep a trial's folder only in a pickle. Its name then holds the trial's id.
+        return next((trial for trial in listed.values() if f"_{trial.trial_id}_" in f"{folder_name}_"), None)
 
     @cached_property
     def by_command(self) -> bool:
@@ -94,7 +123,14 @@ class StoredSweep:
 
     @cached_property
     def finalists(self) -> list[list[Revalidated]]:
+        """The results of each round of ``revalidate``, oldest round first."""
         return settings.finalists(self.folder)
+
+    @property
+    def newest_finalists(self) -> list[Revalidated]:
+        if not self.finalists:
+            return []
+        return self.finalists[-1]
 
     @cached_property
     def winners(self) -> dict[Revalidated, Place]:
@@ -104,39 +140,46 @@ class StoredSweep:
     def untaken(self) -> list[Added]:
         """The requests to add a trial that no driver has carried out yet."""
         taken = {trial.state.added.trial_id for trial in self.trials if trial.state.added}
-        return [one for one in Requests(self.folder).look().additions if one.trial_id not in taken]
+        return [request for request in Requests(self.folder).look().additions if request.trial_id not in taken]
 
     @property
     def unstarted(self) -> int:
         """How many of the searcher's trials have no journal yet."""
-        searched = [one.state for one in self.trials if not one.state.added and one.state.state != "replaced"]
+        searched = [trial for trial in self.trials if not trial.state.added and trial.state.state != "replaced"]
         return max(0, self.session.trials - len(searched))
 
     @cached_property
     def pins(self) -> Pins:
         cloned = clone_sources([trial.state for trial in self.trials])
-        cloned |= {place_of(one.source): FORKED for one in self.untaken if one.source}
+        cloned |= {place_of(request.source): FORKED for request in self.untaken if request.source}
         return Pins(self.session.evaluators, set(self.winners.values()), lambda: cloned)
 
     def name_of(self, source: Row) -> str:
-        """A fork's checkpoint, as its trial's id and its own name."""
-        key, name = place_of(source)
-        return f"{next((one.state.trial_id for one in self.trials if one.folder.name == key), key)}/{name}"
+        """Name the checkpoint that a fork began at, as ``<trial id>/<checkpoint>``."""
+        folder_name, checkpoint_name = place_of(source)
+        for trial in self.trials:
+            if trial.folder.name == folder_name:
+                return f"{trial.state.trial_id}/{checkpoint_name}"
+        return f"{folder_name}/{checkpoint_name}"
 
-    def committed(self) -> list[Held]:
-        """Every checkpoint that the journals hold, by trial and oldest first, whatever has become of its files."""
-        return [(trial, checkpoint) for trial in self.trials for checkpoint in trial.state.checkpoints.values()]
+    def committed(self) -> list[HeldCheckpoint]:
+        """List the checkpoints in the journals, by trial and oldest first, whatever has become of their files."""
+        committed = []
+        for trial in self.trials:
+            committed += [HeldCheckpoint(trial, checkpoint) for checkpoint in trial.state.checkpoints.values()]
+        return committed
 
-    def checked(self) -> list[Held]:
-        """The same, each compared with its manifest."""
-        everything = self.committed()
-        list(self.folder.each(lambda held: held[0].files(held[1]), everything))
-        return everything
+    def checked(self) -> list[HeldCheckpoint]:
+        """List the committed checkpoints, after comparing each with its manifest."""
+        committed = self.committed()
+        list(self.folder.each(lambda held: held.trial.files(held.checkpoint), committed))
+        return committed
 
     def whole(self) -> list[TrackedCheckpoint]:
-        everything = self.committed()
-        verdicts = self.folder.each(lambda held: held[0].is_whole(held[1]), everything)
-        return [_tracked(held) for held, whole in zip(everything, verdicts, strict=True) if whole]
+        """List the checkpoints whose files are all there."""
+        committed = self.committed()
+        verdicts = self.folder.each(lambda held: held.trial.is_whole(held.checkpoint), committed)
+        return [_tracked(held) for held, whole in zip(committed, verdicts, strict=True) if whole]
 
     def history(
         self,
@@ -144,45 +187,65 @@ class StoredSweep:
         trials: Sequence[StoredTrial] | None = None,
         superseded: bool = False,
     ) -> pa.Table:
-        chosen = self.trials if trials is None else trials
-        tables = self._tables(lambda trial: trial.history(columns), chosen)
+        if trials is None:
+            trials = self.trials
+        tables = self._tables(lambda trial: trial.history(columns), trials)
         if superseded:
-            old = [trial.superseded(columns) for trial in chosen]
-            tables = [
-                part.append_column("superseded", pa.repeat(flag, len(part)))
-                for pair in zip(tables, old, strict=True)
-                for part, flag in zip(pair, (False, True), strict=True)
-            ]
+            marked = []
+            for trial, current in zip(trials, tables, strict=True):
+                marked.append(_marked(current, superseded=False))
+                marked.append(_marked(trial.superseded(columns), superseded=True))
+            tables = marked
         return table.join([part for part in tables if len(part)])
 
     def outcomes(self, metric: str) -> pa.Table:
         counted = {name for trial in self.trials for name in trial.state.counted}
-        if metric == settings.REVALIDATE and len(fresh := settings.fresh_outcomes(self.folder)[0]):
-            return fresh
-        if (group := outcomes.group_of(metric, counted)) not in counted:
+        if metric == settings.REVALIDATE:
+            fresh, _ = settings.fresh_outcomes(self.folder)
+            if len(fresh):
+                return fresh
+        group = outcomes.group_of(metric, counted)
+        if group not in counted:
             raise ValueError(f"{self.folder.path} has no outcomes of {metric!r}. {outcomes.advice(metric, counted)}")
         return outcomes.join(self._tables(lambda trial: trial.outcomes(group), self.trials))
 
     def completions(self, metric: str) -> pa.Table:
         counted = {name for trial in self.trials for name in trial.state.counted}
         group = outcomes.group_of(metric, counted)
-        if len(found := outcomes.join(self._tables(lambda trial: trial.completions(group), self.trials))):
-            return found
-        other = counted and group not in counted
-        advice = outcomes.advice(group, counted) if other else "Report score_rollouts(..., completions=texts)."
+        completions = outcomes.join(self._tables(lambda trial: trial.completions(group), self.trials))
+        if len(completions):
+            return completions
+        advice = "Report score_rollouts(..., completions=texts)."
+        if counted and group not in counted:
+            advice = outcomes.advice(group, counted)
         raise ValueError(f"{self.folder.path} has no completions of {metric!r}. {advice}")
 
     def _tables(self, read: Callable[[StoredTrial], pa.Table], trials: Sequence[StoredTrial]) -> list[pa.Table]:
-        # Arrow decodes Parquet without the GIL.
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1) if self.folder.is_local else 16) as pool:
+        threads = 16
+        if self.folder.is_local:
+            threads = min(8, os.cpu_count() or 1)  # Arrow decodes Parquet without the GIL.
+        with ThreadPoolExecutor(threads) as pool:
             return list(pool.map(read, trials))
 
 
 def is_by_command(experiment: Folder) -> bool:
+    """Tell whether ``raytrack sweep`` began the sweep in this folder."""
     return (experiment / SWEEP).has(RECORD)
 
 
-def _tracked(held: Held) -> TrackedCheckpoint:
+def _not_an_experiment(folder: Folder, names: list[str]) -> FileNotFoundError:
+    message = f"{folder.path} is not an experiment's folder."
+    experiments = [name for name in names if snapshots.sessions(folder / name)]
+    if experiments:
+        message += f" These are in it: {', '.join(experiments[:5])}."
+    return FileNotFoundError(message)
+
+
+def _marked(history: pa.Table, superseded: bool) -> pa.Table:
+    return history.append_column("superseded", pa.repeat(superseded, len(history)))
+
+
+def _tracked(held: HeldCheckpoint) -> TrackedCheckpoint:
     trial, checkpoint = held
     return tracked(trial.folder, trial.state.trial_id, checkpoint)
 

@@ -1,4 +1,4 @@
-"""One trial's folder, read from outside the sweep."""
+"""One trial's folder, read from outside the sweep. ``StoredSweep`` has one of these for each trial."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raytrack._log import logger
 from raytrack.engine import manifests
-from raytrack.engine.costs import Attempt, attempts_in
+from raytrack.engine.costs import TimedAttempt, attempts_in
 from raytrack.engine.events import Event, Evicted, FoundDamaged
 from raytrack.engine.history import History, rows_of
 from raytrack.engine.manifests import Files
@@ -64,23 +64,30 @@ class StoredTrial:
         return rows_of(self.all_events())
 
     @cached_property
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[TimedAttempt]:
         return attempts_in(self.all_events())
 
     def files(self, checkpoint: Checkpoint) -> Files:
-        """What storage holds of it. If that is not its manifest, it is marked as damaged."""
-        if checkpoint.name not in self._files:
-            found = (self.folder / checkpoint.name).sizes()
-            if problem := manifests.damage(checkpoint.files, found):
-                self.state.apply(FoundDamaged(checkpoint.name, problem))
-                if self.tracked and checkpoint.name not in self.evicted:
-                    self.evicted |= {one.name for one in self._read(brief=True).events if isinstance(one, Evicted)}
-            self._files[checkpoint.name] = {} if problem and checkpoint.name in self.evicted else found
-        return self._files[checkpoint.name]
+        """List what storage holds of a checkpoint. If that is not its manifest, it is marked as damaged."""
+        name = checkpoint.name
+        if name in self._files:
+            return self._files[name]
+        files = (self.folder / name).sizes()
+        damage = manifests.damage(checkpoint.files, files)
+        if damage:
+            self.state.apply(FoundDamaged(name, damage))
+            if self.tracked and name not in self.evicted:
+                # A running sweep may have deleted it since the journal was read.
+                self.evicted |= {event.name for event in self._read(brief=True).events if isinstance(event, Evicted)}
+            if name in self.evicted:
+                files = {}
+        self._files[name] = files
+        return files
 
     def is_whole(self, checkpoint: Checkpoint) -> bool:
-        news = checkpoint.name not in self._files
-        if self.files(checkpoint) and checkpoint.damage and news:
+        """Tell whether a checkpoint can be used, and warn once if it is damaged."""
+        is_first_look = checkpoint.name not in self._files
+        if self.files(checkpoint) and checkpoint.damage and is_first_look:
             logger.warning(f"{self.folder.path}/{checkpoint.name} is damaged, and is left out: {checkpoint.damage}.")
         return checkpoint.usable
 
@@ -93,10 +100,13 @@ class StoredTrial:
         return self._table(rows_of(self.all_events()), columns)
 
     def outcomes(self, metric: str, step: Any = None, checkpoint: str | None = None) -> pa.Table:
-        """Of every step that stands, or of one. A ``checkpoint`` has its own even if its step has been redone."""
+        """Read the outcomes of one step, or of all that stand.
+
+        A ``checkpoint`` has its own even if its step has been redone.
+        """
         if metric not in self.state.counted:
             return outcomes.join([])
-        if (saved := self.state.checkpoints.get(checkpoint or "")) and saved.left_behind:
+        if self._is_left_behind(checkpoint):
             return outcomes.join(self._journalled(checkpoint).tables(metric))
         if step is None:
             return self._outcomes(metric, None)
@@ -105,17 +115,26 @@ class StoredTrial:
         return self.outcomes_at[metric, step]
 
     def completions(self, metric: str, step: Any = None, checkpoint: str | None = None) -> pa.Table:
-        """As ``outcomes``. Only the journal has them, as a copy in Parquet would double their size."""
+        """Read the completions, as ``outcomes`` does. Only the journal has them: a copy would double their size."""
         if metric not in self.state.counted:
             return outcomes.join([])
-        redone = (saved := self.state.checkpoints.get(checkpoint or "")) and saved.left_behind
-        return outcomes.join(self._journalled(checkpoint if redone else None).completions(metric, step))
+        if not self._is_left_behind(checkpoint):
+            checkpoint = None
+        return outcomes.join(self._journalled(checkpoint).completions(metric, step))
 
     def superseded(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """Read the rows that a restore rolled back."""
         return self._table(sorted(rows_of(self.all_events(), superseded=True), key=step_of), columns)
 
     def all_events(self) -> list[Event]:
-        return self._read(brief=False).events if self.contents.brief else self._events
+        """Read the whole journal, where only its summary has been read so far."""
+        if self.contents.brief:
+            return self._read(brief=False).events
+        return self._events
+
+    def _is_left_behind(self, checkpoint_name: str | None) -> bool:
+        checkpoint = self.state.checkpoints.get(checkpoint_name or "")
+        return checkpoint is not None and bool(checkpoint.left_behind)
 
     def _outcomes(self, metric: str, step: Any) -> pa.Table:
         if self.has_parquet:
@@ -130,8 +149,10 @@ class StoredTrial:
         return Journalled(self.state.trial_id, History(events).outcomes(events, checkpoint))
 
     def _table(self, rows: list[Row], columns: Sequence[str] | None) -> pa.Table:
-        found = table.from_rows(self.state.trial_id, rows)
-        return found if columns is None else found.select(table.chosen(found.column_names, columns))
+        history = table.from_rows(self.state.trial_id, rows)
+        if columns is None:
+            return history
+        return history.select(table.chosen(history.column_names, columns))
 
     def _read(self, brief: bool) -> Contents:
         contents = Journal(self.folder / JOURNAL).read(brief)

@@ -1,10 +1,11 @@
-"""The time left for a whole sweep, from what its trials have stored.
+"""The time left for a whole sweep, from what its trials have stored. The leaderboard shows it.
 
 It assumes as many trials at once as are running. Under halving it counts only the trials that the rungs will let
 through. Otherwise it uses each trial's own estimate, and for queued trials the mean length of finished ones.
 """
 
 from statistics import fmean
+from typing import Any
 
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
@@ -17,12 +18,14 @@ _ENDLESS = 10**6  # num_samples=-1
 
 
 def time_left(sweep: StoredSweep) -> float | None:
-    """Seconds, with as many trials at once as are running now; ``None`` while there is nothing to go on."""
+    """Estimate the seconds left. ``None`` while there is nothing to go on."""
     trials = [trial.state for trial in sweep.trials if trial.state.state != "replaced"]
     unstarted = sweep.unstarted
     if not sweep.tracked or unstarted > _ENDLESS:
         return None
-    alive = [trial.last_row or {} for trial in trials if trial.state not in ("finished", "failed")] + [{}] * unstarted
+    # Each trial counts by its last row, which is empty until it reports.
+    alive = [trial.last_row or {} for trial in trials if trial.state not in ("finished", "failed")]
+    alive += [{}] * unstarted
     ended = [trial.last_row for trial in trials if trial.state == "finished" and trial.last_row]
     slots = sum(trial.state == "running" for trial in trials)
     if not alive:
@@ -30,26 +33,50 @@ def time_left(sweep: StoredSweep) -> float | None:
 
     scheduler = sweep.session.scheduler
     if "rungs" in scheduler and "validation_rungs" not in scheduler and scheduler["max_t"] < NO_END:
-        alive_at, ended_at = ([score(scheduler["time_attr"], row) or 0.0 for row in rows] for rows in (alive, ended))
-        if not (trained := sum(alive_at) + sum(ended_at)):
-            return None
-        pace = sum(map(_spent, alive + ended)) / trained
-        max_t = scheduler["max_t"]
-        work = halving_work_left(alive_at, ended_at, scheduler["rungs"], max_t, scheduler["reduction_factor"])
-        return seconds_left(pace * work, pace * (max_t - max(alive_at)), slots)
+        return _under_halving(scheduler, alive, ended, slots)
+    return _by_estimates(alive, ended, slots)
 
+
+def _under_halving(scheduler: dict[str, Any], alive: list[Row], ended: list[Row], slots: int) -> float | None:
+    alive_at = [score(scheduler["time_attr"], row) or 0.0 for row in alive]
+    ended_at = [score(scheduler["time_attr"], row) or 0.0 for row in ended]
+    trained = sum(alive_at) + sum(ended_at)
+    if not trained:
+        return None
+    pace = sum(map(_spent, alive + ended)) / trained
+    max_t = scheduler["max_t"]
+    work = halving_work_left(alive_at, ended_at, scheduler["rungs"], max_t, scheduler["reduction_factor"])
+    return seconds_left(pace * work, pace * (max_t - max(alive_at)), slots)
+
+
+def _by_estimates(alive: list[Row], ended: list[Row], slots: int) -> float | None:
     # What finished trials took includes the scheduler's early stops; a trial's own estimate does not.
-    lengths = [_spent(row) for row in ended] or [_spent(row) + left for row in alive if (left := _own(row))]
+    lengths = [_spent(row) for row in ended]
+    if not lengths:
+        for row in alive:
+            estimate = _reported_estimate(row)
+            if estimate:
+                lengths.append(_spent(row) + estimate)
     if not lengths:
         return None
-    each = [max(0.0, fmean(lengths) - _spent(row)) if (own := _own(row)) is None else own for row in alive]
-    return seconds_left(sum(each), max(each), slots)
+
+    usual_length = fmean(lengths)
+    remaining = []
+    for row in alive:
+        estimate = _reported_estimate(row)
+        if estimate is None:
+            estimate = max(0.0, usual_length - _spent(row))
+        remaining.append(estimate)
+    return seconds_left(sum(remaining), max(remaining), slots)
 
 
 def _spent(row: Row) -> float:
     return score("time_total_s", row) or 0.0
 
 
-def _own(row: Row) -> float | None:
+def _reported_estimate(row: Row) -> float | None:
+    """Read a trial's own estimate of its time left, in seconds."""
     estimate = score("time/remaining_estimate", row)
-    return None if estimate is None else estimate * UNITS.get(row.get("time/remaining_unit", "seconds"), 1)
+    if estimate is None:
+        return None
+    return estimate * UNITS.get(row.get("time/remaining_unit", "seconds"), 1)

@@ -1,6 +1,6 @@
-"""A rung's verdicts, told against all who have reached it.
+"""Explain each rung decision with the trial's final rank. The stored reason has only its rank at that time.
 
-A verdict comes as soon as it is certain, so each was stored with the standing of its own moment.
+The leaderboard and ``raytrack why`` show these explanations.
 """
 
 import math
@@ -26,15 +26,18 @@ class Verdicts:
                     self._rungs[decision.rung][trial.state.trial_id] = decision
         self._max_t = sweep.session.scheduler.get("max_t")
         self._time_attr = sweep.session.scheduler.get("time_attr", "training_iteration")
-        self._unit = "validation" if "validation_rungs" in sweep.session.scheduler else "rung"
+        self._unit = "rung"
+        if "validation_rungs" in sweep.session.scheduler:
+            self._unit = "validation"
         mode = sweep.session.scheduler.get("mode") or "max"
         self._orders = {rung: _best_first(entrants, mode) for rung, entrants in self._rungs.items()}
 
     def of(self, trial: TrialState) -> list[Decided]:
-        return [replace(one, reason=self.reason(trial, one)) for one in trial.decisions]
+        """List a trial's decisions, each with its final reason."""
+        return [replace(decision, reason=self.reason(trial, decision)) for decision in trial.decisions]
 
     def stopped_early(self, trial: TrialState) -> bool:
-        """Ray's schedulers stop a trial at ``max_t`` just as they do at a rung."""
+        """Tell whether a trial was stopped short of ``max_t``, where Ray's schedulers stop it as at a rung."""
         reached = score(self._time_attr, trial.last_row or {}) or 0
         return trial.stop is not None and trial.stop.cause != "max_t" and reached < (self._max_t or math.inf)
 
@@ -43,7 +46,8 @@ class Verdicts:
             return f"reached max_t={self._max_t:g}"
         if decision.cause != "rung" or decision.rung is None or decision.action not in ("stop", "promote"):
             return decision.reason
-        entrants, order = self._rungs[decision.rung], self._orders[decision.rung]
+        entrants = self._rungs[decision.rung]
+        order = self._orders[decision.rung]
         promoted = sum(entrant.action in _WENT_ON for entrant in entrants.values())
         waiting = sum(entrant.action not in ("stop", *_WENT_ON) for entrant in entrants.values())
         place = order.index(trial.trial_id)
@@ -51,27 +55,47 @@ class Verdicts:
             f"{scored_as(decision.score, decision.allowance)} ranks {place + 1} of {len(order)} at {self._unit} "
             f"{decision.rung:g}, where {promoted} went on"
         )
-        if waiting:
-            reason += f" and {waiting} {'has' if waiting == 1 else 'have'} no verdict"
-        opposite = {"stop": "promote", "promote": "stop"}[decision.action]
-        alike = opposite, decision.score, decision.allowance
-        tied = [key for key in order if (entrants[key].action, entrants[key].score, entrants[key].allowance) == alike]
-        if decision.action == "stop" and any(entrants[key].action == "promote" for key in order[place:]):
-            reason += ". Lower ones had gone on before it arrived, and taken the places"
-        elif decision.action == "stop" and any(entrants[key].action == "continue" for key in order[place:]):
-            reason += ". Lower ones had trained on before that was certain"
-        elif decision.action == "promote" and any(entrants[key].action == "stop" for key in order[:place]):
-            reason += ". Higher ones had been stopped, and left it a place"
-        elif tied:
-            reason += (
-                f". It tied with {', '.join(tied[:3])}{', ...' * (len(tied) > 3)}, and the tie-break is the lower id"
-            )
+        if waiting == 1:
+            reason += " and 1 has no verdict"
+        elif waiting:
+            reason += f" and {waiting} have no verdict"
+        surprise = _explain_surprise(decision, place, order, entrants)
+        if surprise:
+            reason += f". {surprise}"
         return reason
 
 
+def _explain_surprise(decision: Decided, place: int, order: list[str], entrants: dict[str, Decided]) -> str | None:
+    """Say why a stop or a promotion is not what the trial's rank alone suggests, if it is not."""
+    if decision.action == "stop":
+        opposite = "promote"
+        actions_below = {entrants[trial_id].action for trial_id in order[place:]}
+        if "promote" in actions_below:
+            return "Lower ones had gone on before it arrived, and taken the places"
+        if "continue" in actions_below:
+            return "Lower ones had trained on before that was certain"
+    else:
+        opposite = "stop"
+        if any(entrants[trial_id].action == "stop" for trial_id in order[:place]):
+            return "Higher ones had been stopped, and left it a place"
+
+    tied = []
+    for trial_id in order:
+        other = entrants[trial_id]
+        if other.action == opposite and (other.score, other.allowance) == (decision.score, decision.allowance):
+            tied.append(trial_id)
+    if not tied:
+        return None
+    if len(tied) > 3:
+        tied = [*tied[:3], "..."]
+    return f"It tied with {', '.join(tied)}, and the tie-break is the lower id"
+
+
 def _best_first(entrants: dict[str, Decided], mode: str) -> list[str]:
-    def merit(key: str) -> tuple[bool, float]:
-        scored, own, _ = rank(entrants[key].score, mode)
-        return scored, own + (entrants[key].allowance or 0)
+    """Rank the ids of the trials at a rung. Of equal ones, the lower id comes first."""
+
+    def merit(trial_id: str) -> tuple[bool, float]:
+        scored, signed_score, _ = rank(entrants[trial_id].score, mode)
+        return scored, signed_score + (entrants[trial_id].allowance or 0)
 
     return sorted(sorted(entrants), key=merit, reverse=True)

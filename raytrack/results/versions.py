@@ -19,15 +19,15 @@ class _Version:
     changes: list[str]
 
 
-def trial_versions(stored: StoredSweep) -> dict[str, list[int]]:
+def trial_versions(sweep: StoredSweep) -> dict[str, list[int]]:
     """Number the versions that each trial's steps were trained by, from 1. It is empty if the sweep has only one."""
-    return _by_trial(stored, _read(stored))
+    return _by_trial(sweep, _read(sweep))
 
 
-def version_lines(stored: StoredSweep) -> list[str]:
+def version_lines(sweep: StoredSweep) -> list[str]:
     """Say which trials ran which version, if the program has changed since the sweep began."""
-    versions = _read(stored)
-    by_trial = _by_trial(stored, versions)
+    versions = _read(sweep)
+    by_trial = _by_trial(sweep, versions)
     if not any(number > 1 for numbers in by_trial.values() for number in numbers):
         return []
     lines = []
@@ -43,20 +43,20 @@ def version_lines(stored: StoredSweep) -> list[str]:
     return lines
 
 
-def _read(stored: StoredSweep) -> list[_Version]:
+def _read(sweep: StoredSweep) -> list[_Version]:
     try:
-        record = json.loads((stored.folder / SWEEP).read(RECORD))
+        record = json.loads((sweep.folder / SWEEP).read(RECORD))
     except (FileNotFoundError, ValueError):
         return []
     return [_Version(version["time"], version["changes"]) for version in record.get("versions", [])]
 
 
-def _by_trial(stored: StoredSweep, versions: list[_Version]) -> dict[str, list[int]]:
+def _by_trial(sweep: StoredSweep, versions: list[_Version]) -> dict[str, list[int]]:
     if len(versions) < 2:
         return {}
     times = [version.time for version in versions]
     by_trial = {}
-    for trial, starts in zip(stored.trials, stored.folder.each(_standing_starts, stored.trials), strict=True):
+    for trial, starts in zip(sweep.trials, sweep.folder.each(_standing_starts, sweep.trials), strict=True):
         by_trial[trial.state.trial_id] = sorted({max(1, bisect_right(times, start.time)) for start in starts})
     return by_trial
 

@@ -41,8 +41,12 @@ class Standing:
         return self.saved is not None and self.trial.is_whole(self.saved)
 
     def precedence(self, mode: str) -> Precedence:
-        score = self.point.score if self.point else None
-        saved_at = self.saved.time if self.saved else 0.0
+        score = None
+        if self.point:
+            score = self.point.score
+        saved_at = 0.0
+        if self.saved:
+            saved_at = self.saved.time
         return precedence(score, mode, (self.trial.state.number, self.trial.folder.name), saved_at)
 
 

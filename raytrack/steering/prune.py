@@ -1,4 +1,4 @@
-"""Why each checkpoint is kept, and what a smaller budget would delete."""
+"""Why each checkpoint is kept, and what a smaller budget would delete: ``raytrack checkpoints`` and ``prune``."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +18,8 @@ from raytrack.store.location import JOURNAL, SWEEP
 
 @dataclass
 class Holding:
+    """A checkpoint in storage, and why it is kept."""
+
     trial_id: str
     step: int
     score: float | None
@@ -27,28 +29,37 @@ class Holding:
 
 
 def holdings(sweep: StoredSweep, retention: Retention, metric: str | None = None) -> list[Holding]:
-    """Every checkpoint that has files, judged by ``retention`` and shown with its ``metric``."""
-    everything = sweep.checked()
-    tracked = [trial for trial in sweep.trials if trial.tracked]
-    candidates = [one for trial in tracked for one in trial.state.candidates(trial.folder.name, retention.objective)]
-    kept = {(one.trial, one.name): why for one, why in retention.keep(candidates).items()}
-    found = []
-    for trial, one in everything:
-        key = trial.folder.name
-        why = sweep.pins.reason(key, one) or kept.get((key, one.name)) if trial.tracked else "saved by plain Ray"
-        if files := trial.files(one):
-            shown, path = score(metric or retention.objective.metric, one.metrics), (trial.folder / one.name).path
-            found.append(Holding(trial.state.trial_id, one.step, shown, sum(files.values()), why, path))
-    return found
+    """List each checkpoint that has files, judged by ``retention`` and shown with its ``metric``."""
+    committed = sweep.checked()
+    candidates = []
+    for trial in sweep.trials:
+        if trial.tracked:
+            candidates += trial.state.candidates(trial.folder.name, retention.objective)
+    reasons = {(candidate.trial, candidate.name): why for candidate, why in retention.keep(candidates).items()}
+
+    result = []
+    for trial, checkpoint in committed:
+        why: str | None = "saved by plain Ray"
+        if trial.tracked:
+            why = sweep.pins.reason(trial.folder.name, checkpoint) or reasons.get((trial.folder.name, checkpoint.name))
+        files = trial.files(checkpoint)
+        if files:
+            shown_score = score(metric or retention.objective.metric, checkpoint.metrics)
+            path = (trial.folder / checkpoint.name).path
+            result.append(Holding(trial.state.trial_id, checkpoint.step, shown_score, sum(files.values()), why, path))
+    return result
 
 
 def refuse_if_unsure(sweep: StoredSweep) -> None:
-    if damage := settings.finalists_journal(sweep.folder).read().damage:
+    """Raise a ``ValueError`` if what is stored leaves a doubt as to which checkpoints must stay."""
+    damage = settings.finalists_journal(sweep.folder).read().damage
+    if damage:
         raise ValueError(f"{damage[0]}, so the winner of revalidate is unknown. Nothing was deleted.")
     # A copy of a trial would take places from other trials, and a link would lose what its twin keeps.
     seen: dict[str, str] = {}
     for trial in sweep.trials:
-        if (twin := seen.setdefault(trial.state.trial_id, trial.folder.name)) != trial.folder.name:
+        twin = seen.setdefault(trial.state.trial_id, trial.folder.name)
+        if twin != trial.folder.name:
             raise ValueError(
                 f"{twin} and {trial.folder.name} are both trial {trial.state.trial_id}, so one is a copy or a link. "
                 f"Move it out of {sweep.folder.path} first. Nothing was deleted."
@@ -62,37 +73,46 @@ def delete(experiment: Folder, judge: Callable[[StoredSweep], list[Holding]]) ->
     can start meanwhile, as it too would have to write the lease.
     """
     judged: dict[str, Holding] = {}
-    freed: set[str] = set()
+    freed: set[str] = set()  # Deleted to make room, and not yet in a journal.
 
     def doomed(sweep: StoredSweep) -> set[str]:
-        found = judge(sweep)
+        verdicts = judge(sweep)
         for trial in sweep.trials:  # What stays must outlast a power cut before anything goes.
             trial.folder.sync([JOURNAL, *trial.state.checkpoints])
-        judged.update({one.path: one for one in found})
-        return {one.path for one in found if one.why is None}
+        judged.update({holding.path: holding for holding in verdicts})
+        return {holding.path for holding in verdicts if holding.why is None}
 
     while True:
         try:
             with Lease(experiment, "raytrack prune") as lease:
                 sweep = StoredSweep(lease.folder)
-                paths = doomed(sweep) | freed
-                # The overview names checkpoints, and must not outlive them.
-                outdated = bool(paths) and (sweep.folder / SWEEP).has(overview.OVERVIEW)
-                if outdated:
-                    (sweep.folder / SWEEP).delete_file(overview.OVERVIEW)
-                _evict(sweep, paths)
-                if outdated:
-                    with suppress(OSError):  # It is only a copy.
-                        (sweep.folder / SWEEP).write(overview.OVERVIEW, overview.build(sweep.folder, sweep.objectives))
+                _evict_and_renew_overview(sweep, doomed(sweep) | freed)
                 return list(judged.values())
         except OSError as error:
-            if not is_full(error) or is_held(experiment) or not (left := doomed(StoredSweep(experiment)) - freed):
+            if not is_full(error) or is_held(experiment):
                 raise
-            freed.add(path := max(left, key=lambda path: judged[path].bytes))
-            experiment.delete_folder(path.removeprefix(f"{experiment.path}/"))
+            left = doomed(StoredSweep(experiment)) - freed
+            if not left:
+                raise
+            largest = max(left, key=lambda path: judged[path].bytes)
+            freed.add(largest)
+            experiment.delete_folder(largest.removeprefix(f"{experiment.path}/"))
+
+
+def _evict_and_renew_overview(sweep: StoredSweep, paths: set[str]) -> None:
+    # The overview names checkpoints, and must not outlive them.
+    folder = sweep.folder / SWEEP
+    outdated = bool(paths) and folder.has(overview.OVERVIEW)
+    if outdated:
+        folder.delete_file(overview.OVERVIEW)
+    _evict(sweep, paths)
+    if outdated:
+        with suppress(OSError):  # It is only a copy.
+            folder.write(overview.OVERVIEW, overview.build(sweep.folder, sweep.objectives))
 
 
 def _evict(sweep: StoredSweep, paths: set[str]) -> None:
+    """Store each trial's evictions, and only then delete their folders."""
     for trial in sweep.trials:
         names = [name for name in trial.state.checkpoints if (trial.folder / name).path in paths]
         if names:

@@ -1,4 +1,4 @@
-"""Ask a sweep's driver to stop a trial, and see whether it has."""
+"""Ask a sweep's driver to stop a trial, and see whether it has. This is ``raytrack stop``."""
 
 import time
 
@@ -26,7 +26,7 @@ def not_taken() -> TimeoutError:
 
 
 def stop(sweep: StoredSweep, wanted: str, clock: Clock = time) -> str:
-    """Returns what became of the request. A ``TimeoutError`` if a driver runs and has not taken it."""
+    """Store the request, and say what became of it. A ``TimeoutError`` if a driver runs and does not take it."""
     require_tracked(sweep)
     trial_id, folder = _find(sweep, wanted)
     state = StoredTrial(folder).state
@@ -36,7 +36,7 @@ def stop(sweep: StoredSweep, wanted: str, clock: Clock = time) -> str:
     if sweep.finished or sweep.driver_is_gone:
         return f"No driver is running. The next resume stops trial {trial_id}."
     deadline = clock.monotonic() + ANSWER_SECONDS
-    while not any(one.cause == "user" for one in state.decisions):
+    while not any(decision.cause == "user" for decision in state.decisions):
         if state.state in ("finished", "failed"):
             return f"Trial {trial_id} has {state.state}, and no resume will run it again."
         if clock.monotonic() >= deadline:
@@ -47,15 +47,22 @@ def stop(sweep: StoredSweep, wanted: str, clock: Clock = time) -> str:
 
 
 def _find(sweep: StoredSweep, wanted: str) -> tuple[str, Folder]:
-    """A trial that has yet to start has no journal, and is only in Ray's snapshot or in a request."""
+    """Find a trial's id and folder, even if it has yet to start and is only in Ray's snapshot or in a request."""
     try:
         trial = find_trial(sweep, wanted)
     except ValueError:
-        listed = listed_trials(sweep.folder)[0]
-        known = {trial.state.trial_id: trial.folder.name for trial in sweep.trials}
-        asked = {one.trial_id: one.trial_id for one in sweep.untaken}
-        keys = asked | {one.trial_id: key for key, one in listed.items()} | known
-        if len(found := [one for one in keys if one.endswith(wanted)]) != 1:
+        folder_names = _folder_names(sweep)
+        matches = [trial_id for trial_id in folder_names if trial_id.endswith(wanted)]
+        if len(matches) != 1:
             raise
-        return found[0], sweep.folder / keys[found[0]]
+        return matches[0], sweep.folder / folder_names[matches[0]]
     return trial.state.trial_id, trial.folder
+
+
+def _folder_names(sweep: StoredSweep) -> dict[str, str]:
+    """Map each trial's id to its folder. A journal counts before Ray's snapshot, and that before a request."""
+    listed, _ = listed_trials(sweep.folder)
+    names = {request.trial_id: request.trial_id for request in sweep.untaken}
+    names |= {trial.trial_id: name for name, trial in listed.items()}
+    names |= {trial.state.trial_id: trial.folder.name for trial in sweep.trials}
+    return names

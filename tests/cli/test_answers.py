@@ -43,7 +43,7 @@ def test_ties_go_by_the_paired_test(root):
 
 def test_the_overview_has_the_outcomes_that_ties_need(root):
     write_overview(root, Objectives(("val/pass_k", "max")))
-    _, trials = overview.read(local(root), local(root).folders(), None)
+    trials = overview.read(local(root), local(root).folders(), None).trials
     assert [sum(one.outcomes_at["val", 2]["passes"].to_pylist()) for one in trials.values()] == [880, 800, 720]
 
 

@@ -13,7 +13,8 @@ from click.testing import CliRunner
 from pyarrow.fs import FileType, LocalFileSystem
 
 import raytrack
-from raytrack.cli import commands
+from raytrack.cli import main
+from raytrack.cli.commands import kept
 from raytrack.results.experiment import open_sweep
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import uploads
@@ -106,8 +107,8 @@ def test_prune_frees_a_full_disk_and_a_resume_says_what_to_do(tmp_path, monkeypa
     disk = Small(tmp_path, 0)
     with pytest.raises(OSError, match=r"No space left.*Free a few megabytes"):
         require_fit(Folder(disk, str(tmp_path / "sweep")))
-    monkeypatch.setattr(commands, "open_sweep", lambda path: open_sweep(path, disk))
-    result = CliRunner().invoke(commands.main, ["prune", str(tmp_path / "sweep"), "--keep", "1", "--delete"])
+    monkeypatch.setattr(kept, "open_sweep", lambda path: open_sweep(path, disk))
+    result = CliRunner().invoke(main, ["prune", str(tmp_path / "sweep"), "--keep", "1", "--delete"])
     assert "Deleted 3 of 5" in result.output and steps_on_disk(tmp_path / "sweep/t") == [2, 5]
     assert not raytrack.load(tmp_path / "sweep").verify()
 

@@ -1,4 +1,4 @@
-"""Sweep the GRPO loop over learning rates."""
+"""Sweep the GRPO loop over learning rates, for ``raytrack demo``."""
 
 import logging
 import os
@@ -15,6 +15,7 @@ from ray.train import ScalingConfig
 import raytrack
 from raytrack.cli.demo import grpo
 from raytrack.results.experiment import open_sweep
+from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store import snapshots
 from raytrack.store.folder import Folder
 
@@ -36,7 +37,7 @@ class Progress(tune.Callback):
             )
 
 
-def run(storage_path: str, name: str, workers: int, steps: int, say: Callable[[str], None]) -> tuple[Any, Any]:
+def run(storage_path: str, name: str, workers: int, steps: int, say: Callable[[str], None]) -> tuple[StoredSweep, Any]:
     """Return the sweep and the winner among its finalists. An experiment of this name is resumed."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # The new output prints its banners even with verbose=0.
@@ -50,7 +51,8 @@ def run(storage_path: str, name: str, workers: int, steps: int, say: Callable[[s
         each = {"CPU": min(1, int(100 * ray.cluster_resources()["CPU"] / workers) / 100), "GPU": int(gpus > 0)}
         scaling = ScalingConfig(num_workers=workers, use_gpu=gpus > 0, resources_per_worker=each)
         trainable = raytrack.as_trainable(grpo.train, scaling)
-        rates, scheduler = LEARNING_RATES_UNDER_DDP, raytrack.PassKScheduler(METRIC, patience=4)
+        rates = LEARNING_RATES_UNDER_DDP
+        scheduler = raytrack.PassKScheduler(METRIC, patience=4)
     else:
         trainable = tune.with_resources(grpo.train, resources)
         rates = LEARNING_RATES

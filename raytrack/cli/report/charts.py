@@ -1,4 +1,4 @@
-"""The report's charts, as SVG text."""
+"""Draw the report's charts as SVG text, for ``page.py``. A trial's ``place`` is its index on the leaderboard."""
 
 import html
 import io
@@ -6,17 +6,19 @@ import math
 import re
 import warnings
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from raytrack._log import printable
-from raytrack.cli.terminal import cell, time_unit
-from raytrack.engine.costs import Attempt
+from raytrack.cli.phrases import cell, time_unit
+from raytrack.engine.costs import TimedAttempt
 from raytrack.results.advice import as_numbers, is_logarithmic
 from raytrack.results.answer import TrainingEffect
 from raytrack.results.leaderboard import BoardEntry, Leaderboard
@@ -39,61 +41,106 @@ STYLE = {
 }
 
 
+@dataclass
+class Series:
+    steps: list[float]
+    values: list[float]
+
+
+@dataclass
+class TrainingCurves:
+    metric: str
+    trials: list[Series]  # In the leaderboard's order.
+
+
+@dataclass
+class _Pen:
+    """How a trial's line is drawn: the leaders boldly, and the rest faintly and with fewer points."""
+
+    colour: str
+    alpha: float
+    width: float
+    most_points: int
+    dotted_below: int  # A line of fewer points than this shows each as a dot.
+    cross_size: int
+
+
+@dataclass
+class _Bar:
+    """A stretch of time in one row of the timeline."""
+
+    row: int
+    start: float
+    end: float
+    colour: str
+
+
 def colour(place: int) -> str:
-    return COLOURS[place] if place < len(COLOURS) else GREY
+    if place < len(COLOURS):
+        return COLOURS[place]
+    return GREY
+
+
+def _pen(place: int, trials: int) -> _Pen:
+    if place < len(COLOURS):
+        return _Pen(colour(place), alpha=1, width=1.6, most_points=200, dotted_below=30, cross_size=7)
+    alpha = max(0.25, 1 - trials / 100)
+    return _Pen(colour(place), alpha=alpha, width=0.7, most_points=60, dotted_below=2, cross_size=4)
 
 
 @matplotlib.rc_context(STYLE)
 def curves(board: Leaderboard) -> str:
-    """The leaders in colour, the first three with their intervals, over the rest in grey."""
+    """Draw the validations: the leaders in colour, the first three with their intervals, over the rest in grey."""
     figure = Figure(figsize=(4.9, 3.4), layout="constrained")
     axes = figure.subplots()
-    faint = _faint(len(board.trials))
     for place, entry in reversed(list(enumerate(board.trials))):
-        if not entry.curve:
-            continue
-        leads = place < len(COLOURS)
-        points = [*entry.curve[: -1 : math.ceil(len(entry.curve) / _most_points(place))], entry.curve[-1]]
-        steps = [point.shown_step for point in points]
-        style: dict[str, Any] = {"color": colour(place), "alpha": 1 if leads else faint}
-        marker = "." if len(points) < (30 if leads else 2) else None
-        axes.plot(
-            steps,
-            [point.score for point in points],
-            lw=1.6 if leads else 0.7,
-            marker=marker,
-            gid=f"trial-{place}",
-            **style,
-        )
-        if place < 3 and all(point.low is not None and point.high is not None for point in points):
-            low, high = [p.low or 0 for p in points], [p.high or 0 for p in points]
-            # matplotlib 3.6.0 on numpy 1.24.0 fails without ``where``.
-            axes.fill_between(steps, low, high, where=[True] * len(steps), color=colour(place), alpha=0.1, lw=0)
-        if entry.stopped_early:
-            axes.plot(steps[-1], points[-1].score, "x", ms=7 if leads else 4, mew=1.2, **style)
+        if entry.curve:
+            _draw_curve(axes, entry, place, _pen(place, len(board.trials)))
     axes.xaxis.set_major_locator(_whole_numbers())
     axes.set(xlabel="step", ylabel=_label(board.metric))
     return _svg(figure)
 
 
+def _draw_curve(axes: Axes, entry: BoardEntry, place: int, pen: _Pen) -> None:
+    stride = math.ceil(len(entry.curve) / pen.most_points)
+    points = [*entry.curve[:-1:stride], entry.curve[-1]]
+    steps = [point.shown_step for point in points]
+    scores = [point.score for point in points]
+    marker = None
+    if len(points) < pen.dotted_below:
+        marker = "."
+    axes.plot(steps, scores, lw=pen.width, marker=marker, gid=f"trial-{place}", color=pen.colour, alpha=pen.alpha)
+    if place < 3 and all(point.low is not None and point.high is not None for point in points):
+        low = [point.low or 0 for point in points]
+        high = [point.high or 0 for point in points]
+        # matplotlib 3.6.0 on numpy 1.24.0 fails without ``where``.
+        axes.fill_between(steps, low, high, where=[True] * len(steps), color=pen.colour, alpha=0.1, lw=0)
+    if entry.stopped_early:
+        axes.plot(steps[-1], scores[-1], "x", ms=pen.cross_size, mew=1.2, color=pen.colour, alpha=pen.alpha)
+
+
 @matplotlib.rc_context(STYLE)
-def training(name: str, series: list[tuple[Any, Any]]) -> str:
-    """Each trial's steps and values, averaged over neighbouring steps."""
+def training(reported: TrainingCurves) -> str:
+    """Draw each trial's training metric, averaged over neighbouring steps."""
     figure = Figure(figsize=(4.9, 3.4), layout="constrained")
     axes = figure.subplots()
-    for place, pair in reversed(list(enumerate(series))):
-        leads, points = place < len(COLOURS), np.array(pair, float).T
-        if len(points := points[np.isfinite(points).all(1)]):
-            parts = np.array_split(points, min(len(points), _most_points(place) // 3))
-            style: dict[str, Any] = {"lw": 1.6 if leads else 0.7, "alpha": 1 if leads else _faint(len(series))}
-            axes.plot(*np.array([part.mean(0) for part in parts]).T, color=colour(place), gid=f"trial-{place}", **style)
+    for place, series in reversed(list(enumerate(reported.trials))):
+        points = np.array([series.steps, series.values], float).T
+        points = points[np.isfinite(points).all(1)]
+        if not len(points):
+            continue
+        pen = _pen(place, len(reported.trials))
+        parts = np.array_split(points, min(len(points), pen.most_points // 3))
+        steps, values = np.array([part.mean(0) for part in parts]).T
+        axes.plot(steps, values, color=pen.colour, gid=f"trial-{place}", lw=pen.width, alpha=pen.alpha)
     axes.xaxis.set_major_locator(_whole_numbers())
-    axes.set(xlabel="step", ylabel=_label(name))
+    axes.set(xlabel="step", ylabel=_label(reported.metric))
     return _svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
 def by_k(progress: TrainingEffect) -> str:
+    """Draw pass@k against k, for the winner and for its trial's first validation."""
     figure = Figure(figsize=(4.9, 2.9), layout="constrained")
     axes = figure.subplots()
     axes.plot(progress.ks, progress.after, marker=".", color=COLOURS[0], label="winner")
@@ -106,126 +153,184 @@ def by_k(progress: TrainingEffect) -> str:
 
 
 @matplotlib.rc_context(STYLE)
-def timeline(trials: list[list[Attempt]]) -> str | None:
-    """``trials`` are in the leaderboard's order, and are drawn in the order in which they began."""
-    timed = [(place, own) for place, attempts in enumerate(trials) if (own := [a for a in attempts if a.since])]
+def timeline(trials: list[list[TimedAttempt]]) -> str | None:
+    """Draw each trial's attempts, in the order in which the trials began. ``trials`` are in the leaderboard's order."""
+    timed = {}
+    for place, attempts in enumerate(trials):
+        with_times = [attempt for attempt in attempts if attempt.since]
+        if with_times:
+            timed[place] = with_times
     if not timed:
         return None
-    timed.sort(key=lambda pair: pair[1][0].since)
-    began = timed[0][1][0].since
-    length = max(attempts[-1].until for _, attempts in timed) - began
-    unit, seconds = time_unit(length)
+    places = sorted(timed, key=lambda place: timed[place][0].since)
+    began = timed[places[0]][0].since
+    ended = max(attempts[-1].until for attempts in timed.values())
+    unit, seconds = time_unit(ended - began)
+
+    bars = []
+    pauses = []
+    broken = []
+    for row, place in enumerate(places, 1):
+        attempts = timed[place]
+        for attempt, following in zip_longest(attempts, attempts[1:]):
+            bar = _Bar(row, (attempt.since - began) / seconds, (attempt.until - began) / seconds, colour(place))
+            bars.append(bar)
+            if following and attempt.ended == "paused":
+                pauses.append(_Bar(row, bar.end, (following.since - began) / seconds, GREY))
+            if attempt.crashed or attempt.noticed:
+                broken.append(bar)
+
     height = min(5.0, 1.2 + 0.14 * len(timed))
     figure = Figure(figsize=(4.9, height), layout="constrained")
     axes = figure.subplots()
-    bars, pauses, breaks = [], [], []
-    for row, (place, attempts) in enumerate(timed, 1):
-        for attempt, following in zip_longest(attempts, attempts[1:]):
-            since, until = ((moment - began) / seconds for moment in (attempt.since, attempt.until))
-            bars.append((row, since, until, colour(place)))
-            if following and attempt.ended == "paused":
-                pauses.append((row, until, (following.since - began) / seconds))
-            if attempt.crashed or attempt.noticed:
-                breaks.append((until, row))
     if pauses:
-        rows, starts, ends = zip(*pauses, strict=True)
-        axes.hlines(rows, starts, ends, color=GREY, lw=0.6, linestyles="dotted")
-    rows, starts, ends, colours = zip(*bars, strict=True)
-    axes.hlines(rows, starts, ends, colors=colours, lw=min(7.0, max(0.6, 45 * (height - 0.6) / len(timed))))
-    axes.scatter([x for x, _ in breaks], [y for _, y in breaks], marker="x", color=RED, s=22, lw=1.2, zorder=3)
+        _draw_bars(axes, pauses, lw=0.6, linestyles="dotted")
+    _draw_bars(axes, bars, lw=min(7.0, max(0.6, 45 * (height - 0.6) / len(timed))))
+    break_times = [bar.end for bar in broken]
+    break_rows = [bar.row for bar in broken]
+    axes.scatter(break_times, break_rows, marker="x", color=RED, s=22, lw=1.2, zorder=3)
     axes.yaxis.set_major_locator(_whole_numbers())
     axes.set(xlabel=unit, ylabel="trials, as they began", ylim=(len(timed) + 1, 0))
     return _svg(figure)
 
 
+def _draw_bars(axes: Axes, bars: list[_Bar], **style: Any) -> None:
+    rows = [bar.row for bar in bars]
+    starts = [bar.start for bar in bars]
+    ends = [bar.end for bar in bars]
+    axes.hlines(rows, starts, ends, colors=[bar.colour for bar in bars], **style)
+
+
 @matplotlib.rc_context(STYLE)
 def against(name: str, scored: list[BoardEntry], standing: np.ndarray, board: Leaderboard) -> str:
-    """Each trial's standing against one hyperparameter."""
+    """Draw each trial's standing against one hyperparameter."""
     figure = Figure(figsize=(4.9, 2.4), layout="constrained")
     axes = figure.subplots()
-    places = [place for place, entry in enumerate(scored) if name in entry.config][::-1]
-    values = [scored[place].config[name] for place in places]
+    indexes = [index for index, entry in enumerate(scored) if name in entry.config]
+    indexes.reverse()  # The leaders are drawn last, on top.
+    values = [scored[index].config[name] for index in indexes]
     numbers = as_numbers(values)
-    # A few numbers that each come many times are drawn as categories.
-    if (positions := numbers) and len(set(positions)) > min(6, len(positions) / 3):
-        if is_logarithmic(positions):
+    if numbers and _is_continuous(numbers):
+        positions = numbers
+        if is_logarithmic(numbers):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
     else:
-        kinds = list(dict.fromkeys(map(cell, sorted(values, key=None if numbers else cell))))
-        codes = np.array([kinds.index(cell(value)) for value in values])
-        # Spread sideways, as hundreds of dots on one line would be a solid column.
-        positions = (codes + np.random.default_rng(0).uniform(-0.25, 0.25, len(codes))).tolist()
-        for code in range(len(kinds)):
-            mean = standing[places][codes == code].mean()
-            axes.plot([code - 0.35, code + 0.35], [mean, mean], color="#1f2328", lw=2, zorder=3)
-        every = math.ceil(len(kinds) / 12) or 1
-        labels = [_label(kind, 16) for kind in kinds[::every]]
-        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if len("".join(labels)) > 36 else {}
-        axes.set_xticks(range(0, len(kinds), every), labels, **slant)
-        axes.set_xlim(-0.5, max(1, len(kinds)) - 0.5)
-    ranks = {entry.trial_id: rank for rank, entry in enumerate(board.trials)}
-    colours = [colour(ranks[scored[place].trial_id]) for place in places]
-    axes.scatter(positions, standing[places], c=colours, s=22 if len(places) < 100 else 8)
+        positions = _draw_categories(axes, values, standing[indexes], by_number=bool(numbers))
+
+    places = {entry.trial_id: place for place, entry in enumerate(board.trials)}
+    colours = [colour(places[scored[index].trial_id]) for index in indexes]
+    dot_size = 22
+    if len(indexes) >= 100:
+        dot_size = 8
+    axes.scatter(positions, standing[indexes], c=colours, s=dot_size)
     axes.set(xlabel=_label(name), ylabel="standing", ylim=(-0.05, 1.05))
     return _svg(figure)
 
 
+def _is_continuous(numbers: list[float]) -> bool:
+    """Tell whether numbers need a scale. A few that each come many times are drawn as categories."""
+    return len(set(numbers)) > min(6, len(numbers) / 3)
+
+
+def _draw_categories(axes: Axes, values: list[Any], standing: np.ndarray, by_number: bool) -> list[float]:
+    """Label each category and draw its mean standing. Return where each trial's dot goes."""
+    in_order = sorted(values, key=cell)
+    if by_number:
+        in_order = sorted(values)
+    categories = list(dict.fromkeys(map(cell, in_order)))
+    codes = np.array([categories.index(cell(value)) for value in values])
+    for code in range(len(categories)):
+        mean = standing[codes == code].mean()
+        axes.plot([code - 0.35, code + 0.35], [mean, mean], color="#1f2328", lw=2, zorder=3)
+
+    stride = math.ceil(len(categories) / 12) or 1
+    labels = [_label(category, 16) for category in categories[::stride]]
+    slant: dict[str, Any] = {}
+    if len("".join(labels)) > 36:
+        slant = {"rotation": 30, "ha": "right"}
+    axes.set_xticks(range(0, len(categories), stride), labels, **slant)
+    axes.set_xlim(-0.5, max(1, len(categories)) - 0.5)
+    # Spread sideways, as hundreds of dots on one line would be a solid column.
+    return (codes + np.random.default_rng(0).uniform(-0.25, 0.25, len(codes))).tolist()
+
+
 @matplotlib.rc_context(STYLE)
 def time_spent(phases: list[PhaseTime]) -> list[str]:
-    """Time in each phase over all trials, from the quickest rank to the slowest. Then who the slowest was."""
-    totals: dict[str, list[PhaseTime]] = defaultdict(list)
+    """Draw the time in each phase over all trials. With several ranks, a second chart shows which was slowest."""
+    by_name: dict[str, list[PhaseTime]] = defaultdict(list)
     for phase in phases:
-        totals[phase.name].append(phase)
-    names = sorted(totals, key=lambda name: sum(phase.seconds for phase in totals[name]))[-_MOST_PHASES:]
-    sums = np.array([np.sum([(p.seconds, p.quickest, p.slowest) for p in totals[name]], 0) for name in names])
+        by_name[phase.name].append(phase)
+    shortest_first = sorted(by_name, key=lambda name: sum(phase.seconds for phase in by_name[name]))
+    names = shortest_first[-_MOST_PHASES:]
+    sums = np.array([_summed(by_name[name]) for name in names])
     unit, seconds = time_unit(sums.max())
     mean, least, most = sums.T / seconds
     several_ranks = bool((most != least).any())
-    figures = [Figure(figsize=(4.9, 1 + 0.3 * len(names)), layout="constrained") for _ in range(1 + several_ranks)]
-    axes, *by_rank = (figure.subplots() for figure in figures)
-    spread = np.maximum(0, [mean - least, most - mean]) if several_ranks else None
-    colours = [COLOURS[4 if name.startswith("wait/") else 0] for name in names]
-    axes.barh(range(len(names)), mean, xerr=spread, color=colours, height=0.6)
+
+    figure, axes = _phase_figure(len(names))
+    spread = None
+    if several_ranks:
+        spread = np.maximum(0, [mean - least, most - mean])
+    axes.barh(range(len(names)), mean, xerr=spread, color=[_phase_colour(name) for name in names], height=0.6)
     axes.set(xlabel=f"{unit} over all trials")
-    for ranks_axes in by_rank:
-        for row, name in enumerate(names):
-            named = sum((Counter(phase.slowest_ranks) for phase in totals[name]), Counter())
-            reports = sum(phase.reports for phase in totals[name])
-            sizes = [200 * count / reports for count in named.values()]
-            ranks_axes.scatter(list(named), [row] * len(named), s=sizes, color=colours[row])
-        ranks_axes.xaxis.set_major_locator(_whole_numbers())
-        ranks_axes.margins(x=0.3)
-        ranks_axes.set(xlabel="slowest rank (area: share of reports)", ylim=axes.get_ylim())
-    for one in (axes, *by_rank):
-        one.set_yticks(range(len(names)), [_label(name, 24) for name in names])
-    return list(map(_svg, figures))
+    figures = [figure]
+    if several_ranks:
+        figures.append(_slowest_ranks(names, by_name, axes.get_ylim()))
+    for figure in figures:
+        figure.axes[0].set_yticks(range(len(names)), [_label(name, 24) for name in names])
+    return [_svg(figure) for figure in figures]
+
+
+def _summed(phases: list[PhaseTime]) -> np.ndarray:
+    return np.sum([(phase.seconds, phase.quickest, phase.slowest) for phase in phases], 0)
+
+
+def _slowest_ranks(names: list[str], by_name: dict[str, list[PhaseTime]], ylim: tuple[float, float]) -> Figure:
+    figure, axes = _phase_figure(len(names))
+    for row, name in enumerate(names):
+        times_slowest: Counter[int] = Counter()
+        for phase in by_name[name]:
+            times_slowest.update(phase.slowest_ranks)
+        reports = sum(phase.reports for phase in by_name[name])
+        sizes = [200 * count / reports for count in times_slowest.values()]
+        axes.scatter(list(times_slowest), [row] * len(times_slowest), s=sizes, color=_phase_colour(name))
+    axes.xaxis.set_major_locator(_whole_numbers())
+    axes.margins(x=0.3)
+    axes.set(xlabel="slowest rank (area: share of reports)", ylim=ylim)
+    return figure
+
+
+def _phase_figure(rows: int) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(4.9, 1 + 0.3 * rows), layout="constrained")
+    return figure, figure.subplots()
+
+
+def _phase_colour(name: str) -> str:
+    if name.startswith("wait/"):
+        return COLOURS[4]  # Amber.
+    return COLOURS[0]
 
 
 def titled(svg: str, titles: list[str]) -> str:
     """Name each trial's curve, so that a browser shows the name even without the page's script."""
-    return re.sub(
-        r'<g id="trial-(\d+)">',
-        lambda found: f'<g data-trial="{found[1]}"><title>{html.escape(titles[int(found[1])])}</title>',
-        svg,
-    )
+
+    def with_title(match: re.Match[str]) -> str:
+        place = int(match[1])
+        return f'<g data-trial="{place}"><title>{html.escape(titles[place])}</title>'
+
+    return re.sub(r'<g id="trial-(\d+)">', with_title, svg)
 
 
 def _whole_numbers() -> MaxNLocator:
     return MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
 
 
-def _faint(trials: int) -> float:
-    return max(0.25, 1 - trials / 100)
-
-
-def _most_points(place: int) -> int:
-    return 200 if place < len(COLOURS) else 60
-
-
 def _label(text: str, most: int = 40) -> str:
     text = printable(text)
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+    if len(text) <= most:
+        return text
+    return f"{text[: most - 1]}…"
 
 
 def _svg(figure: Figure) -> str:
@@ -233,4 +338,5 @@ def _svg(figure: Figure) -> str:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
         figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return buffer.getvalue()[buffer.getvalue().index("<svg") :]
+    document = buffer.getvalue()
+    return document[document.index("<svg") :]

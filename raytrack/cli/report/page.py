@@ -1,24 +1,26 @@
-"""The HTML report."""
+"""Fill in the report's template. ``report``, ``sweep`` and ``demo`` store the page."""
 
 import base64
 import hashlib
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.resources import files
-from typing import Any
 
 import pyarrow as pa
-from jinja2 import Environment, PackageLoader
+from jinja2 import Environment, PackageLoader, Template
 
 from raytrack._log import printable
-from raytrack.cli import terminal
+from raytrack.cli import phrases
 from raytrack.cli.cost import ShownBill
 from raytrack.cli.report import charts
+from raytrack.cli.report.charts import Series, TrainingCurves
 from raytrack.engine.rows import GLOBAL_STEP, Row
 from raytrack.metrics.shape import flatten
 from raytrack.policy import importance
-from raytrack.results.advice import advise
-from raytrack.results.answer import answer, finalist_ties, reported_k
+from raytrack.results.advice import Advice, advise
+from raytrack.results.answer import Answer, answer, finalist_ties, reported_k
 from raytrack.results.costs import bill
-from raytrack.results.leaderboard import Leaderboard, leaderboard
+from raytrack.results.leaderboard import BoardEntry, Leaderboard, leaderboard
 from raytrack.results.phases import phases
 from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
@@ -31,6 +33,18 @@ _TRAINING = ["train/pass@1", "train/accuracy", "train/reward", "reward", "train/
 _MOST_NAMED = 6
 
 
+@dataclass
+class _Charts:
+    """The page's charts as SVG. One that has nothing to show is left out."""
+
+    curves: str | None = None
+    training: str | None = None
+    by_k: str | None = None
+    scatters: list[str] = field(default_factory=list)
+    timeline: str | None = None
+    time_spent: list[str] = field(default_factory=list)
+
+
 def render(
     sweep: StoredSweep,
     metric: str | None = None,
@@ -38,52 +52,38 @@ def render(
     price: float | None = None,
     seed: str | None = None,
 ) -> bytes:
+    """Make the page, with its charts and its script inside."""
     board = leaderboard(sweep, metric, mode)
-    found, seeds = answer(sweep, board), by_config(sweep, board, seed)
+    result = answer(sweep, board)
+    seeds = by_config(sweep, board, seed)
     advice = advise(board, seeds.keys)
     parameters = list(dict.fromkeys([*advice.parameters, *board.varied]))
-    timed = [phase for trial in sweep.trials for phase in phases(trial)]
-    shown_bill = ShownBill(bill(sweep, price))
-    attempts = {trial.state.trial_id: trial.attempts for trial in sweep.trials}
-    training = _training(sweep, board)
+    titles = [_title(entry, parameters) for entry in board.trials]
+    scored = [entry for entry in board.trials if entry.curve]
     script = (files("raytrack.cli.report") / "report.js").read_text()
 
-    def named(config: Row) -> str:
-        names = [name for name in parameters if name in config]
-        return printable(terminal.settings(config, names[:_MOST_NAMED], ", ") + ", …" * (len(names) > _MOST_NAMED))
-
-    titles = [printable(f"{one.trial_id}: {named(one.config)}".removesuffix(": ")) for one in board.trials]
-    scored = [entry for entry in board.trials if entry.curve]
-    drawn = advice.parameters[: charts.MOST_PARAMETERS] if advice.scored else []
-    environment = Environment(loader=PackageLoader("raytrack.cli.report", ""), autoescape=True, trim_blocks=True)
-    environment.filters |= {"cell": lambda value: printable(terminal.cell(value)), "named": named, "flat": flatten}
-    page = environment.get_template("report.html.jinja").render(
+    page = _template(parameters).render(
         title=sweep.folder.name,
         board=board,
         versions=version_lines(sweep),
-        answer=found,
+        answer=result,
         seeds=seeds,
         advice=advice,
         k=reported_k(sweep, board),
-        has_rungs=any(one.cause == "rung" for trial in sweep.trials for one in trial.state.decisions),
-        terminal=terminal,
+        has_rungs=_has_rungs(sweep),
+        phrases=phrases,
         colour=charts.colour,
         leaders=scored[: len(charts.COLOURS)],
         parameters=parameters,
         titles=titles,
-        origins={one.state.trial_id: origin(sweep, one.state.added) for one in sweep.trials if one.state.added},
-        finalists=sweep.finalists[-1] if sweep.finalists else [],
+        origins=_origins(sweep),
+        finalists=sweep.newest_finalists,
         finalist_ties=finalist_ties(sweep),
         entries={entry.trial_id: entry for entry in board.trials},
-        shown_steps={(one.trial_id, point.step): point.shown_step for one in board.trials for point in one.curve},
-        curves=scored and charts.titled(charts.curves(board), titles),
-        training=training and charts.titled(charts.training(*training), titles),
-        by_k=found and found.progress and charts.by_k(found.progress),
+        shown_steps=_shown_steps(board),
         fewest=importance.FEWEST_TRIALS,
-        scatters=[charts.against(name, advice.scored, advice.standing, board) for name in drawn],
-        bill=shown_bill,
-        timeline=charts.timeline([attempts[entry.trial_id] for entry in board.trials]),
-        time_spent=charts.time_spent(timed) if timed else [],
+        bill=ShownBill(bill(sweep, price)),
+        charts=_draw(sweep, board, result, advice, titles),
         script=script,
         # The page's policy lets only this script run, whatever a user's text holds.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -91,21 +91,88 @@ def render(
     return page.encode(errors="backslashreplace")
 
 
-def _training(sweep: StoredSweep, board: Leaderboard) -> tuple[str, list[Any]] | None:
-    """The name of a training metric, and each trial's steps and values in the leaderboard's order."""
-    tables = {one.state.trial_id: one.history(["train", GLOBAL_STEP, *_TRAINING]) for one in sweep.trials}
-    fields = (field for table in tables.values() for field in table.schema)
-    numbers = dict.fromkeys(field.name for field in fields if is_number(field.type) and field.name != board.metric)
-    others = [name for name in numbers if name.startswith("train/")]
-    if (name := next((name for name in (*_TRAINING, *others) if name in numbers), None)) is None:
-        return None
-    return name, [_series(tables[entry.trial_id], name) for entry in board.trials]
+def _template(parameters: list[str]) -> Template:
+    environment = Environment(loader=PackageLoader("raytrack.cli.report", ""), autoescape=True, trim_blocks=True)
+    environment.filters["cell"] = lambda value: printable(phrases.cell(value))
+    environment.filters["named"] = partial(_named, parameters=parameters)
+    environment.filters["flat"] = flatten
+    return environment.get_template("report.html.jinja")
 
 
-def _series(table: pa.Table, name: str) -> tuple[Any, Any]:
-    if name not in table.column_names or not is_number(table[name].type):
-        return [], []
+def _draw(sweep: StoredSweep, board: Leaderboard, result: Answer | None, advice: Advice, titles: list[str]) -> _Charts:
+    drawn = _Charts()
+    if any(entry.curve for entry in board.trials):
+        drawn.curves = charts.titled(charts.curves(board), titles)
+    training = _training(sweep, board)
+    if training:
+        drawn.training = charts.titled(charts.training(training), titles)
+    if result and result.progress:
+        drawn.by_k = charts.by_k(result.progress)
+    if advice.scored:
+        for name in advice.parameters[: charts.MOST_PARAMETERS]:
+            drawn.scatters.append(charts.against(name, advice.scored, advice.standing, board))
+    attempts = {trial.state.trial_id: trial.attempts for trial in sweep.trials}
+    drawn.timeline = charts.timeline([attempts[entry.trial_id] for entry in board.trials])
+    times = [phase for trial in sweep.trials for phase in phases(trial)]
+    if times:
+        drawn.time_spent = charts.time_spent(times)
+    return drawn
+
+
+def _named(config: Row, parameters: list[str]) -> str:
+    """Name a config by its first few ``parameters``."""
+    names = [name for name in parameters if name in config]
+    text = phrases.settings(config, names[:_MOST_NAMED], ", ")
+    if len(names) > _MOST_NAMED:
+        text += ", …"
+    return printable(text)
+
+
+def _title(entry: BoardEntry, parameters: list[str]) -> str:
+    title = f"{entry.trial_id}: {_named(entry.config, parameters)}"
+    return printable(title.removesuffix(": "))
+
+
+def _has_rungs(sweep: StoredSweep) -> bool:
+    return any(decision.cause == "rung" for trial in sweep.trials for decision in trial.state.decisions)
+
+
+def _origins(sweep: StoredSweep) -> dict[str, str]:
+    """Say where each added trial came from, by its id."""
+    return {trial.state.trial_id: origin(sweep, trial.state.added) for trial in sweep.trials if trial.state.added}
+
+
+def _shown_steps(board: Leaderboard) -> dict[tuple[str, int], int]:
+    """Map a trial's id and Ray's step to the step that its user knows."""
+    steps = {}
+    for entry in board.trials:
+        for point in entry.curve:
+            steps[entry.trial_id, point.step] = point.shown_step
+    return steps
+
+
+def _training(sweep: StoredSweep, board: Leaderboard) -> TrainingCurves | None:
+    """Choose the metric that best shows the training, and read it. ``None`` if no trial reported any."""
+    tables = {trial.state.trial_id: trial.history(["train", GLOBAL_STEP, *_TRAINING]) for trial in sweep.trials}
+    numeric = []
+    for table in tables.values():
+        numeric += [column.name for column in table.schema if is_number(column.type) and column.name != board.metric]
+    others = [name for name in numeric if name.startswith("train/")]
+    for name in (*_TRAINING, *others):
+        if name in numeric:
+            return TrainingCurves(name, [_series(tables[entry.trial_id], name) for entry in board.trials])
+    return None
+
+
+def _series(table: pa.Table, name: str) -> Series:
+    if not _has_numbers(table, name):
+        return Series([], [])
     table = table.filter(table[name].is_valid())
-    by_loop = GLOBAL_STEP in table.column_names and is_number(table[GLOBAL_STEP].type)
-    steps = table[GLOBAL_STEP if by_loop and not table[GLOBAL_STEP].null_count else "training_iteration"]
-    return steps.to_pylist(), table[name].to_pylist()
+    steps = table["training_iteration"]
+    if _has_numbers(table, GLOBAL_STEP) and not table[GLOBAL_STEP].null_count:
+        steps = table[GLOBAL_STEP]
+    return Series(steps.to_pylist(), table[name].to_pylist())
+
+
+def _has_numbers(table: pa.Table, column: str) -> bool:
+    return column in table.column_names and is_number(table[column].type)

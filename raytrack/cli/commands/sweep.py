@@ -1,4 +1,7 @@
-"""``raytrack sweep``."""
+"""``raytrack sweep``: read the flags and the sweep file, and then run, rehearse or print the sweep.
+
+``command/`` does the work, and ``cli/progress.py`` shows it.
+"""
 
 import math
 import shlex
@@ -9,6 +12,7 @@ import click
 from click.core import ParameterSource
 
 from raytrack._log import printable
+from raytrack.cli.commands.options import COUNT
 from raytrack.cli.progress import conclude, error_lines, showing
 from raytrack.cli.terminal import show, show_json
 from raytrack.cli.wording import log_reworded, reworded
@@ -27,7 +31,7 @@ if TYPE_CHECKING:
     from raytrack.command.memory.claim import Claim
     from raytrack.command.tuner import Sweep
 
-_COUNT, _AMOUNT = click.IntRange(min=1), click.FloatRange(min=0)
+_AMOUNT = click.FloatRange(min=0)
 _REMEMBERED = click.Choice([name.replace("_", "-") for name in REMEMBERED])
 
 
@@ -37,14 +41,14 @@ _REMEMBERED = click.Choice([name.replace("_", "-") for name in REMEMBERED])
 @click.option("--name", help="A sweep of this name is resumed.  [default: the file's name key, else its own name]")
 @click.option("--cpus", type=_AMOUNT, default=Flags.cpus, help="Of a trial.")
 @click.option("--gpus", type=_AMOUNT, help="Of a trial, on one node.  [default: 1 if the cluster has any]")
-@click.option("--concurrent", type=_COUNT, help="The most trials at once.  [default: as many as fit]")
-@click.option("--keep", type=_COUNT, default=Flags.keep, help="The best checkpoints to keep of each trial.")
+@click.option("--concurrent", type=COUNT, help="The most trials at once.  [default: as many as fit]")
+@click.option("--keep", type=COUNT, default=Flags.keep, help="The best checkpoints to keep of each trial.")
 @click.option("--retries", type=click.IntRange(min=0), default=Flags.retries, help="Of a trial that fails.")
-@click.option("--max-steps", type=_COUNT, help="End each trial at this step.")
-@click.option("--first-rung", type=_COUNT, metavar="STEP", help="Stop the worse trials, comparing first at this step.")
+@click.option("--max-steps", type=COUNT, help="End each trial at this step.")
+@click.option("--first-rung", type=COUNT, metavar="STEP", help="Stop the worse trials, comparing first at this step.")
 @click.option("--budget", type=_AMOUNT, help="Plan the sweep to cost this many trainings of --max-steps.")
 @click.option("--trainer", metavar="[trl|verl|transformers|lightning]", help="Report from the program's own trainer.")
-@click.option("--k", type=_COUNT, help="With --trainer trl or verl: the k of pass@k.")
+@click.option("--k", type=COUNT, help="With --trainer trl or verl: the k of pass@k.")
 @click.option("--reward", help="With --trainer trl or verl: the reward that decides a pass.")
 @click.option("--threshold", type=float, help="With --trainer trl or verl: the least reward that passes.")
 @click.option("--notices", type=click.Choice(["aws", "gcp"]), help="Save when this cloud is about to take a machine.")
@@ -63,8 +67,8 @@ def sweep(context: click.Context, file: str, as_json: bool, forget: tuple[str, .
     """
     sys.argv[1:] = map(without_key, sys.argv[1:])  # W&B's client stores the command line.
     top = entries.read(file)
-    given = _given(context, options, written_in(top))
-    flags = Flags(**given)
+    set_now = _flags_set_now(context, options, written_in(top))
+    flags = Flags(**set_now)
     if as_json and not flags.dry_run:
         raise click.UsageError("--json is for --dry-run")
     if flags.rehearse and flags.dry_run:
@@ -72,7 +76,7 @@ def sweep(context: click.Context, file: str, as_json: bool, forget: tuple[str, .
 
     storage, before = _open(top, flags)
     if before is not None:
-        flags = _with_stored(given, before, forget)
+        flags = _with_stored(set_now, before, forget)
     _check(flags)
     described = reading.read(top, flags, first_rules=before is not None and before.first_rules)
 
@@ -94,20 +98,20 @@ def sweep(context: click.Context, file: str, as_json: bool, forget: tuple[str, .
         _run(planned, claim)
 
 
-def _given(context: click.Context, options: dict[str, Any], written: dict[str, Entry]) -> dict[str, Any]:
+def _flags_set_now(context: click.Context, options: dict[str, Any], written: dict[str, Entry]) -> dict[str, Any]:
     """Collect the flags that this run sets. The command line comes before the file's ``raytrack`` key."""
     types = {option.name: option.type for option in context.command.params}
-    given = {}
+    set_now = {}
     for key, entry in written.items():
         name = key.replace("-", "_")
         try:
-            given[name] = types[name].convert(entry.text(), None, context)
+            set_now[name] = types[name].convert(entry.text(), None, context)
         except click.BadParameter as error:
             raise entry.error(f"cannot be used: {error.message}") from None
     for name, value in options.items():
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
-            given[name] = value
-    return given
+            set_now[name] = value
+    return set_now
 
 
 def _open(top: Entry, flags: Flags) -> tuple[Storage, Record | None]:
@@ -123,12 +127,12 @@ def _open(top: Entry, flags: Flags) -> tuple[Storage, Record | None]:
         return Storage.empty(), None
 
 
-def _with_stored(given: dict[str, Any], before: Record, forget: tuple[str, ...]) -> Flags:
-    stored = kept(before.flags, given, [name.replace("-", "_") for name in forget])
+def _with_stored(set_now: dict[str, Any], before: Record, forget: tuple[str, ...]) -> Flags:
+    stored = kept(before.flags, set_now, [name.replace("-", "_") for name in forget])
     unusual = [spelt(name, value) for name, value in stored.items() if value != getattr(Flags, name)]
     if unusual:
         _remark(f"As in the last run: {' '.join(unusual)}. To drop one, give --forget and its name.")
-    return Flags(**stored, **given)
+    return Flags(**stored, **set_now)
 
 
 def _check(flags: Flags) -> None:

@@ -1,0 +1,114 @@
+"""``raytrack why``: what was decided about one trial, and how it failed."""
+
+from collections import Counter
+from typing import Any
+
+import click
+
+from raytrack.cli import terminal
+from raytrack.cli.commands.options import experiment_argument, json_option
+from raytrack.cli.terminal import show, show_json
+from raytrack.engine.events import Decided
+from raytrack.results import pairs
+from raytrack.results.experiment import open_sweep
+from raytrack.results.failures import failures_of
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.results.verdicts import Verdicts
+from raytrack.steering import adding
+from raytrack.steering.adding import UnmadeTrial
+from raytrack.store import format
+
+
+@click.command()
+@experiment_argument
+@click.argument("trial")
+@json_option
+def why(path: str, trial: str, as_json: bool) -> None:
+    """Show why TRIAL (an id, or the end of one) was tried, paused and stopped, and its errors."""
+    sweep = open_sweep(path)
+    unmade = adding.unmade(sweep, trial)
+    if unmade and as_json:
+        show_json(_request_as_json(trial, unmade))
+    elif unmade:
+        _show_request(sweep, trial, unmade)
+    elif as_json:
+        show_json(_trial_as_json(sweep, pairs.find_trial(sweep, trial)))
+    else:
+        _show_trial(sweep, pairs.find_trial(sweep, trial))
+
+
+def _request_as_json(trial_id: str, unmade: UnmadeTrial) -> dict[str, Any]:
+    state = "requested"
+    if unmade.refusal:
+        state = "refused"
+    return {
+        "trial_id": trial_id,
+        "state": state,
+        "added": format.as_dict(unmade.request),
+        "decisions": [],
+        "failures": [],
+        "refusal": unmade.refusal,
+    }
+
+
+def _show_request(sweep: StoredSweep, trial_id: str, unmade: UnmadeTrial) -> None:
+    fate = "waits for a driver to take its request"
+    if unmade.refusal:
+        fate = f"cannot be added: {unmade.refusal}"
+    show(f"Trial {trial_id} {fate}.", f"Asked for by `raytrack add`: {adding.origin(sweep, unmade.request)}.")
+
+
+def _trial_as_json(sweep: StoredSweep, trial: StoredTrial) -> dict[str, Any]:
+    state = trial.state
+    added = None
+    if state.added:
+        added = format.as_dict(state.added)
+    return {
+        "trial_id": state.trial_id,
+        "state": state.state,
+        "added": added,
+        "decisions": [format.as_dict(decision) for decision in Verdicts(sweep).of(state)],
+        "failures": [format.as_dict(failure) for failure in failures_of(trial)],
+    }
+
+
+def _show_trial(sweep: StoredSweep, trial: StoredTrial) -> None:
+    state = trial.state
+    verdicts = Verdicts(sweep)
+    decisions = verdicts.of(state)
+    failures = failures_of(trial)
+
+    opening = f"Trial {state.trial_id} is {state.state}."
+    if verdicts.stopped_early(state):
+        opening = f"Trial {state.trial_id} is stopped."
+    if not (decisions or failures or state.added):
+        opening += " No decision on it is recorded."
+    show(opening)
+    if state.added:
+        show(f"Added by `raytrack add`: {adding.origin(sweep, state.added)}.")
+
+    for decision in decisions:
+        show(_decision_line(decision))
+    if decisions and decisions[-1].peers:
+        show(terminal.table(["peer", "score at the rung"], decisions[-1].peers.items()))
+
+    for error, count in Counter(failure.error for failure in failures).items():
+        if count > 1:
+            show(f"{count} attempts failed: {error}")
+        else:
+            show(f"1 attempt failed: {error}")
+    if failures:
+        show("", "The last failure:", *failures[-1].trace.expandtabs(2).splitlines())
+
+
+def _decision_line(decision: Decided) -> str:
+    text = decision.action.capitalize()
+    if decision.global_step is not None:
+        text += f" at global step {decision.global_step}"
+    elif decision.t is not None:
+        text += f" at {decision.t:g}"
+    text += f": {decision.reason}."
+    if decision.cutoff is not None and not decision.allowance:
+        text += f" Cutoff: {decision.cutoff:.4g}."
+    return text
