@@ -6,15 +6,17 @@ r"""The life of an attempt: one run of a trial, from getting its actor to losing
 
 After each report the attempt stands still until it gets an order. A pause or a stop is ordered only once the saves
 in flight have arrived. Each phase that waits for something has a deadline, and the table says what follows it.
+``driver.py`` gives each attempt its inputs, and carries out the orders.
 """
 
 import math
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import product
 from typing import Any
 
 from raytrack.engine.life import IllegalMove
-from raytrack.engine.mailbox import SAVE_SECONDS, Inbox, LateScore
+from raytrack.engine.mailbox import SAVE_SECONDS, Inbox, LateScore, Note
 
 
 class Phase(Enum):
@@ -66,12 +68,14 @@ DEADLINES = {  # In seconds.
     Phase.MOVING: SAVE_SECONDS,
     Phase.STOPPING: SAVE_SECONDS,
 }
-HELD = (Phase.WAITING, Phase.PAUSING, Phase.MOVING, Phase.STOPPING)
+HELD_FOR_SAVES = (Phase.PAUSING, Phase.MOVING, Phase.STOPPING)
+HELD = (Phase.WAITING, *HELD_FOR_SAVES)
 _REPORTS = (Input.REPORT, Input.SAVE, Input.LAST, Input.WAIT, Input.PAUSE)
 _STOPS = (Input.STOP, Input.STOP_WHEN_SCORED, Input.HALT)
 # These can come at any time, and change nothing in a phase that has no row for them.
 _NEWS = (*_STOPS, Input.NEED_SAVE, Input.NOTICE, Input.SCORED, Input.DEATH)
 
+# Each row reads: in any of these phases, any of these inputs leads to this phase, with this order.
 _ROWS: list[tuple[tuple[Phase, ...], tuple[Input, ...], Phase, Order | None]] = [
     ((Phase.TRAINING,), (Input.REPORT, Input.SAVE, Input.LAST), Phase.TRAINING, Order.CONTINUE),
     ((Phase.TRAINING,), (Input.NEED_SAVE,), Phase.TRAINING, Order.ASK_TO_SAVE),
@@ -109,12 +113,19 @@ _ROWS: list[tuple[tuple[Phase, ...], tuple[Input, ...], Phase, Order | None]] = 
     ((Phase.MOVED,), _REPORTS, Phase.MOVED, Order.PAUSE),
     ((Phase.STOPPED,), _REPORTS, Phase.STOPPED, Order.STOP),
 ]
-MOVES = {(one, what): (then, order) for phases, inputs, then, order in _ROWS for one in phases for what in inputs}
+MOVES = {
+    (phase, happened): (next_phase, order)
+    for phases, inputs, next_phase, order in _ROWS
+    for phase, happened in product(phases, inputs)
+}
 
 
 @dataclass
 class Attempt:
-    """``inbox`` is ``None`` where nothing can write to one: for a class, and without ``TrackingCallback``."""
+    """What the driver knows of a running attempt.
+
+    ``inbox`` is ``None`` where nothing can write to one: for a class, and without ``TrackingCallback``.
+    """
 
     held_since: float  # When it got its resources.
     inbox: Inbox | None = None
@@ -123,24 +134,59 @@ class Attempt:
     fetched_at: float = -math.inf  # The last look at its post.
     notice: str | None = None  # Why its machine is about to go.
     saves: list[str] = field(default_factory=list)  # Those in flight, oldest first.
-    steps: dict[str, Any] = field(default_factory=dict)  # Ray's step of each save that a late score may join.
+    steps: dict[str, float] = field(default_factory=dict)  # Ray's step of each save that a late score may join.
     late: list[LateScore] = field(default_factory=list)  # Their checkpoints are still on the way.
     owed: str | None = None  # The checkpoint whose score it is ``OWING``.
     report: Input = Input.REPORT  # What its last report was.
     pausable: bool = False  # A pause after that report would lose nothing.
     unstored: bool = False  # That report's save has failed.
-    has_saved: bool = False
-    unanswered: bool = False
-    groups: list[Any] | None = None  # What ends with it, if it has made a handle.
+    has_saved: bool = False  # Some report of this attempt was pausable.
+    unanswered: bool = False  # Its last report has had no order yet.
+    groups: list[Any] | None = None  # The placement groups that end with it, if it has made a handle.
 
-    def take(self, what: Input, now: float) -> Order | None:
-        if (self.phase, what) not in MOVES:
-            if what in _NEWS:
+    def note_report(self, note: Note, tune_can_pause: bool) -> None:
+        """Remember what the newest report says of its save, until the driver answers it."""
+        if note.name and note.in_flight:
+            self.saves.append(note.name)
+        uploaded = bool(note.receipt and note.receipt.manifest)
+        self.pausable = tune_can_pause or note.in_flight or uploaded
+        if self.pausable:
+            self.has_saved = True
+
+        if note.last:
+            self.report = Input.LAST
+        elif self.pausable:
+            self.report = Input.SAVE
+        else:
+            self.report = Input.REPORT
+
+        if note.scored_later and self.phase is not Phase.OWING:
+            self.owed = note.name
+        self.unstored = False
+        self.unanswered = True
+
+    def owes_score_of_this_report(self) -> bool:
+        """Tell whether the report that awaits its answer began a save that the loop will score later."""
+        if not (self.unanswered and self.owed):
+            return False
+        return self.owed not in self.steps  # A save enters ``steps`` only once its report is answered.
+
+    def take(self, happened: Input, now: float) -> Order | None:
+        """Move to the phase that the table gives, and return the order that goes with the move."""
+        if (self.phase, happened) not in MOVES:
+            if happened in _NEWS:
                 return None
-            raise IllegalMove(f"an attempt that is {self.phase.value} cannot take {what.value}")
-        phase, order = MOVES[self.phase, what]
-        # A stop that comes during a pause waits for the same saves, and gets no more time.
-        if phase is not self.phase and not (phase is Phase.STOPPING and self.phase in (Phase.PAUSING, Phase.MOVING)):
-            self.deadline = now + DEADLINES[phase] if phase in DEADLINES else None
+            raise IllegalMove(f"an attempt that is {self.phase.value} cannot take {happened.value}")
+        phase, order = MOVES[self.phase, happened]
+        if self._starts_a_new_wait(phase):
+            self.deadline = None
+            if phase in DEADLINES:
+                self.deadline = now + DEADLINES[phase]
         self.phase = phase
         return order
+
+    def _starts_a_new_wait(self, phase: Phase) -> bool:
+        # A stop that comes during a pause waits for the same saves, and gets no more time.
+        if phase is Phase.STOPPING and self.phase in (Phase.PAUSING, Phase.MOVING):
+            return False
+        return phase is not self.phase

@@ -9,8 +9,8 @@ from dataclasses import asdict
 from typing import Protocol
 
 from raytrack._log import logger
-from raytrack.engine.attempt import DEADLINES, HELD, Attempt, Input, Order, Phase
-from raytrack.engine.events import Committed, Decided, Event, Scored, Started
+from raytrack.engine.attempt import DEADLINES, HELD, HELD_FOR_SAVES, Attempt, Input, Order, Phase
+from raytrack.engine.events import Committed, Decided, Event, Started
 from raytrack.engine.ledger import Ledger
 from raytrack.engine.mailbox import Inbox, LateScore, Note, Owned, Receipt, Refusal
 from raytrack.engine.ports import Clock, Trial, Tune, is_over
@@ -19,57 +19,73 @@ from raytrack.engine.trial import NEED_THEIR_SAVE
 from raytrack.passk.outcomes import Outcomes
 from raytrack.policy.stop_rule import Decision
 
-# Between looks at the post: while a save is in flight, while a late score may come, and else.
-_FETCH_SECONDS_FOR_A_SAVE, _FETCH_SECONDS_FOR_A_SCORE, _FETCH_SECONDS = 0.05, 0.25, 2.0
+# The time between looks at an attempt's mail.
+_FETCH_SECONDS_FOR_A_SAVE = 0.05  # While a save is in flight.
+_FETCH_SECONDS_FOR_A_SCORE = 0.25  # While a late score may come.
+_FETCH_SECONDS = 2.0
 # Ray keeps only one spare actor, so each must have gone to the trial that needs it before the next is freed.
 _HANDOVER_SECONDS = 1.0
+_URGENT_CAUSES = ("user", "experiment")  # A stop for one of these does not wait for the trial's next report.
+
+Listener = Callable[[Trial, Event, Row], None]
 
 
 class Rungs(Protocol):
-    """The scheduler, where it holds trials for their verdicts."""
+    """A scheduler that holds trials at rungs for their verdicts."""
 
-    def holds(self, trial: Trial) -> bool: ...
+    def holds(self, trial: Trial) -> bool:
+        """Tell whether the trial still waits for a verdict."""
 
     def parked(self) -> int:
-        """How many paused trials it holds."""
+        """Count the paused trials that it holds."""
 
     def promoted(self) -> list[Trial]:
-        """The paused trials that may go on."""
+        """List the paused trials that may go on."""
 
-    def pauses(self, trial: Trial, why: str) -> None: ...
+    def pauses(self, trial: Trial, why: str) -> None:
+        """Hear that the driver pauses a trial which had kept its place at a rung."""
 
 
 class Driver:
+    """Runs the attempts of one sweep. Its dicts are by trial id."""
+
     def __init__(self, tune: Tune, clock: Clock) -> None:
-        self.tune, self.clock = tune, clock
+        self.tune = tune
+        self.clock = clock
         self.ledger: Ledger | None = None
         self.rungs: Rungs | None = None
         self.trials: dict[str, Trial] = {}
         self.attempts: dict[str, Attempt] = {}
         self.stops: dict[str, str] = {}  # The trials that are to end for good, or have, each with the cause.
         self.winding_down = False
-        self._listeners: list[Callable[[Trial, Event, Row], None]] = []
-        self._unstopped: dict[str, None] = {}
-        self._released_at = -_HANDOVER_SECONDS
+        self._listeners: list[Listener] = []
+        self._unstopped: dict[str, None] = {}  # An ordered set: those of ``stops`` that have yet to end.
+        self._released_at = -_HANDOVER_SECONDS  # When a held trial last gave up its actor.
         self._refusal: str | None = None
-        self._failed_early: set[str] = set()
+        self._failed_early: set[str] = set()  # The trials that failed before their first report.
 
-    def subscribe(self, listener: Callable[[Trial, Event, Row], None]) -> None:
-        """It hears of each commit, late score and decision, with all the metrics of the step that it is about."""
+    def subscribe(self, listener: Listener) -> None:
+        """Tell ``listener`` of each commit, late score and decision, with all the metrics of the step in question."""
         self._listeners.append(listener)
 
+    # An attempt's start, and its results.
+
     def started(self, trial: Trial, start: Started, t: float | None, address: str) -> None:
-        """The trial has an actor, which has neither restored nor written anything yet."""
+        """Begin an attempt. The trial has an actor, which has neither restored nor written anything yet."""
         assert self.ledger is not None
         brief = self.ledger.started(trial, start, t)
-        inbox = None if trial.is_class else Inbox(self.ledger.post, address, brief)
-        attempt = self.attempts[trial.id] = Attempt(start.held_since or start.time, inbox)
-        attempt.steps = {brief.resumed[1]: start.step} if brief.resumed else {}
+        attempt = Attempt(start.held_since or start.time)
+        if not trial.is_class:
+            attempt.inbox = Inbox(self.ledger.post, address, brief)
+        if brief.resumed:
+            _, name = brief.resumed
+            attempt.steps[name] = start.step
+        self.attempts[trial.id] = attempt
         if trial.id in self.stops:
             self._take(trial, Input.HALT)
 
     def heard(self, trial: Trial, note: Note, pausable: bool) -> None:
-        """A result has come. It is ``pausable`` if Tune has its checkpoint, or can have one made."""
+        """Take the note of a new result. The result is ``pausable`` if Tune has its checkpoint, or can have one."""
         if trial.id not in self.attempts:  # Without a ledger, its first result is the first that is heard of it.
             self.attempts[trial.id] = Attempt(0.0)
             if trial.id in self.stops:
@@ -78,35 +94,39 @@ class Driver:
         if note.mail and attempt.inbox:
             attempt.inbox.receive(note.mail)
             self._open_letters(trial)
-        attempt.saves += [note.name] if note.name and note.in_flight else []
-        attempt.pausable = pausable or note.in_flight or bool(note.receipt and note.receipt.manifest)
-        attempt.has_saved |= attempt.pausable
-        attempt.report = Input.LAST if note.last else Input.SAVE if attempt.pausable else Input.REPORT
-        attempt.owed = note.name if note.scored_later and attempt.phase is not Phase.OWING else attempt.owed
-        attempt.unstored, attempt.unanswered = False, True
+        attempt.note_report(note, pausable)
 
     def answer(self, trial: Trial, verdict: Input | None, result: Row) -> Order:
-        """What follows that result, given the scheduler's ``verdict``: ``WAIT``, ``PAUSE``, ``STOP`` or none."""
+        """Return the order that follows that result. The scheduler's ``verdict`` is WAIT, PAUSE, STOP or none."""
         attempt = self.attempts[trial.id]
         if verdict is Input.STOP:
-            self._take(trial, verdict)
-        order = self._take(trial, verdict if verdict and verdict is not Input.STOP else attempt.report)
+            self._take(trial, Input.STOP)
+        if verdict is None or verdict is Input.STOP:
+            order = self._take(trial, attempt.report)
+        else:
+            order = self._take(trial, verdict)
         attempt.unanswered = False
+
         if attempt.phase is Phase.MOVING:
             self.decide(trial, Decision("pause", "notice", str(attempt.notice)), result)
-        if attempt.phase in HELD and attempt.phase is not Phase.WAITING and not attempt.saves:
+        if attempt.phase in HELD_FOR_SAVES and not attempt.saves:
             order = self._take(trial, Input.STORED)
         return order or Order.CONTINUE
 
     def reported(self, trial: Trial, result: Row, note: Note, outcomes: Mapping[str, Outcomes]) -> None:
+        """Journal that result, and the save that it began."""
         assert self.ledger is not None
         attempt = self.attempts[trial.id]
-        if (began := self.ledger.reported(trial, result, note, outcomes)) and note.name:
+        began = self.ledger.reported(trial, result, note, outcomes)
+        if began and note.name:
             attempt.steps[began.name] = began.step
+
+    # What schedulers, users and the cluster ask for.
 
     def decide(self, trial: Trial, decision: Decision, metrics: Row, t: float | None = None) -> None:
         """Journal a decision, and see to it if it is a stop."""
-        t = step_of(metrics) if t is None and metrics else t
+        if t is None and metrics:
+            t = step_of(metrics)
         event = Decided(**asdict(decision), t=t, time=self.clock.time(), global_step=global_step_of(metrics))
         if self.ledger:
             self.ledger.engine.record(trial.key, event)
@@ -115,31 +135,39 @@ class Driver:
         self._publish(trial, event, metrics)
 
     def will_stop(self, trial: Trial, cause: str) -> None:
-        """A running trial stops at its next report. One that a user stops or a winner ends does not wait for that."""
-        self.stops[trial.id], self._unstopped[trial.id] = cause, None
-        if (attempt := self.attempts.get(trial.id)) is None:
+        """Have a trial end for good. A running one stops at its next report, unless the cause is urgent."""
+        self.stops[trial.id] = cause
+        self._unstopped[trial.id] = None
+        attempt = self.attempts.get(trial.id)
+        if attempt is None:
             return
-        if cause == "max_t" and attempt.unanswered and attempt.owed and attempt.owed not in attempt.steps:
+        if cause == "max_t" and attempt.owes_score_of_this_report():
             self._take(trial, Input.STOP_WHEN_SCORED)
-            attempt.report = Input.LAST if attempt.report is Input.LAST else Input.REPORT
+            if attempt.report is not Input.LAST:
+                attempt.report = Input.REPORT  # As a ``SAVE``, this very report would end the wait for its score.
+        elif cause in _URGENT_CAUSES:
+            self._take(trial, Input.HALT)
         else:
-            self._take(trial, Input.HALT if cause in ("user", "experiment") else Input.STOP)
+            self._take(trial, Input.STOP)
 
     def request_stop(self, trial: Trial, reason: str) -> None:
-        """A user's request."""
-        if not (is_over(trial) or trial.id in self.stops):
-            logger.info(f"Stopping trial {trial.id}: {reason}.")
-            self.decide(trial, Decision("stop", "user", reason), trial.last)
+        """Stop a trial for a user, unless it is ending already."""
+        if is_over(trial) or trial.id in self.stops:
+            return
+        logger.info(f"Stopping trial {trial.id}: {reason}.")
+        self.decide(trial, Decision("stop", "user", reason), trial.last)
 
     def need_save(self, trial: Trial) -> None:
+        """Ask the trial's loop for a checkpoint."""
         self._take(trial, Input.NEED_SAVE)
 
     def notice(self, trial: Trial, why: str) -> None:
-        """Its machine is about to go."""
+        """Have a trial save and leave, as its machine is about to go."""
         attempt = self.attempts[trial.id]
-        attempt.notice, waited = why, attempt.phase is Phase.WAITING
+        was_waiting = attempt.phase is Phase.WAITING
+        attempt.notice = why
         self._take(trial, Input.NOTICE)
-        if waited and self.rungs:
+        if was_waiting and self.rungs:
             self.rungs.pauses(trial, why)
 
     def refuse(self, reason: str) -> None:
@@ -149,19 +177,24 @@ class Driver:
     def wind_down(self, why: str) -> None:
         """Have every trial save and pause, and start no other."""
         self.winding_down = True
-        for key in list(self.attempts):
-            self.notice(self.trials[key], why)
+        for trial_id in list(self.attempts):
+            self.notice(self.trials[trial_id], why)
 
     def wanted(self) -> bool:
-        """Whether anything waits for resources."""
+        """Tell whether anything waits for resources."""
         evaluating = bool(self.ledger and self.ledger.evaluations)
-        return bool(self.tune.unmade or evaluating or self.tune.unplaced or (self.rungs and self.rungs.promoted()))
+        if self.tune.unmade or evaluating or self.tune.unplaced:
+            return True
+        return bool(self.rungs and self.rungs.promoted())
+
+    # Each turn of Tune's loop.
 
     def step(self) -> None:
+        """Take in scores and mail, move on the attempts that wait, and let storage catch up."""
         self.take_scores()
-        for trial in [self.trials[key] for key in self.attempts]:
+        for trial in [self.trials[trial_id] for trial_id in self.attempts]:
             if trial.state == "running":
-                self._fetch(trial)
+                self._fetch_if_due(trial)
                 self._advance(trial)
             # A time budget or a stopper's stop_all ends trials without completing them. Their actors may still write.
             if trial.state != "running" and not self._is_halted(trial):
@@ -174,119 +207,162 @@ class Driver:
             raise ValueError(f"{self._refusal} The sweep is stopped, and can be resumed.")
 
     def stop_idle(self) -> None:
-        for trial in [self.trials[key] for key in self._unstopped]:
+        """Stop the trials that are to end and have no actor, as no report of theirs will come."""
+        for trial in [self.trials[trial_id] for trial_id in self._unstopped]:
             if trial.state in ("queued", "paused") and trial.id not in self.attempts:
                 trial.carry_out(Order.STOP)
             if is_over(trial):
                 self._unstopped.pop(trial.id)
 
-    def completed(self, trial: Trial, grace_seconds: float) -> None:
-        """Stored at once, so that no snapshot can call the trial finished before the journal does."""
+    def take_scores(self, timeout: float = 0) -> None:
+        """Publish the evaluators' new scores. All are journalled before any is acted on, as a scheduler may raise."""
+        if self.ledger is None:
+            return
+        for joined in self.ledger.evaluated(timeout):
+            self._publish(self._trial_at(joined.trial_key), joined.scored, joined.metrics)
+
+    def take_commits(self) -> None:
+        """Give each newly committed checkpoint to the evaluators, and publish it."""
         assert self.ledger is not None
-        if (attempt := self.attempts.get(trial.id)) and attempt.phase is not Phase.STOPPED:
+        while self.ledger.engine.commits:
+            trial_key, checkpoint = self.ledger.engine.commits.pop(0)
+            self.ledger.evaluations.add(trial_key, checkpoint)
+            event = Committed(
+                checkpoint.name, checkpoint.metrics, checkpoint.time, scored_later=checkpoint.scored_later
+            )
+            self._publish(self._trial_at(trial_key), event, checkpoint.metrics)
+
+    # An attempt's end.
+
+    def completed(self, trial: Trial, grace_seconds: float) -> None:
+        """Store at once that a trial has finished, so that no snapshot can say so before the journal does."""
+        assert self.ledger is not None
+        attempt = self.attempts.get(trial.id)
+        if attempt and attempt.phase is not Phase.STOPPED:
             self.wait_for_saves([trial.id], grace_seconds)
         self.ledger.set_state(trial, "finished")
         self.ledger.storage.flush(trial.key)
 
-    def wait_for_saves(self, keys: list[str], seconds: float) -> None:
-        """Tune is about to end these trials, and offers no decision that could be put off."""
+    def wait_for_saves(self, trial_ids: list[str], seconds: float) -> None:
+        """Block until these trials' saves arrive. Tune is about to end them, and offers no way to put that off."""
         deadline = self.clock.monotonic() + seconds
-        while (keys := [key for key in keys if self.attempts[key].saves]) and self.clock.monotonic() < deadline:
+        saving = self._still_saving(trial_ids)
+        while saving and self.clock.monotonic() < deadline:
             self.clock.sleep(_FETCH_SECONDS_FOR_A_SAVE)
-            for key in keys:
-                self._fetch(self.trials[key])
+            for trial_id in saving:
+                self._fetch_if_due(self.trials[trial_id])
+            saving = self._still_saving(saving)
 
     def end(self, trial: Trial, stays_running: bool = False) -> None:
-        """The attempt has lost its actor. If the sweep was interrupted, the journal ``stays_running`` for a resume."""
-        self._fetch(trial, if_due=False)
+        """End an attempt that has lost its actor. In an interrupted sweep the journal ``stays_running``, to resume."""
+        self._fetch(trial)
         attempt = self.attempts[trial.id]
         if attempt.saves:
             logger.warning(f"Trial {trial.id} ended before {' and '.join(attempt.saves)} could be stored.")
         if self.ledger and not stays_running:
             self.ledger.ended(trial, self._is_halted(trial))
             self.take_commits()
-            self._join_late(trial)
+            self._join_late_scores(trial)
             self.ledger.warn_of_owed_scores(trial)
+
         del self.attempts[trial.id]
         if attempt.inbox:
             attempt.inbox.close()
         # The actors that it started end only with its process, and a node that is about to go must not be reused.
         if attempt.groups is not None or attempt.notice:
             self.tune.release(attempt.groups or ())
-        cut_short = trial.state in ("queued", "failed") and (attempt.saves or trial.last.get("done"))
-        if cut_short and self.stops.get(trial.id) in NEED_THEIR_SAVE:
+
+        if self._stop_lost_its_save(trial, attempt):
             del self.stops[trial.id]
             self._unstopped.pop(trial.id, None)
         elif attempt.phase is Phase.MOVED and trial.state == "paused" and not self.winding_down:
             trial.put_in("queued")  # A scheduler that did not pause it would not know to start it again.
 
     def close(self) -> None:
-        """The sweep is over. Bring the journals of the trials that it halted up to date."""
+        """Bring every journal up to date, now that the sweep is over."""
         assert self.ledger is not None
         for trial in self.trials.values():
             if trial.id in self.attempts:
                 self.end(trial)
+            elif self._is_halted(trial):
+                self.ledger.set_state(trial, "halted")
             else:
-                self.ledger.set_state(trial, "halted" if self._is_halted(trial) else trial.state)
+                self.ledger.set_state(trial, trial.state)
 
-    def take_scores(self, timeout: float = 0) -> None:
-        """All are journalled before any is acted on, as a scheduler may raise."""
-        for key, scored, metrics in list(self.ledger.evaluated(timeout)) if self.ledger else ():
-            self._publish(self._trial_at(key), scored, metrics)
+    def _still_saving(self, trial_ids: list[str]) -> list[str]:
+        return [trial_id for trial_id in trial_ids if self.attempts[trial_id].saves]
 
-    def take_commits(self) -> None:
-        assert self.ledger is not None
-        while commits := self.ledger.engine.commits:
-            key, checkpoint = commits.pop(0)
-            self.ledger.evaluations.add(key, checkpoint)
-            event = Committed(
-                checkpoint.name, checkpoint.metrics, checkpoint.time, scored_later=checkpoint.scored_later
-            )
-            self._publish(self._trial_at(key), event, checkpoint.metrics)
-
-    def _trial_at(self, key: str) -> Trial:
-        assert self.ledger is not None
-        return self.trials[self.ledger.engine[key].trial_id]
+    def _stop_lost_its_save(self, trial: Trial, attempt: Attempt) -> bool:
+        """Tell whether the attempt failed before it stored the checkpoint that its stop needs. That stop is void."""
+        if trial.state not in ("queued", "failed"):
+            return False
+        cut_short = bool(attempt.saves or trial.last.get("done"))
+        return cut_short and self.stops.get(trial.id) in NEED_THEIR_SAVE
 
     def _is_halted(self, trial: Trial) -> bool:
+        """Tell whether Tune has ended the trial without completing it."""
         return self.ledger is not None and trial.state == "finished" and self.ledger[trial].state != "finished"
+
+    def _trial_at(self, trial_key: str) -> Trial:
+        assert self.ledger is not None
+        return self.trials[self.ledger.engine[trial_key].trial_id]
 
     def _publish(self, trial: Trial, event: Event, metrics: Row) -> None:
         for listener in self._listeners:
             listener(trial, event, metrics)
 
-    def _take(self, trial: Trial, what: Input) -> Order | None:
+    # Giving an attempt its inputs.
+
+    def _take(self, trial: Trial, happened: Input) -> Order | None:
+        """Give the attempt an input, and return its order. Only an order to save is carried out here."""
         attempt = self.attempts[trial.id]
-        order = attempt.take(what, self.clock.monotonic())
-        if attempt.notice and attempt.phase is Phase.TRAINING:
+        order = attempt.take(happened, self.clock.monotonic())
+        if attempt.notice and attempt.phase is Phase.TRAINING:  # It is back from a hold, and the notice still stands.
             self._take(trial, Input.NOTICE)
         if order is Order.ASK_TO_SAVE and attempt.inbox:
             attempt.inbox.tell(save_requests=len(attempt.steps) + 1, notice=bool(attempt.notice))
         return order
 
     def _advance(self, trial: Trial) -> None:
-        attempt, now = self.attempts[trial.id], self.clock.monotonic()
+        """End an attempt's wait, if what it waits for has come or its deadline has passed."""
+        attempt = self.attempts[trial.id]
+        now = self.clock.monotonic()
         if attempt.deadline is None or trial.saving:
             return
-        if attempt.phase is Phase.WAITING and trial.is_class and not (trial.saved or attempt.unstored):
+        if self._is_unsaved_class_at_a_rung(trial):
             attempt.unstored = True  # Until ``saved`` says otherwise. A pause would have saved it.
-            return trial.save()
-        overdue, was_waiting = now >= attempt.deadline, attempt.phase is Phase.WAITING
-        if attempt.phase in HELD and not trial.has_workers():
-            what: Input | None = Input.DEATH
-        elif was_waiting:
-            what = self._after_waiting(trial, overdue)
-        else:
-            what = Input.TIMEOUT if overdue else self._after_saves(trial) if attempt.phase in HELD else None
-        order = what and self._take(trial, what)
-        if order in (Order.PAUSE, Order.STOP) or what is Input.PAUSE:
+            trial.save()
+            return
+
+        happened = self._end_of_wait(trial, overdue=now >= attempt.deadline)
+        if happened is None:
+            return
+        order = self._take(trial, happened)
+        if order in (Order.PAUSE, Order.STOP) or happened is Input.PAUSE:
             self._released_at = now
         if order in (Order.CONTINUE, Order.PAUSE, Order.STOP):
             trial.carry_out(order)
         elif order is Order.HOLD:
-            self._advance(trial)
+            self._advance(trial)  # Its new wait may be over already.
 
-    def _after_waiting(self, trial: Trial, overdue: bool) -> Input | None:
+    def _is_unsaved_class_at_a_rung(self, trial: Trial) -> bool:
+        attempt = self.attempts[trial.id]
+        return attempt.phase is Phase.WAITING and trial.is_class and not (trial.saved or attempt.unstored)
+
+    def _end_of_wait(self, trial: Trial, overdue: bool) -> Input | None:
+        """Return the input that ends the attempt's wait, or ``None`` if it is to wait on."""
+        phase = self.attempts[trial.id].phase
+        if phase in HELD and not trial.has_workers():
+            return Input.DEATH
+        if phase is Phase.WAITING:
+            return self._end_of_wait_at_rung(trial, overdue)
+        if overdue:
+            return Input.TIMEOUT
+        if phase in HELD_FOR_SAVES:
+            return self._end_of_wait_for_saves(trial)
+        return None
+
+    def _end_of_wait_at_rung(self, trial: Trial, overdue: bool) -> Input | None:
         assert self.rungs is not None
         if not self.rungs.holds(trial):
             return Input.PROMOTE
@@ -298,37 +374,64 @@ class Driver:
         self.rungs.pauses(trial, "another trial needs its place")
         return Input.PAUSE
 
-    def _after_saves(self, trial: Trial) -> Input | None:
+    def _end_of_wait_for_saves(self, trial: Trial) -> Input | None:
         attempt = self.attempts[trial.id]
         if attempt.saves:
             return None
         if attempt.phase is Phase.STOPPING:
-            busy = self._is_handing_over() and self.tune.has_idle and self.rungs and self.rungs.promoted()
-            return None if busy else Input.STORED
-        return Input.STORED if (trial.saved if attempt.pausable else not attempt.unstored) else Input.UNSTORED
+            if self._promoted_trial_awaits_spare_actor():
+                return None
+            return Input.STORED
+        if self._can_resume(trial):
+            return Input.STORED
+        return Input.UNSTORED
+
+    def _can_resume(self, trial: Trial) -> bool:
+        """Tell whether a pause may go ahead, which it may not if the save that it counts on has failed."""
+        attempt = self.attempts[trial.id]
+        if attempt.pausable:
+            return trial.saved
+        return not attempt.unstored
 
     def _is_handing_over(self) -> bool:
         return self.clock.monotonic() - self._released_at < _HANDOVER_SECONDS
 
-    def _fetch(self, trial: Trial, if_due: bool = True) -> None:
-        attempt, now = self.attempts[trial.id], self.clock.monotonic()
-        period = _FETCH_SECONDS_FOR_A_SCORE if attempt.steps else _FETCH_SECONDS
-        period = _FETCH_SECONDS_FOR_A_SAVE if attempt.saves else period
-        if attempt.inbox and (not if_due or now - attempt.fetched_at >= period * 0.99):
-            attempt.fetched_at = now
+    def _promoted_trial_awaits_spare_actor(self) -> bool:
+        if not (self._is_handing_over() and self.tune.has_idle):
+            return False
+        return bool(self.rungs and self.rungs.promoted())
+
+    # An attempt's mail.
+
+    def _fetch_if_due(self, trial: Trial) -> None:
+        attempt = self.attempts[trial.id]
+        if attempt.saves:
+            period = _FETCH_SECONDS_FOR_A_SAVE
+        elif attempt.steps:
+            period = _FETCH_SECONDS_FOR_A_SCORE
+        else:
+            period = _FETCH_SECONDS
+        # A little under the period, so that a sleep of exactly that long is enough.
+        if self.clock.monotonic() - attempt.fetched_at >= period * 0.99:
+            self._fetch(trial)
+
+    def _fetch(self, trial: Trial) -> None:
+        attempt = self.attempts[trial.id]
+        if attempt.inbox:
+            attempt.fetched_at = self.clock.monotonic()
             attempt.inbox.fetch()
             self._open_letters(trial)
 
     def _open_letters(self, trial: Trial) -> None:
-        attempt, ledger = self.attempts[trial.id], self.ledger
-        assert attempt.inbox is not None and ledger is not None
+        attempt = self.attempts[trial.id]
+        assert attempt.inbox is not None and self.ledger is not None
         for letter in attempt.inbox.letters(attempt.steps):
             match letter:
                 case Receipt() if letter.name in attempt.saves:  # Two ranks may each say that it failed.
                     attempt.saves.remove(letter.name)
                     attempt.unstored = letter.failure is not None
-                    ledger.received(trial, letter)
-                    ledger.storage.flush(trial.key)
+                    self.ledger.received(trial, letter)
+                    self.ledger.storage.flush(trial.key)
                 case LateScore():
                     attempt.late.append(letter)
                 case Owned():
@@ -340,27 +443,31 @@ class Driver:
                 case Refusal():
                     self.refuse(f"Trial {trial.id}: {letter.reason}")
         self.take_commits()
-        self._join_late(trial)
+        self._join_late_scores(trial)
 
     def _failed_before_reporting(self, trial: Trial, reason: str, limit: int) -> None:
+        """End the sweep once ``limit`` trials have failed like this, if no trial has ever reported."""
         self._failed_early.add(trial.id)
         has_reports = any(step_of(other.last) for other in self.trials.values())
         if len(self._failed_early) >= limit and not has_reports:
             self.refuse(f"No trial has reported, and {len(self._failed_early)} failed. {reason}")
 
-    def _join_late(self, trial: Trial) -> None:
-        attempt, ledger = self.attempts[trial.id], self.ledger
-        assert ledger is not None
-        ready = [one for one in attempt.late if one.name not in ledger[trial].saving]
-        attempt.late = [one for one in attempt.late if one.name in ledger[trial].saving]
+    def _join_late_scores(self, trial: Trial) -> None:
+        """Journal and publish the loop's late scores, but for those whose checkpoints are still on the way."""
+        assert self.ledger is not None
+        attempt = self.attempts[trial.id]
+        saving = self.ledger[trial].saving
+        ready = [late for late in attempt.late if late.name not in saving]
+        attempt.late = [late for late in attempt.late if late.name in saving]
         for late in ready:
-            if ledger.came_too_late(trial, late):
+            if self.ledger.came_too_late(trial, late):
                 self.refuse(
                     f"Trial {trial.id} reported one of its best scores, for step {global_step_of(late.metrics)}, after "
                     "that checkpoint was deleted. Report each checkpoint with scored_later=True, and it waits."
                 )
-        joined: list[tuple[Scored, Row]] = [ledger.join(trial, one, attempt.steps[one.name]) for one in ready]
-        for scored, metrics in joined:
-            if scored.name == attempt.owed:
+        # All are journalled before any is acted on, as a scheduler may raise.
+        scores = [self.ledger.join(trial, late, attempt.steps[late.name]) for late in ready]
+        for joined in scores:
+            if joined.scored.name == attempt.owed:
                 self._take(trial, Input.SCORED)
-            self._publish(trial, scored, metrics)
+            self._publish(trial, joined.scored, joined.metrics)
