@@ -1,9 +1,8 @@
-"""Pick a winner among the best checkpoints by drawing fresh rollouts."""
+"""Pick a winner among the best checkpoints by drawing fresh rollouts. ``revalidate`` calls ``play_off``."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -23,19 +22,41 @@ class Standing:
     tied: bool
 
 
+@dataclass(frozen=True)
+class _Tally:
+    """One finalist's rollouts so far. The arrays are by prompt."""
+
+    drawn: int
+    passes: np.ndarray
+    estimates: np.ndarray
+
+    @property
+    def n(self) -> np.ndarray:
+        return np.full(len(self.passes), self.drawn)
+
+
 def second_round(entrants: int) -> int:
-    return 0 if entrants < 2 else max(2, math.ceil(entrants / 2))
+    """Count how many of the entrants play a second round."""
+    if entrants < 2:
+        return 0
+    return max(2, math.ceil(entrants / 2))
 
 
 def ranking(entrants: int, play: Callable[[list[int]], Sequence[float]]) -> list[int]:
-    """Everyone plays a round, and the better half another. ``play`` returns their scores over their rounds so far."""
+    """Rank the entrants, the best first. Everyone plays a round, and the better half another.
 
-    def played(chosen: list[int]) -> list[int]:
+    ``play`` returns their scores over their rounds so far.
+    """
+
+    def play_and_rank(chosen: list[int]) -> list[int]:
         scores = dict(zip(chosen, play(chosen), strict=True))
-        return sorted(chosen, key=lambda one: -scores[one])
+        return sorted(chosen, key=lambda entrant: -scores[entrant])
 
-    ranked, final = played(list(range(entrants))), second_round(entrants)
-    return played(ranked[:final]) + ranked[final:] if final else ranked
+    ranked = play_and_rank(list(range(entrants)))
+    going_on = second_round(entrants)
+    if not going_on:
+        return ranked
+    return play_and_rank(ranked[:going_on]) + ranked[going_on:]
 
 
 def play_off(
@@ -45,24 +66,27 @@ def play_off(
 
     ``draw(entrants, n)`` returns, for each, how many of ``n`` new rollouts passed on each prompt.
     """
-    everyone = list(range(entrants))
-    passes: dict[int, Any] = dict.fromkeys(everyone, 0)
-    drawn, estimates = dict.fromkeys(everyone, 0), {}
+    tallies: dict[int, _Tally] = {}
 
     def play(chosen: list[int]) -> list[float]:
-        for one, more in zip(chosen, draw(chosen, rollouts), strict=True):
-            passes[one], drawn[one] = passes[one] + more, drawn[one] + rollouts
-            estimates[one] = pass_at_k(drawn[one], passes[one], k)
-        return [estimates[one].mean() for one in chosen]
+        for entrant, passes in zip(chosen, draw(chosen, rollouts), strict=True):
+            drawn = rollouts
+            if entrant in tallies:
+                drawn += tallies[entrant].drawn
+                passes = tallies[entrant].passes + passes
+            # A copy, as ``draw`` may fill the same array again.
+            tallies[entrant] = _Tally(drawn, np.array(passes), pass_at_k(drawn, passes, k))
+        return [tallies[entrant].estimates.mean() for entrant in chosen]
 
     ranked = ranking(entrants, play)
-    n = {one: np.full(len(passes[one]), drawn[one]) for one in everyone}
-    errors = {one: rollout_error(estimates[one], n[one], passes[one], k) for one in everyone}
+    errors = {entrant: rollout_error(tally.estimates, tally.n, tally.passes, k) for entrant, tally in tallies.items()}
     winner = ranked[0]
     standings = []
-    for one in ranked:
-        behind = estimates[winner].mean() - estimates[one].mean()
-        tied = one != winner and bool(behind <= Z95 * math.hypot(errors[winner], errors[one]))
-        low, high = interval(estimates[one], n[one], k)
-        standings.append(Standing(one, float(estimates[one].mean()), low, high, drawn[one], tied))
+    for entrant in ranked:
+        tally = tallies[entrant]
+        score = tally.estimates.mean()
+        behind = tallies[winner].estimates.mean() - score
+        within_noise = bool(behind <= Z95 * math.hypot(errors[winner], errors[entrant]))
+        low, high = interval(tally.estimates, tally.n, k)
+        standings.append(Standing(entrant, float(score), low, high, tally.drawn, entrant != winner and within_noise))
     return standings

@@ -14,12 +14,14 @@ import numpy as np
 from raytrack.metrics.lookup import as_score
 
 FEWEST_TRIALS = 8
-_SHUFFLES, _FALSE_ALARMS = 999, 0.05
+_SHUFFLES = 999
+_FALSE_ALARMS = 0.05
+_TINY = 1e-12  # Keeps a divisor above zero.
 
 
 @dataclass(frozen=True)
 class Effect:
-    """``share`` is of the variance in the trials' standings, beyond what the effects before it explain."""
+    """One hyperparameter's effect. ``share`` is of the variance in the standings, beyond what earlier ones explain."""
 
     name: str
     share: float
@@ -27,59 +29,100 @@ class Effect:
 
 
 def standings(curves: Sequence[Sequence[tuple[float, float]]]) -> np.ndarray:
-    """For each curve of steps and scores, the share of the others that it beats. Higher scores are better.
+    """Return, for each curve of steps and scores, the share of the others that it beats. Higher scores are better.
 
     Two trials are compared by their best scores up to the last step that both reached. So a trial gains nothing by
     having run longer.
     """
     ends = np.array([curve[-1][0] for curve in curves])
-    best = np.empty((len(curves), len(curves)))
-    for at, curve in enumerate(curves):
+    best = np.empty((len(curves), len(curves)))  # A row's best score up to a column's end, or NaN if it had none.
+    for row, curve in enumerate(curves):
         steps, scores = np.array(curve).T
-        best[at] = np.r_[np.nan, np.maximum.accumulate(scores)][np.searchsorted(steps, ends, "right")]
-    met = ~np.isnan(best + best.T) & ~np.eye(len(curves), dtype=bool)
-    wins = (met * ((best > best.T) + (best == best.T) / 2)).sum(1)
-    return np.where(met.any(1), wins / np.maximum(met.sum(1), 1), 0.5)
+        best_so_far = np.r_[np.nan, np.maximum.accumulate(scores)]
+        best[row] = best_so_far[np.searchsorted(steps, ends, "right")]
+    compared = ~np.isnan(best + best.T) & ~np.eye(len(curves), dtype=bool)
+    points = (best > best.T) + (best == best.T) / 2
+    wins = np.where(compared, points, 0.0).sum(1)
+    return np.where(compared.any(1), wins / np.maximum(compared.sum(1), 1), 0.5)
 
 
 def effects(values: Mapping[str, Sequence[Any]], standing: np.ndarray) -> list[Effect]:
-    """The largest first. One mattered if shuffled standings rarely give any of those left so large an effect."""
+    """List the hyperparameters' effects, the largest first. ``values`` has each one's value in each trial."""
     if len(standing) < FEWEST_TRIALS:
         return []
-    shapes = {name: shape for name, column in values.items() if (shape := _shape(column)) is not None}
-    rng, found = np.random.default_rng(0), list[Effect]()
-    known = np.ones((len(standing), 1)) / np.sqrt(len(standing))
+    shapes = {}
+    for name, column in values.items():
+        shape = _shape(column)
+        if shape is not None:
+            shapes[name] = shape
+
+    rng = np.random.default_rng(0)
     total = float(((standing - standing.mean()) ** 2).sum())
+    known = np.ones((len(standing), 1)) / np.sqrt(len(standing))  # A basis of what is explained so far.
+    mattered: list[Effect] = []
     while shapes:
-        left = standing - known @ (known.T @ standing)
-        tried = np.array([left, *(rng.permutation(left) for _ in range(_SHUFFLES))])
+        unexplained = standing - known @ (known.T @ standing)
+        # The first row is the real one, and the others are shuffles.
+        tried = np.array([unexplained, *(rng.permutation(unexplained) for _ in range(_SHUFFLES))])
         tried -= tried @ known @ known.T
-        bases = {name: _basis(shape - known @ (known.T @ shape)) for name, shape in shapes.items()}
-        explained = {name: ((tried @ basis) ** 2).sum(1) / ((tried**2).sum(1) + 1e-12) for name, basis in bases.items()}
-        unusual = {name: (one - one[1:].mean()) / (one[1:].std() + 1e-12) for name, one in explained.items()}
-        # What a shape of that many terms explains by chance does not count.
-        beyond = {name: max(0.0, 1 - (1 - one[0]) / (1 - one[1:].mean() + 1e-12)) for name, one in explained.items()}
-        shares = {name: float(share * (left @ left) / (total + 1e-12)) for name, share in beyond.items()}
-        first = max(unusual, key=lambda name: unusual[name][0])
-        if (np.max(list(unusual.values()), axis=0) >= unusual[first][0] - 1e-9).mean() > _FALSE_ALARMS:
-            return found + [Effect(name, shares[name], False) for name in sorted(shares, key=lambda one: -shares[one])]
-        found.append(Effect(first, shares[first], True))
-        known = np.hstack([known, bases[first]])
-        del shapes[first]
-    return found
+        fits = [_fit(name, shape, known, tried) for name, shape in shapes.items()]
+        shares = {fit.name: float(fit.beyond_chance * (unexplained @ unexplained) / (total + _TINY)) for fit in fits}
+
+        strongest = max(fits, key=lambda fit: fit.unusual[0])
+        if _could_be_chance(strongest, fits):
+            largest_first = sorted(shares, key=lambda name: -shares[name])
+            return mattered + [Effect(name, shares[name], mattered=False) for name in largest_first]
+        mattered.append(Effect(strongest.name, shares[strongest.name], mattered=True))
+        known = np.hstack([known, strongest.basis])
+        del shapes[strongest.name]
+    return mattered
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """How well one hyperparameter explains the real standings, and each shuffle of them."""
+
+    name: str
+    basis: np.ndarray
+    unusual: np.ndarray  # For each: the share explained, in standard deviations above that of the shuffles.
+    beyond_chance: float  # The share of the real ones that it explains, less what so many terms explain by chance.
+
+
+def _fit(name: str, shape: np.ndarray, known: np.ndarray, tried: np.ndarray) -> _Fit:
+    basis = _basis(shape - known @ (known.T @ shape))
+    explained = ((tried @ basis) ** 2).sum(1) / ((tried**2).sum(1) + _TINY)
+    by_chance = explained[1:]
+    unusual = (explained - by_chance.mean()) / (by_chance.std() + _TINY)
+    beyond_chance = max(0.0, 1 - (1 - explained[0]) / (1 - by_chance.mean() + _TINY))
+    return _Fit(name, basis, unusual, beyond_chance)
+
+
+def _could_be_chance(strongest: _Fit, fits: list[_Fit]) -> bool:
+    """Tell whether shuffled standings often give some hyperparameter as strong an effect."""
+    strongest_of_each = np.max([fit.unusual for fit in fits], axis=0)
+    as_strong = strongest_of_each >= strongest.unusual[0] - 1e-9
+    return bool(as_strong.mean() > _FALSE_ALARMS)
 
 
 def _shape(column: Sequence[Any]) -> np.ndarray | None:
-    """A smooth curve over the ranks of numbers, else a level for each value. None if few values come twice."""
-    numbers = [None if isinstance(value, bool) else as_score(value) for value in column]
-    if None not in numbers:
-        ordered = np.sort(np.array(numbers, float))
-        ranks = np.searchsorted(ordered, np.array(numbers, float)) / len(ordered) - 0.5
-        return ranks[:, None] ** np.arange(1, 3 if len(column) < 24 else 5)
-    levels, codes = np.unique(list(map(repr, column)), return_inverse=True)
-    return np.eye(len(levels))[codes] if 2 * len(levels) <= len(column) else None
+    """Make the terms to fit: a smooth curve over the ranks of numbers, else a level for each value.
+
+    There are none if few values come twice.
+    """
+    if not any(isinstance(value, bool) or as_score(value) is None for value in column):
+        numbers = np.array([as_score(value) for value in column], float)
+        ranks = np.searchsorted(np.sort(numbers), numbers) / len(numbers) - 0.5
+        degree = 4
+        if len(column) < 24:
+            degree = 2
+        return ranks[:, None] ** np.arange(1, degree + 1)
+    levels, codes = np.unique([repr(value) for value in column], return_inverse=True)
+    if 2 * len(levels) > len(column):
+        return None
+    return np.eye(len(levels))[codes]
 
 
 def _basis(columns: np.ndarray) -> np.ndarray:
+    """Return an orthonormal basis of what the columns span."""
     directions, sizes, _ = np.linalg.svd(columns, full_matrices=False)
     return directions[:, sizes > 1e-8]

@@ -1,4 +1,4 @@
-"""What "best" means in a sweep."""
+"""What "best" means in a sweep. Retention, the schedulers and every reader rank by it."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,6 +10,7 @@ from raytrack.metrics.lookup import score, sibling
 
 TrialOrder = tuple[float, str]  # A trial's number in the sweep, and its folder's name.
 Precedence = tuple[bool, float, TrialOrder, float]
+MetricAndMode = tuple[str | None, str | None]
 
 
 def rank(score: float | None, mode: str, saved_at: float = 0.0) -> tuple[bool, float, float]:
@@ -32,7 +33,7 @@ def precedence(score: float | None, mode: str, trial: TrialOrder, saved_at: floa
 
 @dataclass(frozen=True)
 class Objective:
-    """``k`` is that of a pass@k, once a report has shown it. With no ``metric``, the newest is the best."""
+    """The metric to rank by. With none, the newest is the best. ``k`` is that of a pass@k, once a report shows it."""
 
     metric: str | None = None
     mode: str = "max"
@@ -48,7 +49,7 @@ class Objective:
         return rank(self.score(metrics), self.mode, saved_at)
 
     def seen_in(self, metrics: Mapping[str, Any]) -> "Objective":
-        """With the k of these metrics. A ``ValueError`` if that is not the k so far, as the scores do not compare."""
+        """Add the k of these metrics. Raise ``ValueError`` if it is not the k so far, as scores would not compare."""
         if self.metric is None or self.metric.rpartition("/")[2] != "pass_k":
             return self
         k = score(sibling(self.metric, "k"), metrics)
@@ -70,9 +71,9 @@ def _changed_k(metric: str, first: int, now: float) -> ValueError:
 class Objectives:
     """The metric and mode of each part of a sweep that can name them. Either may be ``None``."""
 
-    checkpoints: tuple[str | None, str | None] = (None, None)
-    sweep: tuple[str | None, str | None] = (None, None)
-    scheduler: tuple[str | None, str | None] = (None, None)
+    checkpoints: MetricAndMode = (None, None)
+    sweep: MetricAndMode = (None, None)
+    scheduler: MetricAndMode = (None, None)
 
     @property
     def metrics(self) -> list[str]:
@@ -82,51 +83,73 @@ class Objectives:
         return {mode for named, mode in self._named() if named == metric and mode}
 
     def choose(self, metric: str | None = None, mode: str | None = None) -> Objective:
-        """What was asked for, else the checkpoints' score, else the sweep's metric, else the scheduler's.
+        """Choose what was asked for, else the checkpoints' score, else the sweep's metric, else the scheduler's.
 
         Where two parts disagree on a metric's mode, "min" holds: "max" is what Ray fills in when none is given.
         """
         metric = metric or next(iter(self.metrics), None)
-        return Objective(metric, mode or ("min" if metric and "min" in self.modes(metric) else "max"))
+        if mode:
+            return Objective(metric, mode)
+        if metric and "min" in self.modes(metric):
+            return Objective(metric, "min")
+        return Objective(metric, "max")
 
     def resuming(self, earlier: "Objectives") -> "Objectives":
-        """What a resume leaves out stays as it was. So does "min", as the "max" of checkpoints may be a default."""
-        checkpoints = self.checkpoints if self.checkpoints[0] else earlier.checkpoints
-        told = (checkpoints[0], "max") in (self.sweep, self.scheduler)
-        if earlier.checkpoints == (checkpoints[0], "min") and not told:
-            checkpoints = earlier.checkpoints
-        same_metric = self.sweep[0] in (None, earlier.sweep[0])
-        sweep = (earlier.sweep[0], self.sweep[1] or earlier.sweep[1]) if same_metric else self.sweep
-        return Objectives(checkpoints, sweep, self.scheduler)
+        """Fill in from the ``earlier`` run what a resume leaves out."""
+        return Objectives(self._resumed_checkpoints(earlier), self._resumed_sweep(earlier), self.scheduler)
 
-    def _named(self) -> Iterable[tuple[str | None, str | None]]:
+    def _resumed_checkpoints(self, earlier: "Objectives") -> MetricAndMode:
+        metric, _ = self.checkpoints
+        if not metric:
+            return earlier.checkpoints
+        # The "max" of checkpoints may be a default. So an earlier "min" stays, unless another part says "max" too.
+        max_is_meant = (metric, "max") in (self.sweep, self.scheduler)
+        if earlier.checkpoints == (metric, "min") and not max_is_meant:
+            return earlier.checkpoints
+        return self.checkpoints
+
+    def _resumed_sweep(self, earlier: "Objectives") -> MetricAndMode:
+        metric, mode = self.sweep
+        earlier_metric, earlier_mode = earlier.sweep
+        if metric in (None, earlier_metric):
+            return earlier_metric, mode or earlier_mode
+        return self.sweep
+
+    def _named(self) -> Iterable[MetricAndMode]:
         return self.checkpoints, self.sweep, self.scheduler
 
 
 class OneK:
-    """Scores at different k cannot be ranked together, so a sweep's first k is that of all its trials."""
+    """Holds all of a sweep's trials to its first k, as scores at different k cannot be ranked together."""
 
     def __init__(self) -> None:
         self._first: dict[str, dict[str, int]] = {}  # By metric: each trial's first k.
         self._mixed: set[str] = set()  # The metrics whose k changed within a trial before this run.
 
     def see(self, trial: str, metrics: Mapping[str, Any], ranked: Iterable[str], stored: bool = False) -> None:
-        """A ``ValueError`` for a report with another k, unless what was ``stored`` has such reports already."""
+        """Raise ``ValueError`` for a report with another k, unless what was ``stored`` has such reports already."""
         for metric in ranked:
-            firsts = self._first.setdefault(metric, {})
+            first_ks = self._first.setdefault(metric, {})
             k = Objective(metric).seen_in(metrics).k
-            if k is None or firsts.get(trial) == k:
+            if k is None or first_ks.get(trial) == k:
                 continue
-            if trial in firsts:
-                if stored:
-                    self._mixed.add(metric)
-                if metric not in self._mixed:
-                    raise _changed_k(metric, firsts[trial], k)
-                continue
-            if not stored and len(others := set(firsts.values())) == 1 and k not in others:
-                other = others.pop()
-                raise ValueError(
-                    f"{metric!r} has k={k} in trial {trial} and k={other} in trial {next(iter(firsts))}, so their "
-                    f"scores cannot be ranked together. Give them all k={other}, and resume the sweep."
-                )
-            firsts[trial] = k
+            if trial not in first_ks:
+                if not stored:
+                    _check_against_other_trials(metric, trial, k, first_ks)
+                first_ks[trial] = k
+            elif stored:
+                self._mixed.add(metric)
+            elif metric not in self._mixed:
+                raise _changed_k(metric, first_ks[trial], k)
+
+
+def _check_against_other_trials(metric: str, trial: str, k: int, first_ks: dict[str, int]) -> None:
+    """Refuse a trial's first k, if all the trials before it agree on another."""
+    other_ks = set(first_ks.values())
+    if len(other_ks) != 1 or k in other_ks:
+        return
+    other_trial, other_k = next(iter(first_ks.items()))
+    raise ValueError(
+        f"{metric!r} has k={k} in trial {trial} and k={other_k} in trial {other_trial}, so their "
+        f"scores cannot be ranked together. Give them all k={other_k}, and resume the sweep."
+    )

@@ -1,4 +1,4 @@
-"""How often to save."""
+"""How often to save, given what a save costs and how often the sweep is interrupted."""
 
 import math
 
@@ -6,11 +6,14 @@ UNTROUBLED_SECONDS = 4 * 3600.0  # The time between interruptions that is assume
 
 
 def between_interruptions(seconds_held: float, interruptions: int) -> float:
-    return seconds_held / interruptions if interruptions else max(seconds_held, UNTROUBLED_SECONDS)
+    """Estimate the seconds from one interruption to the next."""
+    if interruptions:
+        return seconds_held / interruptions
+    return max(seconds_held, UNTROUBLED_SECONDS)
 
 
 def save_period(cost: float, between: float) -> float:
-    """The seconds between saves that lose the least: Daly's refinement of Young's ``sqrt(2 * cost * between)``."""
+    """Return the seconds between saves that lose least: Daly's refinement of Young's ``sqrt(2 * cost * between)``."""
     if cost >= 2 * between:
         return between
     ratio = cost / (2 * between)

@@ -1,14 +1,17 @@
-"""When a loop should validate, and with how many rollouts."""
+"""When a loop should validate, and with how many rollouts. A scheduler makes the plan, and the loop asks it."""
 
 import math
 from dataclasses import dataclass
 
-_CONFIRM_FACTOR = 4
+_CONFIRM_FACTOR = 4  # A validation that may confirm the target is this many times as large.
 
 
 @dataclass(frozen=True)
 class ValidationPlan:
-    """Made by a scheduler and sent to its trials, as a dict of these fields."""
+    """Validate ``every`` so many steps, and ``at`` these. A scheduler sends it to its trials as a dict.
+
+    The usual number of rollouts is scaled by ``early_factor``, and from the step ``late_from`` on by ``late_factor``.
+    """
 
     metric: str | None = None
     time_attr: str = "training_iteration"
@@ -21,15 +24,18 @@ class ValidationPlan:
     confirm: tuple[float, int] | None = None
 
     def rollouts(self, step: int, usual: int, k: int = 1, every: int | None = None, close: bool = False) -> int:
-        """How many rollouts of each prompt to draw at ``step``; 0 for no validation."""
-        if step not in self.at and step % (every or self.every or 1):
+        """Say how many rollouts of each prompt to draw at ``step``; 0 for no validation."""
+        period = every or self.every or 1
+        if step not in self.at and step % period != 0:
             return 0
         if close:
             return _CONFIRM_FACTOR * max(usual, k)
-        return max(k, math.ceil(usual * (self.late_factor if step >= self.late_from else self.early_factor)))
+        if step >= self.late_from:
+            return max(k, math.ceil(usual * self.late_factor))
+        return max(k, math.ceil(usual * self.early_factor))
 
     def is_close(self, score: float | None, error: float | None) -> bool:
-        """Whether the last validation came near enough to the target to make the next one larger."""
+        """Tell whether the last validation came near enough to the target to make the next one larger."""
         if self.confirm is None or score is None or error is None:
             return False
         target, sign = self.confirm
@@ -50,4 +56,5 @@ def halving_schedule(rungs: list[float], max_t: float, validation_share: float) 
 def late_schedule(rungs: list[float], max_t: float) -> ValidationPlan:
     """Validate at the rungs, and at each twentieth from 70% on, where few trials are left and the best steps are."""
     late = (math.ceil(round(max_t * twentieths / 20, 6)) for twentieths in range(14, 21))
-    return ValidationPlan(every=math.ceil(max_t), at=tuple(sorted({*map(math.ceil, rungs), *late})))
+    steps = {math.ceil(rung) for rung in rungs}.union(late)
+    return ValidationPlan(every=math.ceil(max_t), at=tuple(sorted(steps)))

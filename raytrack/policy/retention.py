@@ -1,5 +1,6 @@
-"""Which checkpoints stay on account of their rank."""
+"""Which checkpoints stay on account of their rank. The engine and ``prune`` ask, and they do the deleting."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -8,12 +9,14 @@ from raytrack.policy.objective import Objective, Precedence, precedence, rank
 
 
 class Candidate(NamedTuple):
+    """A checkpoint that competes for a place. It is a tuple, as each review makes and hashes many."""
+
     trial: str
     name: str
     score: float | None
     saved_at: float
-    latest: bool = False
-    finished: bool = False
+    latest: bool = False  # Its trial would resume from it.
+    finished: bool = False  # Its trial will not run again.
     doubted: bool = False  # It may lack files, so it takes no place from one that does not.
     trial_number: float = 0
 
@@ -34,32 +37,49 @@ class Retention:
         return self.overall or self.per_trial
 
     def placed(self, candidates: Iterable[Candidate]) -> dict[Candidate, int]:
-        """Those that rank within the limit, each with its place."""
+        """Return the candidates that rank within the limit, each with its place."""
         places = {}
-        ahead: dict[str, tuple[int, int]] = {}  # In each scope: how many rank higher, and how many of them are sound.
-        for one in sorted(candidates, key=lambda candidate: candidate.precedence(self.objective.mode)):
-            scope = "" if self.overall else one.trial
-            everything, sound = ahead.get(scope, (0, 0))
-            ahead[scope] = everything + 1, sound + (not one.doubted)
-            place = 1 + (everything if one.doubted else sound)
+        # So far, in each trial or in the whole sweep: how many have been ranked, and how many of those are sound.
+        ranked: dict[str, int] = defaultdict(int)
+        sound: dict[str, int] = defaultdict(int)
+        for candidate in sorted(candidates, key=lambda candidate: candidate.precedence(self.objective.mode)):
+            scope = candidate.trial
+            if self.overall:
+                scope = ""
+            ranked[scope] += 1
+            if candidate.doubted:
+                place = ranked[scope]
+            else:
+                sound[scope] += 1
+                place = sound[scope]
             if self.limit is None or place <= self.limit:
-                places[one] = place
+                places[candidate] = place
         return places
 
     def keep(self, candidates: Iterable[Candidate]) -> dict[Candidate, str]:
-        """The candidates that stay, each with the reason."""
+        """Return the candidates that stay, each with the reason."""
         candidates = list(candidates)
         if self.limit is None:
             return dict.fromkeys(candidates, "no limit is set")
         kept = {}
         places = self.placed(candidates)
-        for one in candidates:
-            if one in places:
-                order = "newest" if one.score is None else "best"
-                kept[one] = f"{order} of {'the sweep' if self.overall else 'its trial'} ({places[one]} of {self.limit})"
-            elif one.latest and not (self.overall and one.finished):
-                kept[one] = "latest of its trial" if one.finished else "resume point"
+        for candidate in candidates:
+            if candidate in places:
+                kept[candidate] = self._describe_place(candidate, places[candidate])
+            elif candidate.latest and not candidate.finished:
+                kept[candidate] = "resume point"
+            elif candidate.latest and not self.overall:
+                kept[candidate] = "latest of its trial"
         return kept
+
+    def _describe_place(self, candidate: Candidate, place: int) -> str:
+        merit = "best"
+        if candidate.score is None:
+            merit = "newest"
+        scope = "its trial"
+        if self.overall:
+            scope = "the sweep"
+        return f"{merit} of {scope} ({place} of {self.limit})"
 
 
 @dataclass(frozen=True)
@@ -74,7 +94,7 @@ class Keeping:
     scores: tuple[float, ...] = ()
 
     def would_keep(self, metrics: Mapping[str, Any]) -> bool:
-        """A tie goes to the newer checkpoint. Metrics without the score earn no place."""
+        """Tell whether these metrics earn a place. A tie goes to the newer, and metrics with no score earn none."""
         score = self.objective.score(metrics)
         if score is None:
             return False
@@ -82,6 +102,7 @@ class Keeping:
         return self.limit is None or len(better) < self.limit
 
     def after_saving(self, metrics: Mapping[str, Any]) -> "Keeping":
+        """Count in a checkpoint with these metrics."""
         score = self.objective.score(metrics)
         if score is None or self.limit is None:
             return self

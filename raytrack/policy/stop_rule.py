@@ -1,4 +1,4 @@
-"""When a trial's own validations say that it should stop."""
+"""When a trial's own validations say that it should stop. ``scheduling/judge.py`` feeds the rule."""
 
 import math
 from dataclasses import dataclass, field
@@ -15,7 +15,10 @@ _BETS = np.log([0.8, 0.2])
 
 @dataclass(frozen=True)
 class Decision:
-    """``action`` is try, wait, continue, pause, promote or stop. ``cause`` is a word, and ``reason`` a sentence."""
+    """What is to become of a trial, and why.
+
+    ``action`` is try, wait, continue, pause, promote or stop. ``cause`` is a word, and ``reason`` a sentence.
+    """
 
     action: str
     cause: str
@@ -40,6 +43,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class StopRule:
+    """Stops at a target, after a collapse to 0, or out of patience. Ray pickles it with the sweep."""
+
     mode: str = "max"
     target: float | None = None
     patience: int | None = None
@@ -61,20 +66,37 @@ class StopRule:
 
     def observe(self, before: Progress, score: float | None, error: float = 0.0) -> tuple[Progress, Decision | None]:
         """Take one validation, whose ``score`` is ``None`` if it was not a number."""
-        sign = sign_of(self.mode)
-        improved = score is not None and (before.best is None or sign * score > sign * before.best)
-        fell_to_zero = self.mode == "max" and score == 0 and (before.best or 0) > 0
+        if self._improves(before.best, score):
+            best = score
+            since_best = 0
+        else:
+            best = before.best
+            since_best = before.since_best + 1
         now = Progress(
             validations=before.validations + 1,
-            best=score if improved else before.best,
-            since_best=0 if improved else before.since_best + 1,
-            at_zero=before.at_zero if score is None else (before.at_zero + 1) * fell_to_zero,
+            best=best,
+            since_best=since_best,
+            at_zero=self._count_zeros(before, score),
             log_evidence=self._weigh(before, score, error),
         )
-        return now, self._decide(now, score)
+        return now, self._at_target(now, score) or self._collapsed(now, score) or self._out_of_patience(now, score)
+
+    def _improves(self, best: float | None, score: float | None) -> bool:
+        if score is None:
+            return False
+        sign = sign_of(self.mode)
+        return best is None or sign * score > sign * best
+
+    def _count_zeros(self, before: Progress, score: float | None) -> int:
+        """Count the zeros in a row that follow a score above 0. A validation with no score leaves the count alone."""
+        if score is None:
+            return before.at_zero
+        if self.mode == "max" and score == 0 and (before.best or 0) > 0:
+            return before.at_zero + 1
+        return 0
 
     def _weigh(self, before: Progress, score: float | None, error: float) -> tuple[float, ...]:
-        """Likelihood ratios for "above the target since some validation" against "never above it".
+        """Update the likelihood ratios for "above the target since some validation" against "never above it".
 
         Each validation opens a new bet, and all the stakes sum to one. By Ville's inequality the total
         then reaches 1 / alpha with probability at most alpha, however many validations there are.
@@ -88,19 +110,31 @@ class StopRule:
         bet = np.clip(_MARGINS / error, 0.25, 3.0)
         return tuple(np.logaddexp(before.log_evidence, math.log(stake) + _BETS) + bet * z - bet**2 / 2)
 
-    def _decide(self, now: Progress, score: float | None) -> Decision | None:
-        if self.target is not None and score is not None and sign_of(self.mode) * (score - self.target) >= 0:
-            reason = f"{score:.4g} reached the target {self.target:g}"
-            if self.confidence is None:
-                return Decision("stop", "target", reason, score, cutoff=self.target)
-            if np.logaddexp.reduce(now.log_evidence) >= -math.log1p(-self.confidence):
-                reason += f" with {self.confidence:.0%} confidence"
-                return Decision("stop", "target", reason, score, cutoff=self.target)
-        if self.collapse is not None and now.at_zero >= self.collapse:
-            reason = f"collapsed: 0 for {now.at_zero} validations after reaching {now.best:.4g}"
-            return Decision("stop", "collapse", reason, score)
-        if self.patience is not None and now.since_best >= self.patience:
-            best = "no score" if now.best is None else f"no gain on {now.best:.4g}"
-            reason = f"out of patience: {best} in {now.since_best} validations"
-            return Decision("stop", "patience", reason, score, cutoff=now.best)
-        return None
+    def _at_target(self, now: Progress, score: float | None) -> Decision | None:
+        if self.target is None or score is None:
+            return None
+        reached = sign_of(self.mode) * (score - self.target) >= 0
+        if not reached:
+            return None
+        reason = f"{score:.4g} reached the target {self.target:g}"
+        if self.confidence is not None:
+            is_sure = np.logaddexp.reduce(now.log_evidence) >= -math.log1p(-self.confidence)
+            if not is_sure:
+                return None
+            reason += f" with {self.confidence:.0%} confidence"
+        return Decision("stop", "target", reason, score, cutoff=self.target)
+
+    def _collapsed(self, now: Progress, score: float | None) -> Decision | None:
+        if self.collapse is None or now.at_zero < self.collapse:
+            return None
+        reason = f"collapsed: 0 for {now.at_zero} validations after reaching {now.best:.4g}"
+        return Decision("stop", "collapse", reason, score)
+
+    def _out_of_patience(self, now: Progress, score: float | None) -> Decision | None:
+        if self.patience is None or now.since_best < self.patience:
+            return None
+        lacking = "no score"
+        if now.best is not None:
+            lacking = f"no gain on {now.best:.4g}"
+        reason = f"out of patience: {lacking} in {now.since_best} validations"
+        return Decision("stop", "patience", reason, score, cutoff=now.best)
