@@ -8,12 +8,11 @@ Its save is written meanwhile.
 from dataclasses import dataclass, replace
 from typing import Any
 
+from raytrack.engine.late_scores import without_repeated_timers
 from raytrack.engine.mailbox import Brief, Note
 from raytrack.engine.rows import BEFORE_TRAINING
 from raytrack.metrics.lookup import score
 from raytrack.metrics.shape import merged
-
-_TIMERS = ("timing/", "wait/", "throughput/")
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,7 @@ class RungReport:
 
     def with_score(self, metrics: dict[str, Any], note: Note) -> "RungReport":
         """Join the loop's later report of the same step. The timings of the step itself stay."""
-        later = {}
-        for name, value in metrics.items():
-            if not (name in self.metrics and str(name).startswith(_TIMERS)):
-                later[name] = value
+        later = without_repeated_timers(metrics, self.metrics)
         joined_note = replace(
             self.note,
             scored_later=False,
