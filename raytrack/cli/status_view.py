@@ -1,4 +1,10 @@
-"""Draw the leaderboard for a terminal. ``status``, ``sweep`` and ``demo`` show it."""
+"""Draw the leaderboard for a terminal. ``status``, ``sweep`` and ``demo`` show it.
+
+A new column is one more line in ``_COLUMNS``. If it needs a new fact, that is a field of ``BoardEntry``.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -11,14 +17,61 @@ from raytrack.results.seeds import Seeds
 _MOST_ERRORS = 10
 
 
+@dataclass
+class _Row:
+    board: Leaderboard
+    entry: BoardEntry
+    place: int  # From 1.
+
+
+@dataclass
+class _Column:
+    header: str
+    value: Callable[[_Row], object]
+    needs_ranking: bool = False  # Such a column is left out while the sweep has no metric.
+
+
+def _place(row: _Row) -> int | str:
+    if row.entry.tied:
+        return "="
+    return row.place
+
+
+def _config(row: _Row) -> str:
+    return phrases.settings(row.entry.config, row.entry.config) + phrases.fork(row.entry)
+
+
+def _best_step(row: _Row) -> int | None:
+    if row.entry.best is None:
+        return None
+    return row.entry.best.shown_step
+
+
+def _state(row: _Row) -> str:
+    if row.entry.stopped_early:
+        return "stopped"
+    return row.entry.state
+
+
+_COLUMNS = [
+    _Column("#", _place, needs_ranking=True),
+    _Column("trial", lambda row: row.entry.trial_id),
+    _Column("config", _config),
+    _Column("best", lambda row: phrases.best_cell(row.board, row.entry), needs_ranking=True),
+    _Column("at step", _best_step, needs_ranking=True),
+    _Column("last", lambda row: phrases.point(row.entry.last), needs_ranking=True),
+    _Column("step", lambda row: row.entry.shown_step),
+    _Column("state", _state),
+]
+
+
 def status_view(board: Leaderboard, seeds: Seeds, top: int | None = None) -> Group:
     """Draw the first ``top`` trials, then the configs over their seeds, then the errors."""
     shown = board.trials[:top]
-    parts: list[RenderableType]
+    title = phrases.not_ranked(board)
     if board.ranked:
-        parts = [line(f"{board.metric} ({board.mode}): {phrases.headline(board)}"), _ranked_table(board, shown)]
-    else:
-        parts = [line(f"{phrases.not_ranked(board)}: {phrases.headline(board)}"), _unranked_table(shown)]
+        title = f"{board.metric} ({board.mode})"
+    parts: list[RenderableType] = [line(f"{title}: {phrases.headline(board)}"), _trials_table(board, shown)]
     note = phrases.leader_note(board)
     if note:
         parts.append(line(note))
@@ -33,40 +86,13 @@ def status_view(board: Leaderboard, seeds: Seeds, top: int | None = None) -> Gro
     return Group(*parts)
 
 
-def _ranked_table(board: Leaderboard, shown: list[BoardEntry]) -> Table:
-    rows = [
-        [
-            "=" if entry.tied else place,
-            entry.trial_id,
-            phrases.settings(entry.config, entry.config) + phrases.fork(entry),
-            phrases.best_cell(board, entry),
-            entry.best and entry.best.shown_step,
-            phrases.point(entry.last),
-            entry.shown_step,
-            _shown_state(entry),
-        ]
-        for place, entry in enumerate(shown, 1)
-    ]
-    return table(["#", "trial", "config", "best", "at step", "last", "step", "state"], rows)
-
-
-def _unranked_table(shown: list[BoardEntry]) -> Table:
-    rows = [
-        [
-            entry.trial_id,
-            phrases.settings(entry.config, entry.config) + phrases.fork(entry),
-            entry.shown_step,
-            _shown_state(entry),
-        ]
-        for entry in shown
-    ]
-    return table(["trial", "config", "step", "state"], rows)
-
-
-def _shown_state(entry: BoardEntry) -> str:
-    if entry.stopped_early:
-        return "stopped"
-    return entry.state
+def _trials_table(board: Leaderboard, shown: list[BoardEntry]) -> Table:
+    columns = [column for column in _COLUMNS if board.ranked or not column.needs_ranking]
+    rows = []
+    for place, entry in enumerate(shown, 1):
+        row = _Row(board, entry, place)
+        rows.append([column.value(row) for column in columns])
+    return table([column.header for column in columns], rows)
 
 
 def _configs(board: Leaderboard, seeds: Seeds, top: int | None) -> list[RenderableType]:

@@ -28,7 +28,11 @@ _DEFAULT_METRIC = "val/pass_k"  # That of a sweep file which names none.
 
 @dataclass
 class BoardEntry(AtStep):
-    """One trial on the leaderboard. ``status --json`` prints every field but ``curve``."""
+    """One trial on the leaderboard. ``status --json`` prints every field but ``curve``.
+
+    Fill a new field from ``trial.state`` if you can. On a bucket the trials come from ``overview.py``, where a long
+    history has only the score's columns.
+    """
 
     trial_id: str
     name: str
