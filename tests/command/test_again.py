@@ -17,7 +17,7 @@ from raytrack.cli.wording import reworded
 from raytrack.command.memory import named_files
 from raytrack.command.process import masking
 from raytrack.command.tuner import Sweep
-from raytrack.engine.events import Decided, Named, Reported, SessionBegan, Started, StateChanged
+from raytrack.engine.events import Committed, Decided, Named, Reported, SessionBegan, Started, StateChanged
 from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL, SWEEP, locate
 from raytrack.tune import signals
@@ -283,6 +283,25 @@ def test_a_mended_metric_keeps_the_trials_that_reported_it(tune, reported, says)
     tune.row = {reported: 1}
     run(text=FILE.replace("name: loss", "name: los"))
     assert says in run().stdout
+
+
+@pytest.mark.parametrize(
+    ("goal", "saved_loss", "says"),
+    [
+        ("minimize", 1, "Resuming"),
+        ("minimize", 3, "Sweeping"),
+        ("maximize", 3, "Resuming"),
+        ("maximize", 1, "Sweeping"),
+    ],
+)
+def test_a_mended_metric_restarts_a_trainer_that_did_not_save_its_best_validation(tune, goal, saved_loss, says):
+    text = FILE.replace("minimize", goal)
+    tune.row = {"loss": 2}
+    run("--trainer", "trl", text=text.replace("name: loss", "name: los"))
+    journal = Journal(locate("runs/sweep/command_0") / JOURNAL)
+    journal.read()
+    journal.append([Committed("checkpoint_000000", {"loss": saved_loss, "training_iteration": 2}, time.time())])
+    assert says in run(text=text).stdout
 
 
 def test_void_results_are_set_aside(tune):
