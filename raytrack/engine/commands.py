@@ -1,4 +1,4 @@
-"""What the engine asks of storage. ``trial`` is the name of a trial's folder."""
+"""What the engine asks of storage. ``store/writer.py`` carries it out. ``trial`` is the name of a trial's folder."""
 
 from dataclasses import dataclass
 
@@ -38,6 +38,8 @@ class Store:
 
 @dataclass(frozen=True)
 class Delete:
+    """Delete a checkpoint's folder."""
+
     trial: str
     name: str
 

@@ -47,7 +47,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Reported:
-    """``saving`` and ``validating`` are seconds since the last report, where the loop's side knows them."""
+    """A result. ``saving`` and ``validating`` are seconds since the last one, where the loop's side knows them."""
 
     metrics: Row
     time: float | None = None
@@ -89,19 +89,21 @@ class Abandoned:
 
 @dataclass(frozen=True)
 class Evicted:
+    """The checkpoint has lost its place. Its folder is deleted once this is stored."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Deleted:
-    """Not stored: a listing shows it."""
+    """The folder is gone. This is not stored, as a listing shows it."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class FoundDamaged:
-    """Not stored: a listing shows it, and the files may be put back."""
+    """The folder no longer matches its manifest. This is not stored, as the files may be put back."""
 
     name: str
     problem: str
@@ -137,7 +139,7 @@ class Counted:
 
 @dataclass(frozen=True)
 class Decided(Decision):
-    """``t`` is in the units of the scheduler's ``time_attr``."""
+    """A decision on the trial, and when it was made. ``t`` is in the units of the scheduler's ``time_attr``."""
 
     t: float | None = None
     time: float = 0.0
@@ -155,6 +157,8 @@ class Failed:
 
 @dataclass(frozen=True)
 class StateChanged:
+    """The trial is now queued, paused, finished, failed, halted or replaced. ``Started`` makes it running."""
+
     state: str
     time: float
 

@@ -5,7 +5,7 @@ r"""The life of a checkpoint's folder.
         '----> ABANDONED ---------------'
 
 Only a committed checkpoint is listed, resumed from, or able to push another out. A folder is deleted only once the
-event that evicts or abandons it is in storage.
+event that evicts or abandons it is in storage. ``trial.py`` checks each event against this table.
 """
 
 from enum import Enum
@@ -45,10 +45,13 @@ MOVES: dict[tuple[Life, type], Life] = {
 
 
 class IllegalMove(ValueError):
+    """An event or an input that cannot follow the present state."""
+
     pass
 
 
 def after(life: Life, event: CheckpointEvent) -> Life:
+    """Return what this event makes of a folder."""
     try:
         return MOVES[life, type(event)]
     except KeyError:

@@ -4,12 +4,14 @@ The attempt numbers its letters, and sends those that are not yet acknowledged a
 through a post that may lose or delay them. The driver takes each once, in order. It answers with the brief, which is
 its whole state, so a brief that is lost is made good by the next. Both carry the attempt's stamp, and a writer that
 outlives its attempt reaches nothing.
+
+The driver holds the ``Inbox``, and the attempt's own process holds the ``Outbox``.
 """
 
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from raytrack.engine.manifests import Files
 from raytrack.engine.rows import Row
@@ -57,7 +59,10 @@ class Refusal:
 Letter = Receipt | LateScore | Owned | Refusal
 
 
-class Mail(NamedTuple):
+@dataclass(frozen=True)
+class Mail:
+    """An attempt's letters that the driver has not yet acknowledged."""
+
     stamp: str
     first: int  # The number of the first letter.
     letters: tuple[Letter, ...]
@@ -65,7 +70,7 @@ class Mail(NamedTuple):
 
 @dataclass(frozen=True)
 class Note:
-    """Rides in a result. Not a dict, which Ray would flatten into that.
+    """What an attempt says with a result, inside it. It is not a dict, which Ray would flatten into the result.
 
     The report's save has this ``name``. Without a ``receipt`` it is in flight, and a letter will bring one.
     """
@@ -88,6 +93,8 @@ class Note:
 
 @dataclass(frozen=True)
 class Brief:
+    """All that the driver tells an attempt."""
+
     stamp: str
     claim: str = ""  # A file that the workers see if they share the driver's storage.
     t: float | None = 0  # Where the attempt begins, as its scheduler counts.
@@ -98,8 +105,8 @@ class Brief:
     seconds_held: float = 0.0  # By the whole sweep, as are the interruptions.
     interruptions: int = 0
     save_seconds: float | None = None  # The least that a save of this trial has stopped its loop for.
-    save_requests: int = 0
-    notice: bool = False
+    save_requests: int = 0  # It rises when the driver wants another checkpoint.
+    notice: bool = False  # Its machine is about to go.
     taken: int = 0  # How many letters the driver has.
 
 
@@ -117,36 +124,49 @@ class Inbox:
     """The driver's end. The brief is at the trial's ``address``, and the mail below it under the attempt's stamp."""
 
     def __init__(self, post: Post, address: str, brief: Brief) -> None:
-        self._post, self._address, self._mail = post, address, f"{address}/{brief.stamp}"
+        self._post = post
+        self._address = address
+        self._mail_address = f"{address}/{brief.stamp}"
         self.brief = brief
-        self._letters: dict[int, Letter] = {}
-        self._posted = True
+        self._letters: dict[int, Letter] = {}  # By number: those received and not yet taken.
+        self._posted = True  # The attempt can read the present brief.
         post.put(address, brief)  # Without its first, an attempt would not know that it is tracked.
 
     def tell(self, **news: Any) -> None:
-        self.brief, self._posted = replace(self.brief, **news), False
+        """Change these fields of the brief, and post it."""
+        self.brief = replace(self.brief, **news)
+        self._posted = False
         with suppress(OSError):
             self._post.put(self._address, self.brief)
             self._posted = True
 
     def fetch(self) -> None:
-        """Mail that comes between the two calls is lost, and so is sent again."""
+        """Collect the mail from the post, and post the brief again if the attempt may lack it."""
         with suppress(OSError):
-            if mail := self._post.get(self._mail):
+            mail = self._post.get(self._mail_address)
+            if mail:
                 self.receive(mail)
-                self._post.delete(self._mail)
-                self._posted &= mail.first >= self.brief.taken  # Else it has not heard what was taken.
+                self._post.delete(self._mail_address)  # Mail that came since the ``get`` is lost, and is sent again.
+                if mail.first < self.brief.taken:  # The attempt has not heard what was taken.
+                    self._posted = False
         if not self._posted:
             self.tell()
 
     def receive(self, mail: Mail) -> None:
-        if mail.stamp == self.brief.stamp:
-            numbered = enumerate(mail.letters, mail.first)
-            self._letters |= {number: letter for number, letter in numbered if number >= self.brief.taken}
+        """Keep the letters that are from this attempt, and not yet taken."""
+        if mail.stamp != self.brief.stamp:
+            return
+        for number, letter in enumerate(mail.letters, mail.first):
+            if number >= self.brief.taken:
+                self._letters[number] = letter
 
     def letters(self, begun: Container[str]) -> Iterator[Letter]:
-        """A letter can overtake the note of its save, and then waits until that is among those ``begun``."""
-        while letter := self._letters.get(self.brief.taken):
+        """Take and acknowledge the letters, in order.
+
+        A letter can overtake the note of its save, and then waits until that save is among those ``begun``.
+        """
+        while self.brief.taken in self._letters:
+            letter = self._letters[self.brief.taken]
             if isinstance(letter, Receipt | LateScore) and letter.name not in begun:
                 return
             del self._letters[self.brief.taken]
@@ -154,7 +174,7 @@ class Inbox:
             yield letter
 
     def close(self) -> None:
-        for address in (self._address, self._mail):
+        for address in (self._address, self._mail_address):
             with suppress(OSError):
                 self._post.delete(address)
 
@@ -163,26 +183,33 @@ class Outbox:
     """The attempt's end. It is ``closed`` once the driver has ended the attempt."""
 
     def __init__(self, post: Post, address: str, brief: Brief) -> None:
-        self._post, self._address = post, address
+        self._post = post
+        self._address = address
         self.brief = brief
         self.mail = Mail(brief.stamp, 0, ())
         self.closed = False
 
     def add(self, letter: Letter) -> None:
-        self.mail = self.mail._replace(letters=(*self.mail.letters, letter))
+        self.mail = replace(self.mail, letters=(*self.mail.letters, letter))
         self.send()
 
     def send(self) -> None:
+        """Post every letter that is not yet acknowledged."""
         self.refresh()
         if self.mail.letters and not self.closed:
             with suppress(OSError):
                 self._post.put(f"{self._address}/{self.mail.stamp}", self.mail)
 
     def refresh(self) -> None:
-        with suppress(OSError):
+        """Read the brief, and drop the letters that it acknowledges."""
+        try:
             brief = self._post.get(self._address)
-            self.closed = brief is None or brief.stamp != self.mail.stamp
-            if not self.closed:
-                stamp, first, letters = self.mail
-                taken = max(first, brief.taken)
-                self.brief, self.mail = brief, Mail(stamp, taken, letters[taken - first :])
+        except OSError:
+            return
+        self.closed = brief is None or brief.stamp != self.mail.stamp
+        if self.closed:
+            return
+        mail = self.mail
+        taken = max(mail.first, brief.taken)
+        self.brief = brief
+        self.mail = Mail(mail.stamp, taken, mail.letters[taken - mail.first :])

@@ -9,7 +9,7 @@ from raytrack.engine.trial import Checkpoint
 
 
 class Clock(Protocol):
-    """The ``time`` module is one."""
+    """Tells the time, and sleeps. The ``time`` module is one."""
 
     def time(self) -> float: ...
 
@@ -38,15 +38,15 @@ class Trial(Protocol):
 
     @property
     def is_class(self) -> bool:
-        """A class saves when Tune tells it to. A function's checkpoint comes with its report."""
+        """Whether it is a class, which saves when Tune says. A function's checkpoint comes with its report."""
 
     @property
     def saving(self) -> bool:
-        """Tune is busy with a checkpoint of its."""
+        """Whether Tune is busy with one of its checkpoints."""
 
     @property
     def saved(self) -> bool:
-        """Its last result has a checkpoint."""
+        """Whether its last result has a checkpoint."""
 
     def save(self) -> None: ...
 
@@ -54,13 +54,13 @@ class Trial(Protocol):
         """Continue or pause it while it is held, or stop it at any time."""
 
     def has_workers(self) -> bool:
-        """Keep asking while it is held. Tune hears of a dead actor only through a call."""
+        """Tell whether its workers live. Keep asking while it is held: Tune hears of a death only through a call."""
 
     def put_in(self, state: str) -> None:
-        """For one without an actor: make it queued, paused or finished."""
+        """Make a trial that has no actor queued, paused or finished."""
 
     def number_saves(self, last_index: int) -> None:
-        """Its next actor numbers its folders from here."""
+        """Have its next actor number its folders from here."""
 
 
 class Tune(Protocol):
@@ -90,7 +90,7 @@ class Tune(Protocol):
 class Storage(Protocol):
     """Carries out the engine's commands."""
 
-    def flush(self, key: str) -> object: ...
+    def flush(self, trial_key: str) -> object: ...
 
     def step(self) -> None: ...
 
@@ -98,12 +98,12 @@ class Storage(Protocol):
 class Tasks(Protocol):
     """Runs the evaluators."""
 
-    def submit(self, evaluator: str, key: str, checkpoint: Checkpoint) -> Any: ...
+    def submit(self, evaluator: str, trial_key: str, checkpoint: Checkpoint) -> Any: ...
 
     def finished(self, tasks: list[Any], timeout: float) -> list[Any]: ...
 
     def result(self, task: Any) -> tuple[float, Row] | str:
-        """When it began and its metrics, or what went wrong."""
+        """Return when the task began and its metrics, or what went wrong."""
 
     def cancel(self, task: Any) -> None: ...
 

@@ -16,26 +16,34 @@ BEFORE_TRAINING = "before_training"  # True in the report of ``step=0``.
 
 
 def step_of(metrics: Row) -> Any:
+    """Return Ray's count of the trial's reports, or 0."""
     step = metrics.get("training_iteration")
-    return step if type(step) is int else as_score(step) or 0
+    if type(step) is int:
+        return step
+    return as_score(step) or 0
 
 
 def global_step_of(metrics: Row) -> int | None:
+    """Return the loop's own step, if it gave a whole number."""
     step = as_score(metrics.get(GLOBAL_STEP))
-    return int(step) if step is not None and float(step).is_integer() else None
+    if step is None or not float(step).is_integer():
+        return None
+    return int(step)
 
 
 def without_config(metrics: Row) -> Row:
-    """Ray repeats the config in every result; the journal has it once for each attempt."""
+    """Copy a result without the config, which Ray repeats in each. The journal has it once for each attempt."""
     metrics = dict(metrics)
     metrics.pop("config", None)
     return metrics
 
 
 def index_of(name: str) -> int:
-    """-1 for the folders of a plain Train run, which are only ever read."""
+    """Return the number in a checkpoint's name, or -1 for a plain Train run's folders, which are only ever read."""
     digits = name.rpartition("_")[2]
-    return int(digits) if digits.isdecimal() else -1
+    if digits.isdecimal():
+        return int(digits)
+    return -1
 
 
 def checkpoint_name(index: int) -> str:

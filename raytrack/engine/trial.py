@@ -34,24 +34,25 @@ from raytrack.policy.objective import Objective
 from raytrack.policy.retention import Candidate
 
 ENDED = ("finished", "failed", "halted", "replaced")  # The states in which a trial writes nothing more.
+NEVER_RESUMED = ("finished", "replaced")  # Those of them in which it needs no resume point.
 # A trial that is stopped for one of these gets to make its last checkpoint again, if its attempt fails first.
 NEED_THEIR_SAVE = ("target", "patience", "collapse", "max_t", "scheduler")
 
 
 @dataclass
 class Checkpoint:
-    """``metrics`` are those of its own report, with any late scores."""
+    """A save, committed or on its way. ``metrics`` are those of its own report, with any late scores."""
 
     name: str
     metrics: Row
     config: Row
     time: float
     files: Files | None = None
-    protected: str | None = None
+    protected: str | None = None  # Why it must never be deleted.
     resumable: bool = True
-    doubt: str | None = None
+    doubt: str | None = None  # Why it may have been incomplete when it was committed.
     scored_later: bool = False
-    damage: str | None = None
+    damage: str | None = None  # What has happened to its files since.
     left_behind: bool = False  # An attempt has begun from an earlier step, so history no longer leads to this one.
     evaluated: dict[str, str | None] = field(default_factory=dict)  # By evaluator: what went wrong, if anything.
 
@@ -69,8 +70,12 @@ class Checkpoint:
 
 
 class TrialState:
+    """A trial as its events leave it. ``apply`` takes the next event."""
+
     def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.trial_id = self.name = self.tag = ""
+        self.trial_id = ""
+        self.name = ""
+        self.tag = ""
         self.state = "queued"
         self.config: Row = {}
         self.added: Added | None = None
@@ -95,9 +100,9 @@ class TrialState:
         self.last_index = -1
         self.last_saved_at = 0.0
         self.damage: list[str] = []  # What is wrong with the journal.
-        self._latest: Checkpoint | None = None
+        self._latest: Checkpoint | None = None  # A cache. ``None`` has ``latest`` look again.
         self._last_undoubted: Checkpoint | None = None  # Even if it has been evicted.
-        self._index_at_start = -1
+        self._index_at_start = -1  # The ``last_index`` when the present attempt began.
         for event in events:
             self.replay(event)
 
@@ -122,60 +127,69 @@ class TrialState:
 
     @property
     def latest_undoubted(self) -> Checkpoint | None:
+        """The newest resume point that is not in doubt."""
         if self.latest is None or self.latest.doubt is None:
             return self.latest
-        return _newest(one for one in self._resume_points() if one.doubt is None)
+        return _newest(point for point in self._resume_points() if point.doubt is None)
 
     @property
     def usable(self) -> list[Checkpoint]:
-        return [one for one in self.checkpoints.values() if one.usable]
+        """The checkpoints that may be ranked."""
+        return [checkpoint for checkpoint in self.checkpoints.values() if checkpoint.usable]
 
     def life_of(self, name: str) -> Life:
         if name in self.checkpoints:
             return Life.COMMITTED
-        return Life.SAVING if name in self.saving else self.discarded.get(name, Life.GONE)
+        if name in self.saving:
+            return Life.SAVING
+        return self.discarded.get(name, Life.GONE)
 
-    def candidates(self, key: str, objective: Objective, without: Collection[str] = ()) -> list[Candidate]:
-        """The checkpoints that compete for a place, as they would if the trial lacked those named in ``without``."""
-        finished, latest, undoubted = self.state in ("finished", "replaced"), self.latest, self.latest_undoubted
+    def candidates(self, trial_key: str, objective: Objective, without: Collection[str] = ()) -> list[Candidate]:
+        """List the checkpoints that compete for a place, as they would if the trial lacked those in ``without``."""
+        finished = self.state in NEVER_RESUMED
+        number = self.number
+        latest = self.latest
+        undoubted = self.latest_undoubted
         if without:
             points = [point for point in self._resume_points() if point.name not in without]
             latest = _newest(points)
             undoubted = _newest(point for point in points if point.doubt is None)
         return [
             Candidate(
-                key,
+                trial_key,
                 name,
-                objective.score(one.metrics),
-                one.time,
-                one is latest or one is undoubted,
-                finished,
-                bool(one.doubt),
-                self.number,
+                objective.score(checkpoint.metrics),
+                checkpoint.time,
+                latest=checkpoint is latest or checkpoint is undoubted,
+                finished=finished,
+                doubted=bool(checkpoint.doubt),
+                trial_number=number,
             )
-            for name, one in self.checkpoints.items()
-            if one.usable and name not in without
+            for name, checkpoint in self.checkpoints.items()
+            if checkpoint.usable and name not in without
         ]
 
     def with_doubts(self, commit: Committed, rivals: Iterable[Checkpoint] = ()) -> Committed:
-        """For a checkpoint whose source is unknown, the one before it is the only sign of what it should hold.
+        """Add a doubt to the commit of a checkpoint that has no manifest, if it seems to lack a file.
 
-        A trial's first has only the ``rivals`` of other trials that it could push out, which may rightly differ.
+        The checkpoint before it is the only sign of what it should hold. A trial's first has only the ``rivals`` of
+        other trials that it could push out, which may rightly differ.
         """
-        before, found = self.latest_undoubted or self._last_undoubted, commit.files or {}
+        listed = commit.files or {}
+        before = self.latest_undoubted or self._last_undoubted
         if before is None:
-            lacks = [manifests.lacking(found, one.files) for one in rivals if one.files and one.doubt is None]
-            doubted = bool(lacks) and all(lacks)
-            return replace(commit, doubt=f"it lacks {lacks[0]}, which another trial saved") if doubted else commit
-        if not before.files or (lacking := manifests.lacking(found, before.files)) is None:
+            lacking = _lacking_against_all(listed, rivals)
+            if lacking is None:
+                return commit
+            return replace(commit, doubt=f"it lacks {lacking}, which another trial saved")
+
+        if not before.files:
             return commit
-        # A failed upload only takes files away. A loop that saves less on purpose does the same again.
-        shape = manifests.shape(found)
-        intended = bool(shape - manifests.shape(before.files)) or any(
-            one.doubt and manifests.shape(one.files or {}) == shape for one in self.checkpoints.values()
-        )
-        doubt = f"it lacks {lacking}, which {before.name} has"
-        return replace(commit, doubt=doubt, resumable=commit.resumable and intended)
+        lacking = manifests.lacking(listed, before.files)
+        if lacking is None:
+            return commit
+        resumable = commit.resumable and self._saves_less_on_purpose(listed, before.files)
+        return replace(commit, doubt=f"it lacks {lacking}, which {before.name} has", resumable=resumable)
 
     def replay(self, event: Event) -> None:
         """Apply a stored event, which may be out of place if a record before it is lost."""
@@ -185,56 +199,99 @@ class TrialState:
             self.damage.append(str(error))
 
     def apply(self, event: Event) -> None:
+        """Take the trial's next event. One that cannot follow a checkpoint's present life raises ``IllegalMove``."""
         match event:
             case Reported():
-                self.last_row = {**event.metrics, "config": self.config}
-                self.done, self.unsaved = event.metrics.get("done") is True, True
-                self.save_seconds = min(filter(None, [self.save_seconds, event.saving]), default=None)
-                if event.time is not None:
-                    self.seconds_held += max(0.0, event.time - self.last_seen)
-                    self.last_seen = event.time
+                self._report(event)
             case SaveBegan() | Committed() | Abandoned() | Evicted() | Deleted() | FoundDamaged():
                 self._move(event)
-            case Scored() if checkpoint := self.checkpoints.get(event.name):
+            case Scored() if event.name in self.checkpoints:
+                checkpoint = self.checkpoints[event.name]
                 checkpoint.evaluated[event.evaluator] = event.problem
                 checkpoint.metrics = merged(checkpoint.metrics, event.metrics)
             case Counted():
                 self.counted.add(event.metric)
-                self.prompt_sets.update([event.prompt_set] if event.prompts else [])
+                if event.prompts:
+                    self.prompt_sets.add(event.prompt_set)
             case Started():
                 self._start(event)
             case Decided():
                 self.decisions.append(event)
-                self.stop = event if event.action == "stop" else self.stop
+                if event.action == "stop":
+                    self.stop = event
             case Failed():
                 self.failures.append(event)
             case StateChanged():
-                self.interruptions += self.state == "running" and event.state in ("queued", "failed")
+                if self.state == "running" and event.state in ("queued", "failed"):
+                    self.interruptions += 1
                 self.state = event.state
             case Added():
-                self.added, self.config = event, self.config or event.config
+                self.added = event
+                self.config = self.config or event.config
             case Named():
-                self.trial_id, self.name, self.tag = event.trial_id, event.name, event.tag
+                self.trial_id = event.trial_id
+                self.name = event.name
+                self.tag = event.tag
 
     def _resume_points(self) -> Iterable[Checkpoint]:
-        return (one for one in self.checkpoints.values() if one.usable and not one.left_behind)
+        checkpoints = self.checkpoints.values()
+        return (checkpoint for checkpoint in checkpoints if checkpoint.usable and not checkpoint.left_behind)
+
+    def _saves_less_on_purpose(self, listed: Files, earlier: Files) -> bool:
+        """Tell a loop that saves less from a failed upload, which only takes files away and is not repeated alike."""
+        shape = manifests.shape(listed)
+        if shape - manifests.shape(earlier):
+            return True
+        doubted = (checkpoint for checkpoint in self.checkpoints.values() if checkpoint.doubt)
+        return any(manifests.shape(checkpoint.files or {}) == shape for checkpoint in doubted)
+
+    def _report(self, event: Reported) -> None:
+        self.last_row = {**event.metrics, "config": self.config}
+        self.done = event.metrics.get("done") is True
+        self.unsaved = True
+        if event.saving:
+            self.save_seconds = min(self.save_seconds or event.saving, event.saving)
+        if event.time is not None:
+            self.seconds_held += max(0.0, event.time - self.last_seen)
+            self.last_seen = event.time
 
     def _start(self, event: Started) -> None:
         for checkpoint in (*self.checkpoints.values(), *self.saving.values()):
-            checkpoint.left_behind |= checkpoint.step > event.step
-        self.interruptions += self.state == "running"
-        self.last_seen = event.time
-        self._latest, self._index_at_start = None, self.last_index
+            if checkpoint.step > event.step:
+                checkpoint.left_behind = True
+        self._latest = None
         if self.last_row is not None and step_of(self.last_row) > event.step:
-            back = _newest(one for one in self.checkpoints.values() if one.step == event.step)
-            metrics = event.source["metrics"] if event.source else back and back.metrics
-            self.last_row = {**metrics, "config": self.config} if metrics else None
-        self.state, self.config, self.source, self.started_at = "running", event.config, event.source, event.time
-        self.stop, self.done, self.unsaved = None, False, False
+            self.last_row = self._row_at_start(event)
+        if self.state == "running":  # The attempt before this one ended with its driver.
+            self.interruptions += 1
+
+        self.state = "running"
+        self.config = event.config
+        self.source = event.source
+        self.started_at = event.time
+        self.last_seen = event.time
+        self.stop = None
+        self.done = False
+        self.unsaved = False
+        self._index_at_start = self.last_index
+
+    def _row_at_start(self, start: Started) -> Row | None:
+        """Rebuild the report that an attempt goes back to, from the checkpoint that it starts from."""
+        if start.source:
+            metrics = start.source["metrics"]
+        else:
+            resumed = _newest(checkpoint for checkpoint in self.checkpoints.values() if checkpoint.step == start.step)
+            if resumed is None:
+                return None
+            metrics = resumed.metrics
+        if not metrics:
+            return None
+        return {**metrics, "config": self.config}
 
     def _move(self, event: CheckpointEvent) -> None:
-        name, index = event.name, index_of(event.name)
-        now = life.after(self.life_of(name), event)
+        """Take a folder to the next stage of its life."""
+        name = event.name
+        new_life = life.after(self.life_of(name), event)
         began = self.saving.pop(name, None)
         self.discarded.pop(name, None)
         if self._latest is not None and self._latest.name == name:
@@ -242,44 +299,68 @@ class TrialState:
         match event:
             case SaveBegan():
                 self.saving[name] = Checkpoint(name, without_config(self.last_row or {}), self.config, event.time)
-                self.unsaved, self.last_saved_at = False, max(self.last_saved_at, event.time)
+                self.unsaved = False
+                self.last_saved_at = max(self.last_saved_at, event.time)
             case Committed():
                 self._commit(event, began)
             case FoundDamaged():
                 self.checkpoints[name].damage = event.problem
-            case _:
+            case Abandoned() | Evicted() | Deleted():
                 self.checkpoints.pop(name, None)
-                if now is not Life.GONE:
-                    self.discarded[name] = now
+                if new_life is not Life.GONE:
+                    self.discarded[name] = new_life
         if isinstance(event, Abandoned):
             self.abandoned.add(name)
             if event.cut_short and self.state != "finished":
                 self._void_stop()
-        self.last_index = max(self.last_index, index)
+        self.last_index = max(self.last_index, index_of(name))
 
     def _commit(self, event: Committed, began: Checkpoint | None) -> None:
-        config = began.config if began else self.config
-        checkpoint = self.checkpoints[event.name] = Checkpoint(
-            event.name, event.metrics, config, event.time, event.files, event.protected, event.resumable, event.doubt
+        """Add a committed checkpoint. ``began`` is its save, if the journal saw that begin."""
+        checkpoint = Checkpoint(
+            event.name,
+            event.metrics,
+            self.config,
+            event.time,
+            files=event.files,
+            protected=event.protected,
+            resumable=event.resumable,
+            doubt=event.doubt,
+            scored_later=event.scored_later,
         )
-        checkpoint.scored_later = event.scored_later
+        if began is None:
+            self.unsaved = False
+        else:
+            checkpoint.config = began.config
+            checkpoint.left_behind = began.left_behind
+        self.checkpoints[event.name] = checkpoint
         self.abandoned.discard(event.name)
-        if checkpoint.resumable and checkpoint.doubt is None:
-            self._last_undoubted = checkpoint
-        self.unsaved &= began is not None
         self.last_saved_at = max(self.last_saved_at, event.time)
-        checkpoint.left_behind = began is not None and began.left_behind
-        if checkpoint.resumable and index_of(event.name) > self._index_at_start:
+
+        if not checkpoint.resumable:
+            return
+        if checkpoint.doubt is None:
+            self._last_undoubted = checkpoint
+        if index_of(event.name) > self._index_at_start:  # A clone or a fork now has a resume point of its own.
             self.source = None
-        if checkpoint.resumable and not checkpoint.left_behind and self._latest is not None:
+        if not checkpoint.left_behind and self._latest is not None:
             self._latest = _newest([self._latest, checkpoint])
 
     def _void_stop(self) -> None:
-        """A stop takes effect only with the checkpoint that it needs, so the trial gets to make that again."""
+        """Take back a stop whose checkpoint was cut short, so that the trial gets to make that again."""
         self.done = False
         if self.stop and self.stop.cause in NEED_THEIR_SAVE:
-            self.decisions, self.stop = [one for one in self.decisions if one is not self.stop], None
+            self.decisions = [decision for decision in self.decisions if decision is not self.stop]
+            self.stop = None
+
+
+def _lacking_against_all(listed: Files, rivals: Iterable[Checkpoint]) -> str | None:
+    """Name a file that the first sound rival has and ``listed`` lacks, if it lacks something of every such rival."""
+    lacks = [manifests.lacking(listed, rival.files) for rival in rivals if rival.files and rival.doubt is None]
+    if lacks and all(lacks):
+        return lacks[0]
+    return None
 
 
 def _newest(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
-    return max(checkpoints, key=lambda one: (index_of(one.name), one.time), default=None)
+    return max(checkpoints, key=lambda checkpoint: (index_of(checkpoint.name), checkpoint.time), default=None)

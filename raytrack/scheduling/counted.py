@@ -1,4 +1,7 @@
-"""Halving whose rungs count validations, as a sweep file's ``early_terminate`` does. ``max_t`` stays in steps."""
+"""Halving whose rungs count validations. It is the judge of a sweep file's ``early_terminate``.
+
+``max_t`` stays in steps.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -12,6 +15,7 @@ from raytrack.engine.ports import Trial
 from raytrack.engine.rows import BEFORE_TRAINING, Row, global_step_of, step_of
 from raytrack.policy.plan import ValidationPlan
 from raytrack.scheduling.halving import Halving
+from raytrack.scheduling.judge import Judge
 from raytrack.scheduling.ladder import NO_END, Ladder
 
 
@@ -41,7 +45,7 @@ class CountedHalving(Halving):
     def plan(self) -> ValidationPlan:
         if self._max_t < NO_END:
             return super().plan()
-        return super(Halving, self).plan()
+        return Judge.plan(self)  # With no end, there is nothing to spread the validations over.
 
     def place_of(self, trial: Trial, metrics: Row) -> float:
         """Count the trial's validations up to this report."""
@@ -50,8 +54,11 @@ class CountedHalving(Halving):
     def admit(self, trial: Trial, added: Added) -> None:
         self._inherited[trial.id] = added.t or 0
         self._ladder.admit(trial.id, added.t or 0)
+        if not added.source:
+            return
+        metrics = added.source["metrics"]
         # After a validation before training, Ray's count is one more than the loop's.
-        if added.source and global_step_of(added.source["metrics"]) == step_of(added.source["metrics"]) - 1:
+        if global_step_of(metrics) == step_of(metrics) - 1:
             self._validated_first.add(trial.id)
 
     def judge(self, trial: Trial, result: Row) -> Input | None:
@@ -62,7 +69,8 @@ class CountedHalving(Halving):
 
     def left(self, trial: Trial, completed: bool) -> None:
         super().left(trial, completed)
-        count, first_rung = self._count(trial), self._validation_rungs[0]
+        count = self._count(trial)
+        first_rung = self._validation_rungs[0]
         ran_to_its_end = completed and self._driver.stops.get(trial.id, "max_t") == "max_t"
         if ran_to_its_end and 0 < count < first_rung and not self._ladder.has_entrants():
             self._once.warn(
@@ -75,12 +83,14 @@ class CountedHalving(Halving):
     def _count(self, trial: Trial) -> float:
         return self._inherited.get(trial.id, 0) + len(self._validated_at[trial.id])
 
-    def _ranked(self, trial: Trial, metrics: Row, validation: float | None) -> None:
-        reports, step = self._validated_at[trial.id], step_of(metrics)
-        at = bisect_left(reports, step)
-        if validation is None or step in reports[at : at + 1]:
+    def _rank(self, trial: Trial, metrics: Row, validation: float | None) -> None:
+        reports = self._validated_at[trial.id]
+        step = step_of(metrics)
+        index = bisect_left(reports, step)
+        counted_already = index < len(reports) and reports[index] == step
+        if validation is None or counted_already:
             return
-        reports.insert(at, step)
+        reports.insert(index, step)
         # A score from before training counts, but says nothing of the config. A rung there takes the next score.
         if metrics.get(BEFORE_TRAINING) is True or (self.time_of(trial, metrics) or 0) >= self._max_t:
             return

@@ -21,6 +21,8 @@ ORIGIN_GONE = "the checkpoint that it was to start from is deleted or damaged"
 
 
 class Requests(Protocol):
+    """All that users have asked of the sweep. ``stops`` are trial ids."""
+
     stops: list[str]
     additions: list[Added]
 
@@ -28,7 +30,10 @@ class Requests(Protocol):
 
 
 class Steering:
-    """``make`` gives Tune the trial that a request asks for, and returns it, or why it cannot be made."""
+    """Carries out a user's requests in a running sweep, and pins the checkpoints that forks start from.
+
+    ``make`` gives Tune the trial that a request asks for, and returns it, or why it cannot be made.
+    """
 
     def __init__(
         self,
@@ -38,61 +43,80 @@ class Steering:
         requests: Requests,
         make: Callable[[Added], Trial | str],
     ) -> None:
-        self._driver, self._ledger, self._judge, self._requests, self._make = driver, ledger, judge, requests, make
+        self._driver = driver
+        self._ledger = ledger
         self._engine = ledger.engine
-        self._taken: set[str] = set()
-        self._forks: dict[str, Place] = {}  # By each fork's folder.
+        self._judge = judge
+        self._requests = requests
+        self._make = make
+        self._taken: set[str] = set()  # The additions that this run has seen to.
+        self._forks: dict[str, Place] = {}  # By each fork's key: the checkpoint that it starts from.
 
     def step(self) -> None:
-        """A restore calls it before anything is evicted, as a fork that no driver has seen yet pins a checkpoint."""
+        """Carry out the requests that are new.
+
+        A restore calls it before anything is evicted, as a fork that no driver has seen yet pins a checkpoint.
+        """
         for request in self._requests.additions:
             if request.trial_id not in self._taken:
                 self._taken.add(request.trial_id)
                 self._add(request)
-        for trial in filter(None, map(self._driver.trials.get, self._requests.stops)):
-            self._driver.request_stop(trial, "`raytrack stop` asked for it")
+        for trial_id in self._requests.stops:
+            trial = self._driver.trials.get(trial_id)
+            if trial is not None:
+                self._driver.request_stop(trial, "`raytrack stop` asked for it")
 
     def restored(self, trial: Trial) -> None:
-        """Its journal has been read."""
-        if (added := self._ledger[trial].added) and added.source:
+        """Note where a trial starts from, if its journal says that it is a fork."""
+        added = self._ledger[trial].added
+        if added and added.source:
             self._forks[trial.key] = place_of(added.source)
 
     def origins(self) -> dict[Place, str]:
-        """The checkpoints that forks start from, or would again after a crash now."""
-        engine = self._engine
+        """Find the checkpoints that forks start from, or would again after a crash now."""
         return {
             place: FORKED
-            for key, place in self._forks.items()
-            if needs_origin(engine[key])
-            or any(isinstance(one, Committed | StateChanged) for one in engine.unstored(key))
-            if self._origin(key)
+            for fork_key, place in self._forks.items()
+            if self._may_need_origin(fork_key) and self._origin(fork_key)
         }
 
     def starting_point(self, trial: Trial) -> Row | None:
-        """For a fork that has no checkpoint of its own, the one that it is to start from, if that is whole."""
+        """Return the checkpoint that a fork is to start from, if that is whole and the fork has none of its own."""
         if trial.key not in self._forks or self._ledger[trial].latest:
             return None
         if self._origin(trial.key):
-            key, name = self._forks[trial.key]
-            self._engine.check(key, name)
-            self._ledger.storage.flush(key)
-        return self._origin(trial.key)
+            parent_key, name = self._forks[trial.key]
+            self._engine.check(parent_key, name)
+            self._ledger.storage.flush(parent_key)
+        return self._origin(trial.key)  # The check may have found it damaged.
 
     def stop_if_stranded(self, trial: Trial) -> None:
-        """A fork must never start from nothing."""
+        """Stop a fork that has no checkpoint to start from, as it must never start from nothing."""
         if trial.key in self._forks and not (self._ledger[trial].latest or self._origin(trial.key)):
             self._driver.request_stop(trial, ORIGIN_GONE)
 
-    def _origin(self, fork: str) -> Row | None:
-        key, name = self._forks[fork]
-        found = self._engine[key].checkpoints.get(name) if key in self._engine else None
-        return {"trial": key, "name": name, "metrics": found.metrics} if found and found.usable else None
+    def _may_need_origin(self, fork_key: str) -> bool:
+        """Tell whether a fork needs its origin, or a crash could still lose the event that freed it of that."""
+        if needs_origin(self._engine[fork_key]):
+            return True
+        return any(isinstance(event, Committed | StateChanged) for event in self._engine.unstored(fork_key))
+
+    def _origin(self, fork_key: str) -> Row | None:
+        """Describe the fork's origin as the ``source`` of a ``Started``, if it is still usable."""
+        parent_key, name = self._forks[fork_key]
+        if parent_key not in self._engine:
+            return None
+        checkpoint = self._engine[parent_key].checkpoints.get(name)
+        if checkpoint is None or not checkpoint.usable:
+            return None
+        return {"trial": parent_key, "name": name, "metrics": checkpoint.metrics}
 
     def _add(self, request: Added) -> None:
-        known = (trial for trial in self._driver.trials.values() if trial.request == request.trial_id)
-        if isinstance(trial := next(known, None) or self._make(request), str):
+        trial = self._find_or_make(request)
+        if isinstance(trial, str):
             logger.error(f"Trial {request.trial_id} cannot be added: {trial}.")
-            return self._requests.refuse(request.trial_id, trial)
+            self._requests.refuse(request.trial_id, trial)
+            return
         if self._ledger[trial].added is None:
             logger.info(f"Adding trial {trial.id}, as `raytrack add` asked.")
             added = replace(request, t=self._time_of(request.source))
@@ -102,8 +126,17 @@ class Steering:
                 self._judge.admit(trial, added)
         self.stop_if_stranded(trial)
 
+    def _find_or_make(self, request: Added) -> Trial | str:
+        for trial in self._driver.trials.values():
+            if trial.request == request.trial_id:
+                return trial
+        return self._make(request)
+
     def _time_of(self, source: Row | None) -> float | None:
+        """Tell how far into its parent a fork begins, as the scheduler counts."""
         if self._judge is None or source is None:
             return None
-        parent = next((one for one in self._driver.trials.values() if one.key == source["trial"]), None)
-        return self._judge.place_of(parent, source["metrics"]) if parent else None
+        for trial in self._driver.trials.values():
+            if trial.key == source["trial"]:
+                return self._judge.place_of(trial, source["metrics"])
+        return None

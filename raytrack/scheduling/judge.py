@@ -1,7 +1,12 @@
-"""Stop a trial on its own validations."""
+"""The base of every scheduler's decisions: stop a trial on its own validations.
+
+``PassKScheduler`` calls a judge from Tune's hooks, and so does the simulation. ``policy/stop_rule.py`` has the rule.
+``Halving`` adds the comparison of trials with each other.
+"""
 
 import re
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 from raytrack._log import Once, logger
@@ -21,8 +26,19 @@ from raytrack.policy.stop_rule import Decision, Progress, StopRule
 _DEEPEST_ROLLBACK = 256  # In validations.
 
 
+@dataclass(frozen=True)
+class _Validation:
+    """What the stop rule knew of a trial after the validation at Ray's ``step``."""
+
+    step: float
+    progress: Progress
+
+
 class Judge:
-    """What ``__init__`` sets is pickled with the sweep, under these names. What ``join`` sets is not."""
+    """Stops a trial at a target, out of patience, or after a collapse.
+
+    What ``__init__`` sets is pickled with the sweep, under the names in ``_SETTINGS``. What ``join`` sets is not.
+    """
 
     _SETTINGS: tuple[str, ...] = ("_rule", "_name", "_mode", "_time_attr", "_stop_experiment", "metric_need")
     metric_need = Need.USUAL  # ``raytrack sweep`` sets another.
@@ -42,7 +58,10 @@ class Judge:
         for name, value in (("metric", metric), ("time_attr", time_attr)):
             if not isinstance(value, str) or not value:
                 raise ValueError(f"{name} must be a reported name, got {value!r}")
-        self._rule = StopRule("max" if mode is None else mode, target, patience, confidence, collapse)
+        rule_mode = "max"  # Until the sweep gives its own.
+        if mode is not None:
+            rule_mode = mode
+        self._rule = StopRule(rule_mode, target, patience, confidence, collapse)
         if stop_experiment and target is None:
             raise ValueError("stop_experiment ends the sweep when a trial reaches the target; give a target too")
         if re.search(r"(^|/)pass(_k|@\d+)$", metric):
@@ -51,7 +70,9 @@ class Judge:
             if mode == "min":
                 raise ValueError(f"a higher {metric!r} is better, so mode cannot be 'min'")
         # Not ``_metric``: Ray demands a scheduler's metric in every report.
-        self._name, self._mode, self._time_attr = metric, mode, time_attr
+        self._name = metric
+        self._mode = mode
+        self._time_attr = time_attr
         self._stop_experiment = stop_experiment
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,9 +81,9 @@ class Judge:
     def join(self, driver: Driver) -> None:
         """Begin a run of a sweep, knowing nothing of any earlier one."""
         self._driver = driver
-        self._progress: dict[str, deque[tuple[int, Progress]]] = {}
-        self._with_k: dict[str, Objective] = {}
-        self._validated_first: set[str] = set()
+        self._progress: dict[str, deque[_Validation]] = {}  # By trial, the oldest first.
+        self._with_k: dict[str, Objective] = {}  # By trial: the objective, with the k that its reports have shown.
+        self._validated_first: set[str] = set()  # The trials that validated before training.
         self._winners: list[str] = []  # A resume replays them in any order.
         self._once = Once()
         driver.subscribe(self._heard)
@@ -72,16 +93,22 @@ class Judge:
         return Objective(self._name, self._rule.mode)
 
     def describe(self) -> dict[str, Any]:
-        """For the journal of a run that it has joined."""
+        """Return what the journal stores of a run that this judge has joined."""
         return self.shape()
 
     def shape(self) -> dict[str, Any]:
+        """Return the settings that shape the sweep. They are known before it has joined one."""
         return {"metric": self._name, "mode": self._rule.mode, "time_attr": self._time_attr}
 
     def plan(self) -> ValidationPlan:
+        """Make the plan that tells each trial's loop when to validate."""
         rule = self._rule
-        confirm = None if rule.confidence is None or rule.target is None else (rule.target, sign_of(rule.mode))
-        metric = None if self.metric_need is Need.OPTIONAL else self._name
+        confirm = None
+        if rule.confidence is not None and rule.target is not None:
+            confirm = (rule.target, sign_of(rule.mode))
+        metric = None
+        if self.metric_need is not Need.OPTIONAL:
+            metric = self._name
         return ValidationPlan(metric=metric, time_attr=self._time_attr, confirm=confirm)
 
     def time_of(self, trial: Trial, metrics: Row) -> float | None:
@@ -89,49 +116,58 @@ class Judge:
         if self._time_attr == "training_iteration" and LOGGED_STEP in metrics:
             return score(LOGGED_STEP, metrics)  # A script may log only some of its steps.
         t = score(self._time_attr, metrics)
-        early = self._time_attr == "training_iteration" and trial.id in self._validated_first
-        return None if t is None else t - early
+        if t is not None and self._time_attr == "training_iteration" and trial.id in self._validated_first:
+            return t - 1
+        return t
 
     def place_of(self, trial: Trial, metrics: Row) -> float | None:
         """Tell how far a report is into its trial, in the units of the rungs. A fork begins there."""
         return self.time_of(trial, metrics)
 
     def added(self, trial: Trial) -> None:
-        """Also called for each retry."""
+        """Hear that Tune has queued a trial. It does so again for each retry."""
 
     def admit(self, trial: Trial, added: Added) -> None:
-        """A user added it. A fork counts its time as its parent does."""
-        if added.source and added.t is not None and added.t != score(self._time_attr, added.source["metrics"]):
+        """Take in a trial that a user added. A fork counts its time as its parent does."""
+        if not added.source or added.t is None:
+            return
+        if added.t != score(self._time_attr, added.source["metrics"]):
             self._validated_first.add(trial.id)
 
     def judge(self, trial: Trial, result: Row) -> Input | None:
-        """``WAIT`` or ``PAUSE`` for a trial that is not to go on yet. The driver hears of a stop directly."""
+        """Judge a result, and return ``WAIT`` or ``PAUSE`` if the trial is not to go on yet.
+
+        The driver hears of a stop directly.
+        """
         if result.get("iterations_since_restore") == 1:
             # A retry redoes the steps since its checkpoint, and their validations must not count twice.
-            past = self._progress.get(trial.id, deque())
-            while past and past[-1][0] >= step_of(result):
-                past.pop()
-        self._saw(trial, result)
+            while self._has_validation_since(trial, result):
+                self._progress[trial.id].pop()
+        self._note_report(trial, result)
         self._validated(trial, result)
         return None
 
     def left(self, trial: Trial, completed: bool) -> None:
-        """It has ended, or failed. Tune keeps from a scheduler the result that meets the sweep's stop criteria."""
-        past = self._progress.get(trial.id)
-        if completed and not (past and past[-1][0] >= step_of(trial.last)):
+        """Hear that a trial has ended, or failed."""
+        if not completed:
+            return
+        # Tune keeps from a scheduler the result that meets the sweep's stop criteria.
+        if not self._has_validation_since(trial, trial.last):
             self._validated(trial, trial.last)
-        if completed:
-            self._progress.pop(trial.id, None)
+        self._progress.pop(trial.id, None)
 
     def review(self) -> None:
-        """Called before Tune picks a trial to start."""
-        for trial in list(self._driver.trials.values()) if self._winners else ():
-            if not (is_over(trial) or trial.id in self._driver.stops or self._came_after_the_win(trial)):
-                won = Decision("stop", "experiment", f"trial {self._winners[0]} reached the target")
-                self._decide(trial, won, trial.last)
+        """Make the decisions that no report prompts. It is called before Tune picks a trial to start."""
+        if not self._winners:
+            return
+        for trial in list(self._driver.trials.values()):
+            if is_over(trial) or trial.id in self._driver.stops or self._came_after_the_win(trial):
+                continue
+            stop = Decision("stop", "experiment", f"trial {self._winners[0]} reached the target")
+            self._decide(trial, stop, trial.last)
 
     def outgrows(self, state: TrialState) -> bool:
-        """Whether the trial ended at a limit that this resume has raised."""
+        """Tell whether the trial ended at a limit that this resume has raised."""
         return False
 
     def replay(self, trial: Trial, state: TrialState, rows: list[Row], reruns: bool) -> None:
@@ -139,8 +175,9 @@ class Judge:
         if state.added:
             self.admit(trial, state.added)
         for row in rows:
-            self._saw(trial, row)
-            if (decision := self._observe(trial, row)) and trial.state == "finished":
+            self._note_report(trial, row)
+            decision = self._observe(trial, row)
+            if decision and trial.state == "finished":
                 self._note_win(trial, decision.cause)
         if is_over(trial):
             self._progress.pop(trial.id, None)
@@ -150,17 +187,29 @@ class Judge:
             self._note_win(trial, state.stop.cause)
 
     def _came_after_the_win(self, trial: Trial) -> bool:
-        """Whoever added it knew of the winner, and may be trying its config again."""
+        """Tell whether a user added the trial after a winner had ended, perhaps to try its config again."""
         ledger = self._driver.ledger
-        if not (ledger and (added := ledger[trial].added)):
+        if ledger is None:
+            return False
+        added = ledger[trial].added
+        if added is None:
             return False
         return any(added.time > ledger[self._driver.trials[winner]].last_seen for winner in self._winners)
 
-    def _saw(self, trial: Trial, row: Row) -> None:
+    def _has_validation_since(self, trial: Trial, result: Row) -> bool:
+        """Tell whether the stop rule has seen a validation at this result's step, or a later one."""
+        past = self._progress.get(trial.id)
+        if not past:
+            return False
+        return past[-1].step >= step_of(result)
+
+    def _note_report(self, trial: Trial, row: Row) -> None:
+        """Note any report, live or replayed, whether or not it is a validation."""
         if row.get(BEFORE_TRAINING) is True:
             self._validated_first.add(trial.id)
 
     def _heard(self, trial: Trial, event: Event, metrics: Row) -> None:
+        """Take a late score of the metric. The driver calls this with every event that it publishes."""
         if isinstance(event, Scored) and find(self._name, event.metrics) is not MISSING:
             self._validated(trial, metrics)
 
@@ -176,6 +225,7 @@ class Judge:
             self._decide(trial, decision, metrics)
 
     def _observe(self, trial: Trial, metrics: Row) -> Decision | None:
+        """Give a validation to the stop rule. Return its stop, or else have the score ranked."""
         value = find(self._name, metrics)
         if value is MISSING or value is None:
             return None
@@ -185,24 +235,37 @@ class Judge:
                 f"Stop on {sibling(self._name, 'accuracy')!r}, or draw more rollouts for each prompt."
             )
         validation = as_score(value)
-        error = score(f"{self._name}_se", metrics) if self._rule.confidence else 0.0
-        if error is None and validation is not None:
-            raise ValueError(f"confidence needs the standard error {self._name + '_se'!r}, as score_rollouts gives")
+        error = self._standard_error(metrics, validation)
+
         past = self._progress.setdefault(trial.id, deque(maxlen=_DEEPEST_ROLLBACK))
-        progress, decision = self._rule.observe(past[-1][1] if past else Progress(), validation, error or 0.0)
-        past.append((step_of(metrics), progress))
+        before = Progress()
+        if past:
+            before = past[-1].progress
+        progress, decision = self._rule.observe(before, validation, error)
+        past.append(_Validation(step_of(metrics), progress))
         if decision is None:
-            self._ranked(trial, metrics, validation)
+            self._rank(trial, metrics, validation)
         return decision
 
-    def _ranked(self, trial: Trial, metrics: Row, validation: float | None) -> None:
-        """A validation that the trial survived on its own."""
+    def _standard_error(self, metrics: Row, validation: float | None) -> float:
+        """Return the score's standard error, which only a rule with ``confidence`` needs."""
+        if not self._rule.confidence:
+            return 0.0
+        error = score(f"{self._name}_se", metrics)
+        if error is None and validation is not None:
+            raise ValueError(f"confidence needs the standard error {self._name + '_se'!r}, as score_rollouts gives")
+        return error or 0.0
+
+    def _rank(self, trial: Trial, metrics: Row, validation: float | None) -> None:
+        """Compare with other trials a validation that the stop rule let pass. Only subclasses do."""
 
     def _decide(self, trial: Trial, decision: Decision, metrics: Row) -> None:
         t = self.time_of(trial, metrics)
         self._driver.decide(trial, decision, metrics, t)
         if decision.action == "stop":
-            where = "" if t is None else f" at {self._time_attr} {t:g}"
+            where = ""
+            if t is not None:
+                where = f" at {self._time_attr} {t:g}"
             logger.info(f"Stopping trial {trial.id}{where}: {decision.reason}.")
             self._note_win(trial, decision.cause)
 

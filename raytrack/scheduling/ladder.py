@@ -1,9 +1,11 @@
-"""Successive halving that gives each verdict as soon as it is certain."""
+"""The scores at each rung of successive halving, and a verdict on each as soon as it is certain.
+
+This is plain data and arithmetic. ``halving.py`` feeds it, and acts on what it decides.
+"""
 
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Collection, Mapping, Sequence
-from itertools import product
 from numbers import Real
 from typing import NamedTuple
 
@@ -13,9 +15,11 @@ from raytrack.scheduling.pausing import chance_of_promotion
 
 NO_END = 10**12  # The ``max_t`` of a sweep whose trials end by themselves.
 _PEERS_SHOWN = 32
+_LEAST_PLACES = 2
 
 
 def rungs_of(max_t: float, grace_period: float, reduction_factor: float) -> list[float]:
+    """Check the settings, and list ``grace_period`` times each power of ``reduction_factor``, below ``max_t``."""
     for name, value in (("max_t", max_t), ("grace_period", grace_period), ("reduction_factor", reduction_factor)):
         if not (isinstance(value, Real) and 0 < value < math.inf):
             raise ValueError(f"{name} must be a positive number, got {value!r}")
@@ -24,14 +28,17 @@ def rungs_of(max_t: float, grace_period: float, reduction_factor: float) -> list
     if grace_period > max_t:
         raise ValueError(f"grace_period={grace_period!r} is past max_t={max_t!r}")
     rungs: list[float] = []
-    while (rung := grace_period * reduction_factor ** len(rungs)) < max_t:
+    while True:
+        rung = grace_period * reduction_factor ** len(rungs)
+        if rung >= max_t:
+            return rungs
         rungs.append(rung)
-    return rungs
 
 
 def rungs_from(least: int, factor: float, below: float = NO_END) -> list[int]:
     """List W&B's rungs for ``min_iter``: it times each power of ``factor``, rounded down."""
-    rungs, rung = set(), float(least)
+    rungs = set()
+    rung = float(least)
     while rung < below:
         rungs.add(int(rung))
         rung *= factor
@@ -40,7 +47,8 @@ def rungs_from(least: int, factor: float, below: float = NO_END) -> list[int]:
 
 def rungs_under(most: int, factor: float, count: int) -> list[int]:
     """List W&B's rungs for ``max_iter``: it divided by the first ``count`` powers of ``factor``, rounded down."""
-    rungs, rung = set(), float(most)
+    rungs = set()
+    rung = float(most)
     for _ in range(count):
         rung /= factor
         if rung < 1:
@@ -49,24 +57,35 @@ def rungs_under(most: int, factor: float, count: int) -> list[int]:
     return sorted(rungs)
 
 
-def quota(entrants: int, reduction_factor: float, least: int = 2) -> int:
-    """How many of a rung's entrants go on."""
+def quota(entrants: int, reduction_factor: float, least: int = _LEAST_PLACES) -> int:
+    """Count how many of a rung's entrants go on."""
     return min(entrants, max(least, math.ceil(entrants / reduction_factor)))
 
 
+def least_places(places: Sequence[int], index: int) -> int:
+    """Return the fewest that go on from the rung at ``index``, where a plan has ``places`` for its first rungs."""
+    if index < len(places):
+        return places[index]
+    return _LEAST_PLACES
+
+
 class _Entry(NamedTuple):
-    """Sorts best first. Equal scores go by trial id, which a restore does not change."""
+    """A trial's score at a rung. It sorts best first, and equal scores by trial id, which a restore does not change."""
 
     unscored: bool
-    shortfall: float
+    shortfall: float  # Lower is better in either mode. It includes the allowance.
     trial: str
     score: float | None
     allowance: float
 
 
 def scored_as(score: float | None, allowance: float | None = None) -> str:
-    allowed = f", with an allowance of {allowance:+.2g}," if allowance else ""
-    return "no score" if score is None else f"{score:.4g}{allowed}"
+    """Put a score into the words of a reason."""
+    if score is None:
+        return "no score"
+    if allowance:
+        return f"{score:.4g}, with an allowance of {allowance:+.2g},"
+    return f"{score:.4g}"
 
 
 class Ladder:
@@ -76,6 +95,7 @@ class Ladder:
     stopped once none could bring it in. So verdicts do not depend on the order in which scores arrive.
     A ladder with a budget has ``places``, the least quotas of its first rungs. It also counts against a quota those
     that it promoted before the sweep was extended. Its ``guests`` are ranked against everyone, and take no one's place.
+    Trials are known by their ids.
     """
 
     def __init__(
@@ -88,17 +108,18 @@ class Ladder:
     ) -> None:
         self.rungs = rungs
         self._unit = unit  # The word before a rung's number, in a reason.
-        self._strict, self._places = places is not None, places or ()
+        self._budgeted = places is not None
+        self._places = places or ()
         self._factor = reduction_factor
         self._mode = mode
         self._entries: dict[float, dict[str, _Entry]] = {rung: {} for rung in rungs}
         self._judged: dict[float, list[_Entry]] = {rung: [] for rung in rungs}  # Kept sorted.
-        self._waiting: dict[str, list[float]] = {}
-        self._reached: dict[str, float] = {}
-        self._cut: dict[str, float] = {}  # With the rung.
+        self._waiting: dict[str, list[float]] = {}  # The rungs at which each trial has a score and no verdict.
+        self._reached: dict[str, float] = {}  # The highest rung that each trial has entered.
+        self._cut: dict[str, float] = {}  # The rung at which each trial was stopped.
         self._outlasted: dict[tuple[float, str], set[str]] = {}  # By rung and trial: those cut while it was there.
         self._allowances: Mapping[str, float] = {}
-        self._largest = 0.0
+        self._largest_allowance = 0.0
         self.guests: set[str] = set()
 
     @property
@@ -106,9 +127,11 @@ class Ladder:
         return self._waiting.keys()
 
     def admit(self, trial: str, t: float) -> None:
-        """A trial from outside the search, which begins at ``t``. It enters only the rungs after that."""
-        self.guests.update([trial] * self._strict)
-        if passed := bisect_right(self.rungs, t):
+        """Admit a trial from outside the search, which begins at ``t``. It enters only the rungs after that."""
+        if self._budgeted:
+            self.guests.add(trial)
+        passed = bisect_right(self.rungs, t)
+        if passed:
             self._reached[trial] = self.rungs[passed - 1]
 
     def allow(self, allowances: Mapping[str, float]) -> None:
@@ -118,31 +141,37 @@ class Ladder:
         been cut gets the smallest, and never counts against the trials that it lost to, or its place would go unused.
         """
         self._allowances = {**allowances, **dict.fromkeys(self._cut, min(allowances.values()))}
-        self._largest = max(allowances.values())
+        self._largest_allowance = max(allowances.values())
         for rung, entries in self._entries.items():
-            entries.update({trial: self._entry(trial, one.score) for trial, one in entries.items()})
-            self._judged[rung] = sorted(entries[one.trial] for one in self._judged[rung])
+            entries.update({trial: self._entry(trial, entry.score) for trial, entry in entries.items()})
+            self._judged[rung] = sorted(entries[entry.trial] for entry in self._judged[rung])
 
     def record(self, trial: str, t: float, score: float | None) -> bool:
         """Enter a validation at the highest rung that it has passed. False if that rung has one already."""
         passed = bisect_right(self.rungs, t)
-        if not passed or trial in self._cut or self._reached.get(trial, 0) >= self.rungs[passed - 1]:
+        if not passed or trial in self._cut:
             return False
-        rung = self._reached[trial] = self.rungs[passed - 1]
+        rung = self.rungs[passed - 1]
+        if self.reached(trial) >= rung:
+            return False
+        self._reached[trial] = rung
         self._entries[rung][trial] = self._entry(trial, score)
         self._waiting.setdefault(trial, []).append(rung)
         return True
 
     def waits_at(self, trial: str) -> float | None:
-        """The lowest rung at which ``trial`` has a score but no verdict."""
-        return self._waiting[trial][0] if trial in self._waiting else None
+        """Return the lowest rung at which ``trial`` has a score but no verdict."""
+        if trial in self._waiting:
+            return self._waiting[trial][0]
+        return None
 
     def settle(self, trial: str, decision: Decision) -> None:
         """Accept a verdict, from ``decide`` or from the journal."""
         rung = decision.rung
         if rung not in self._entries:
             return
-        entries, judged = self._entries[rung], self._judged[rung]
+        entries = self._entries[rung]
+        judged = self._judged[rung]
         if trial in entries and rung not in self._waiting.get(trial, ()):  # The journal may hold a verdict twice.
             judged[:] = [entry for entry in judged if entry.trial != trial]
         entries[trial] = self._entry(trial, decision.score)
@@ -151,8 +180,9 @@ class Ladder:
         later = [other for other in self._waiting.pop(trial, []) if other > rung]
         if decision.action == "stop":
             self._cut[trial] = rung
-            for peer in decision.peers if self._strict and trial not in self.guests else ():
-                self._outlasted.setdefault((rung, peer), set()).add(trial)
+            if self._budgeted and trial not in self.guests:
+                for peer in decision.peers:
+                    self._outlasted.setdefault((rung, peer), set()).add(trial)
         elif later:
             self._waiting[trial] = later
 
@@ -164,26 +194,52 @@ class Ladder:
         ``alive`` can still report, ``unmade`` are yet to be made, and ``failed`` take no place from the others.
         """
         verdicts: dict[str, list[Decision]] = {}
-        for (at, rung), for_guests in product(enumerate(self.rungs), (False, True)):
-            entries, unseen = self._entries[rung], () if for_guests else self.guests
-            here = [t for t, held in self._waiting.items() if held[0] == rung and t not in failed and t not in unseen]
-            if not (waiting := sorted(entries[t] for t in here if (t in self.guests) == for_guests)):
-                continue
-            to_come = unmade + sum(self._may_enter(trial, rung) for trial in alive if trial not in unseen)
-            if to_come and at == 0 and self._allowances:
-                continue
-            judged = [one for one in self._judged[rung] if one.trial not in unseen]
-            ranked = sorted(judged + [entries[t] for t in here])
-            places = quota(len(ranked) + to_come, self._factor, *self._places[at : at + 1])
-            promoted = [one for one in judged if self._strict and not for_guests and self._cut.get(one.trial) != rung]
-            for entry in waiting:
-                place = bisect_left(ranked, entry)
-                ahead = place + len(promoted) - bisect_left(promoted, entry)
-                ahead -= sum(entries[cut] < entry for cut in self._outlasted.get((rung, entry.trial), ()))
-                if ahead >= places or ahead + to_come < places:
-                    decision = _verdict(self._unit, rung, ranked, place, places, ahead < places, to_come)
-                    self.settle(entry.trial, decision)
-                    verdicts.setdefault(entry.trial, []).append(decision)
+        for index in range(len(self.rungs)):
+            for for_guests in (False, True):
+                for trial, decision in self._decide_rung(index, for_guests, alive, unmade, failed).items():
+                    verdicts.setdefault(trial, []).append(decision)
+        return verdicts
+
+    def _decide_rung(
+        self, index: int, for_guests: bool, alive: Collection[str], unmade: int, failed: Collection[str]
+    ) -> dict[str, Decision]:
+        """Settle the certain verdicts at one rung: those of the guests, or of the others, who do not see the guests."""
+        rung = self.rungs[index]
+        entries = self._entries[rung]
+        unseen: Collection[str] = self.guests
+        if for_guests:
+            unseen = ()
+        unjudged = [
+            entries[trial]
+            for trial, rungs in self._waiting.items()
+            if rungs[0] == rung and trial not in failed and trial not in unseen
+        ]
+        to_judge = sorted(entry for entry in unjudged if (entry.trial in self.guests) == for_guests)
+        if not to_judge:
+            return {}
+        to_come = unmade + sum(self._may_enter(trial, rung) for trial in alive if trial not in unseen)
+        if to_come and index == 0 and self._allowances:  # Each score that is to come changes the allowances.
+            return {}
+
+        judged = [entry for entry in self._judged[rung] if entry.trial not in unseen]
+        ranked = sorted(judged + unjudged)
+        places = quota(len(ranked) + to_come, self._factor, least_places(self._places, index))
+        promoted = []  # Under a budget these keep their places, even from a better trial that came later.
+        if self._budgeted and not for_guests:
+            promoted = [entry for entry in judged if self._cut.get(entry.trial) != rung]
+
+        verdicts = {}
+        for entry in to_judge:
+            place = bisect_left(ranked, entry)
+            worse_but_promoted = len(promoted) - bisect_left(promoted, entry)
+            better_but_cut = sum(entries[cut] < entry for cut in self._outlasted.get((rung, entry.trial), ()))
+            ahead = place + worse_but_promoted - better_but_cut
+            surely_out = ahead >= places
+            surely_in = ahead + to_come < places
+            if surely_in or surely_out:
+                decision = _verdict(self._unit, rung, ranked, place, places, goes_on=not surely_out, to_come=to_come)
+                self.settle(entry.trial, decision)
+                verdicts[entry.trial] = decision
         return verdicts
 
     def outclassed(self, trial: str, alive: Collection[str], unmade: int, failed: Collection[str]) -> Decision | None:
@@ -226,44 +282,54 @@ class Ladder:
         return trial in self._reached
 
     def reached(self, trial: str) -> float:
-        """The highest rung at which it has a score."""
+        """Return the highest rung at which the trial has a score."""
         return self._reached.get(trial, 0)
 
     def may_reach(self, trial: str, max_t: float) -> float:
-        """The first rung from which it has not been promoted."""
-        held = self.waits_at(trial) or self._cut.get(trial)
-        return next((rung for rung in self.rungs if rung == held or trial not in self._entries[rung]), max_t)
+        """Return the first rung from which the trial has not been promoted."""
+        held_at = self.waits_at(trial) or self._cut.get(trial)
+        for rung in self.rungs:
+            if rung == held_at or trial not in self._entries[rung]:
+                return rung
+        return max_t
 
     def standing(self, trial: str) -> tuple[float, bool, bool, float]:
-        """A sort key that puts the leader last: by rung, then by promotion from it, then by the score there."""
-        if (rung := self._reached.get(trial)) is None:
+        """Make a sort key that puts the leader last: by rung, then by promotion from it, then by the score there."""
+        rung = self._reached.get(trial)
+        if rung is None:
             return 0, False, False, 0.0
         entry = self._entries[rung][trial]
         return rung, trial not in self._waiting, not entry.unscored, -entry.shortfall
 
     def chance(self, trial: str) -> float:
-        """That a trial which ``waits_at`` a rung will be promoted from it."""
+        """Estimate the chance that a trial which ``waits_at`` a rung will be promoted from it."""
         ranked, place = self._place(trial)
         return chance_of_promotion(place, len(ranked), self._factor)
 
     def undecided(self, trial: str, action: str, why: str) -> Decision:
-        """What a trial that ``waits_at`` a rung does meanwhile."""
-        (ranked, place), rung = self._place(trial), self._waiting[trial][0]
+        """Describe what a trial that ``waits_at`` a rung does meanwhile."""
+        ranked, place = self._place(trial)
+        rung = self._waiting[trial][0]
         reason = f"waiting at {self._unit} {rung:g} for the trials still to come; {why}"
-        return Decision(action, "rung", reason, ranked[place].score, rung, None, _peers(ranked, place))
+        return Decision(action, "rung", reason, ranked[place].score, rung, peers=_peers(ranked, place))
 
     def _place(self, trial: str) -> tuple[list[_Entry], int]:
+        """Rank the rung at which the trial waits, and find the trial in that ranking."""
         rung = self._waiting[trial][0]
         entries = self._entries[rung]
-        ranked = sorted(self._judged[rung] + [entries[other] for other, held in self._waiting.items() if rung in held])
+        unjudged = [entries[other] for other, rungs in self._waiting.items() if rung in rungs]
+        ranked = sorted(self._judged[rung] + unjudged)
         return ranked, bisect_left(ranked, entries[trial])
 
     def _entry(self, trial: str, score: float | None) -> _Entry:
         scored, merit, _ = rank(score, self._mode)
-        allowance = self._allowances.get(trial, self._largest) if scored else 0.0
+        allowance = 0.0
+        if scored:
+            allowance = self._allowances.get(trial, self._largest_allowance)
         return _Entry(not scored, -merit - allowance, trial, score, allowance)
 
     def _may_enter(self, trial: str, rung: float) -> bool:
+        """Tell whether the trial may yet come up for a verdict at this rung."""
         if trial in self._cut:
             return False
         held_below = trial in self._entries[rung] and (self.waits_at(trial) or rung) < rung
@@ -273,20 +339,26 @@ class Ladder:
 def _verdict(
     unit: str, rung: float, ranked: list[_Entry], place: int, places: int, goes_on: bool, to_come: int
 ) -> Decision:
-    own, cutoff = ranked[place], ranked[min(places, len(ranked)) - 1].score
-    among = f"{len(ranked)} so far" if to_come else len(ranked)
-    reason = (
-        f"{scored_as(own.score, own.allowance)} ranks {place + 1} of {among} at {unit} {rung:g}, where {places} go on"
-    )
+    """Word the verdict on the entry at ``place``."""
+    entry = ranked[place]
+    cutoff = ranked[min(places, len(ranked)) - 1].score
+    among = str(len(ranked))
+    if to_come:
+        among += " so far"
+    scored = scored_as(entry.score, entry.allowance)
+    reason = f"{scored} ranks {place + 1} of {among} at {unit} {rung:g}, where {places} go on"
     if not goes_on and place < places:
         reason += ", and others had been given those places before it could be judged"
     elif goes_on and place >= places:
         reason += ", and takes the place of a trial that had been stopped already"
-    action = "promote" if goes_on else "stop"
-    return Decision(action, "rung", reason, own.score, rung, cutoff, _peers(ranked, place), own.allowance or None)
+    action = "stop"
+    if goes_on:
+        action = "promote"
+    return Decision(action, "rung", reason, entry.score, rung, cutoff, _peers(ranked, place), entry.allowance or None)
 
 
 def _peers(ranked: list[_Entry], place: int) -> dict[str, float | None]:
-    """The other entrants; in a large rung, those ranked nearest."""
+    """Return the other entrants' scores; in a large rung, of those ranked nearest."""
     first = max(0, min(place - _PEERS_SHOWN // 2, len(ranked) - _PEERS_SHOWN - 1))
-    return {one.trial: one.score for one in ranked[first : first + _PEERS_SHOWN + 1] if one is not ranked[place]}
+    nearest = ranked[first : first + _PEERS_SHOWN + 1]
+    return {entry.trial: entry.score for entry in nearest if entry is not ranked[place]}

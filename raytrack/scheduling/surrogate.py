@@ -5,24 +5,30 @@ hyperparameter usually outweighs the rest. So each gets a weight by how well the
 
 A hyperparameter with ``levels`` is the index of one. With 0 it is ordered, and is a quantile of its range. ``points``
 have a row for each score. A higher score is better, and that of a failure is minus infinity.
+
+The searchers call ``fit`` and ``draws``, and ``planned.py`` calls ``allowances``.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 RANDOM_START = 6  # Scores before the model is used.
 _MOST_SCORES = 256
 _GRID = (np.arange(12) + 0.5) / 12
-_WIDTH, _BETWEEN_LEVELS = 0.35, 0.36
-_LEAST_WEIGHT, _NOISE = 0.05, 0.3
+_WIDTH = 0.35  # Of the kernel of an ordered hyperparameter, in quantiles.
+_BETWEEN_LEVELS = 0.36  # How alike two different levels are taken to be.
+_LEAST_WEIGHT = 0.05
+_NOISE = 0.3
 _TEMPERATURE = 0.2  # In standard deviations of the target. Lower keeps closer to the best of each curve.
-_MOST_MOVE, _MOST_ALLOWANCE = 6, 3  # In standard errors of a score.
+_MOST_MOVE = 6  # In standard errors of a score, as is the next.
+_MOST_ALLOWANCE = 3
 _ALLOWANCE_FOR_A_MOVE = 1.5
 
 
-class Model(NamedTuple):
+@dataclass(frozen=True)
+class Model:
     """For each hyperparameter: the chance that it matters most, and of drawing each level or twelfth of its range."""
 
     weights: np.ndarray
@@ -30,31 +36,39 @@ class Model(NamedTuple):
 
 
 def ranks(scores: np.ndarray) -> np.ndarray:
-    """What to ``fit`` to the scores of trials that have ended."""
-    places = (scores[:, None] > scores).sum(1) + (scores[:, None] == scores).sum(1) / 2
-    return _standardized(places)
+    """Make a target for ``fit`` from the scores of trials that have ended."""
+    beaten = (scores[:, None] > scores).sum(1)
+    tied = (scores[:, None] == scores).sum(1)
+    return _standardized(beaten + tied / 2)
 
 
 def gains(scores: np.ndarray, error: float) -> np.ndarray:
-    """What to ``fit`` to early scores, whose standard error is ``error``.
+    """Make a target for ``fit`` from early scores, whose standard error is ``error``.
 
     The run that ends best often begins by getting worse, so only a lead over the median counts. Leads that are no
     larger than the noise count for little.
     """
-    scored, target = np.isfinite(scores), np.full(len(scores), -1.0)
+    scored = np.isfinite(scores)
+    target = np.full(len(scores), -1.0)
     if scored.any():
         target[scored] = _standardized(np.maximum(scores[scored], np.median(scores[scored])), error)
     return target
 
 
 def fit(levels: Sequence[int], points: np.ndarray, target: np.ndarray) -> Model:
+    """Fit the curves, and turn each into the chances of drawing its cells."""
     curves = _Curves(levels, points, target)
-    cells = (np.arange(count) if count else _GRID for count in levels)
-    return Model(curves.weights, [_softmax(curves.at(at, one) / _TEMPERATURE) for at, one in enumerate(cells)])
+    chances = []
+    for dimension, count in enumerate(levels):
+        cells = _GRID
+        if count:
+            cells = np.arange(count)
+        chances.append(_softmax(curves.at(dimension, cells) / _TEMPERATURE))
+    return Model(curves.weights, chances)
 
 
 def allowances(levels: Sequence[int], points: np.ndarray, scores: np.ndarray, error: float) -> np.ndarray:
-    """What to add to each trial's score when it is ranked at a rung.
+    """Say what to add to each trial's score when it is ranked at a rung.
 
     Configs that barely move the score, up or down, seldom catch up later. So a trial is allowed more, the further the
     configs like its own have moved from the median. An allowance is too small to overturn a clear lead.
@@ -64,48 +78,72 @@ def allowances(levels: Sequence[int], points: np.ndarray, scores: np.ndarray, er
         return np.zeros(len(scores))
     moves = np.minimum(abs(scores[scored] - np.median(scores[scored])), _MOST_MOVE * error)
     curves = _Curves(levels, points[scored], _standardized(moves))
-    expected = moves.std() * np.sum([curves.at(at, column) for at, column in enumerate(points.T)], axis=0)
+    parts = [curves.at(dimension, column) for dimension, column in enumerate(points.T)]
+    expected = moves.std() * np.sum(parts, axis=0)
     return np.clip(_ALLOWANCE_FOR_A_MOVE * expected, -_MOST_ALLOWANCE * error, _MOST_ALLOWANCE * error)
 
 
 def draws(levels: Sequence[int], model: Model | None, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Points that the model favours. Without one, every six in a row cover each range evenly."""
+    """Yield points that the model favours. Without one, every six in a row cover each range evenly."""
     while True:
-        parts = rng.permuted(np.tile(np.arange(RANDOM_START), (len(levels), 1)), axis=1).T
-        for point in (parts + rng.random(parts.shape)) / RANDOM_START:
-            for at, count in enumerate(levels):
+        sixths = np.tile(np.arange(RANDOM_START), (len(levels), 1))
+        shuffled = rng.permuted(sixths, axis=1).T
+        for point in (shuffled + rng.random(shuffled.shape)) / RANDOM_START:
+            for dimension, count in enumerate(levels):
                 if model is not None:
-                    cell = np.searchsorted(model.chances[at].cumsum()[:-1], point[at])
-                    point[at] = cell if count else (cell + rng.random()) / len(_GRID)
+                    point[dimension] = _favoured_place(model.chances[dimension], point[dimension], count, rng)
                 elif count:
-                    point[at] = int(point[at] * count)
+                    point[dimension] = int(point[dimension] * count)
             yield point
 
 
+def _favoured_place(chances: np.ndarray, quantile: float, levels: int, rng: np.random.Generator) -> float:
+    """Pick the cell at this quantile of the chances. An ordered hyperparameter gets a random place within it."""
+    cell = int(np.searchsorted(chances.cumsum()[:-1], quantile))
+    if levels:
+        return cell
+    return (cell + rng.random()) / len(_GRID)
+
+
 def favourite(levels: Sequence[int], model: Model) -> tuple[int, float]:
-    """The hyperparameter that seems to matter most, and its best place."""
-    at = int(model.weights.argmax())
-    cell = int(model.chances[at].argmax())
-    return at, cell if levels[at] else float(_GRID[cell])
+    """Return the index of the hyperparameter that seems to matter most, and its best place."""
+    dimension = int(model.weights.argmax())
+    cell = int(model.chances[dimension].argmax())
+    if levels[dimension]:
+        return dimension, cell
+    return dimension, float(_GRID[cell])
 
 
 class _Curves:
+    """The Gaussian process, fitted to the newest scores."""
+
     def __init__(self, levels: Sequence[int], points: np.ndarray, target: np.ndarray) -> None:
-        self._levels, self._columns, target = levels, points[-_MOST_SCORES:].T, target[-_MOST_SCORES:]
-        kernels = np.array([_kernel(count, one, one) for count, one in zip(levels, self._columns, strict=True)])
+        self._levels = levels
+        self._columns = points[-_MOST_SCORES:].T
+        target = target[-_MOST_SCORES:]
+        kernels = np.array(
+            [_kernel(count, column, column) for count, column in zip(levels, self._columns, strict=True)]
+        )
         shared = _LEAST_WEIGHT * kernels.sum(0) + _NOISE * np.eye(len(target)) + 1
+
+        # For each hyperparameter, the likelihood of the target if that is the one that matters.
         roots = np.linalg.cholesky(kernels + shared)
-        whitened = np.linalg.solve(roots, np.broadcast_to(target[:, None], (len(levels), len(target), 1)))
-        self.weights = _softmax(-(whitened**2).sum((1, 2)) / 2 - np.log(np.diagonal(roots, 0, 1, 2)).sum(1))
+        targets = np.broadcast_to(target[:, None], (len(levels), len(target), 1))
+        whitened = np.linalg.solve(roots, targets)
+        misfit = (whitened**2).sum((1, 2)) / 2
+        complexity = np.log(np.diagonal(roots, 0, 1, 2)).sum(1)
+        self.weights = _softmax(-misfit - complexity)
         self._fitted = np.linalg.solve(np.tensordot(self.weights, kernels, 1) + shared, target)
 
-    def at(self, which: int, places: np.ndarray) -> np.ndarray:
-        near = _kernel(self._levels[which], places, self._columns[which])
-        return np.asarray((self.weights[which] + _LEAST_WEIGHT) * near @ self._fitted)
+    def at(self, dimension: int, places: np.ndarray) -> np.ndarray:
+        """Evaluate one hyperparameter's curve at these places."""
+        near = _kernel(self._levels[dimension], places, self._columns[dimension])
+        return np.asarray((self.weights[dimension] + _LEAST_WEIGHT) * near @ self._fitted)
 
 
 def _standardized(values: np.ndarray, least_spread: float = 0.0) -> np.ndarray:
-    return np.asarray((values - values.mean()) / (max(values.std(), least_spread) or 1))
+    spread = max(values.std(), least_spread) or 1
+    return np.asarray((values - values.mean()) / spread)
 
 
 def _kernel(levels: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import math
 import random
 from collections import Counter
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -295,7 +296,7 @@ def _ranks_unstored(self, key, event, record=Engine.record):
 
 def _sends_once(self, letter, add=Outbox.add):
     add(self, letter)
-    self.mail = self.mail._replace(first=self.mail.first + 1, letters=())
+    self.mail = replace(self.mail, first=self.mail.first + 1, letters=())
 
 
 def _times_out(self, on_slow):
@@ -303,7 +304,7 @@ def _times_out(self, on_slow):
 
 
 def _stops_all_at_the_budget(self, reporting, result, keep_to_budget=Planned._keep_to_budget):
-    with patch.object(type(PLAN), "stages", [PLAN.stages[-1]._replace(trials=0)]):
+    with patch.object(type(PLAN), "stages", [replace(PLAN.stages[-1], trials=0)]):
         keep_to_budget(self, reporting, result)
 
 
