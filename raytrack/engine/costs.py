@@ -1,4 +1,8 @@
-"""Where the time went for which a trial held its resources."""
+"""Work out from a trial's events where the time went for which it held its resources.
+
+``attempts_in`` folds the events into a record of each attempt, and ``cost_of`` adds those up. Readers of a stored sweep
+call both.
+"""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +21,7 @@ _WAITING = re.compile(r"wait/(?!(report|save)/mean).+/mean")
 
 @dataclass
 class Cost:
-    """In seconds. ``gpus`` is that of the last attempt, and ``gpu_seconds`` counts each attempt's own."""
+    """A trial's time, in seconds. ``gpus`` is that of the last attempt, and ``gpu_seconds`` counts each one's own."""
 
     gpus: float | None = None
     gpu_seconds: float = 0.0
@@ -44,8 +48,8 @@ class _Step:
     saving: float
     validating: float
     waiting: float
-    stands: bool
-    by_ray: float
+    stands: bool  # No restore has rolled it back.
+    by_ray: float  # Its seconds as Ray timed them.
 
     @property
     def not_training(self) -> float:
@@ -53,12 +57,14 @@ class _Step:
 
 
 @dataclass
-class Attempt:
+class TimedAttempt:
+    """The times of one attempt, as its trial's journal has them."""
+
     gpus: float | None
     since: float
     until: float
     steps: list[_Step] = field(default_factory=list)
-    ended: str | None = None
+    ended: str | None = None  # The state that it left its trial in.
     crashed: bool = False  # It ended in an error, or with its driver.
     tail: float = 0.0  # From its last report to its end.
     saving_in_tail: float = 0.0  # From that report until its last save arrived.
@@ -68,56 +74,154 @@ class Attempt:
     uploading: float = 0.0  # In its last report. The next one's ``wait/report`` has this too.
     unspanned: float = 0.0  # What its last report with a checkpoint blocked for, if that had no span for saving.
 
+    def apply(self, event: Event) -> None:
+        """Take any event of this attempt other than its start or a report."""
+        match event:
+            case Decided():
+                self._decided(event)
+            case Committed() if event.arrived:
+                self.saving_in_tail = max(0.0, event.arrived - self.until)
+            case Failed():
+                self.crashed = True
+            case StateChanged():
+                self._end(event)
+
     def end_unbidden(self) -> None:
-        """Plain Ray and format 1, which have no GPU counts, do not tell that from a pause."""
-        self.crashed |= self.gpus is not None and not self.noticed
+        """Count an end that nobody ordered as a crash, unless a notice explains it.
+
+        Plain Ray and format 1, which have no GPU counts, do not tell such an end from a pause.
+        """
+        if self.gpus is not None and not self.noticed:
+            self.crashed = True
 
     def report(self, event: Reported, stands: bool) -> None:
-        metrics, blocked = event.metrics, event.saving or 0.0
+        """Add the step that this report ends."""
+        metrics = event.metrics
         until = max(self.until, event.time or score("timestamp", metrics) or 0.0)
-        held = max(0.0, (score("wait/report/mean", metrics) or 0.0) - self.uploading)
-        span = _span(_SAVING, metrics)
-        validating = _span(_VALIDATING, metrics) or max(0.0, (event.validating or 0.0) - span)
+        blocked = event.saving or 0.0  # By this report's own save.
+        held = max(0.0, _seconds("wait/report/mean", metrics) - self.uploading)  # By Tune, at the report before.
+        saving_span = _span(_SAVING, metrics)
+        validating = _span(_VALIDATING, metrics) or max(0.0, (event.validating or 0.0) - saving_span)
+
         # A span counts where it ends. So one around a report comes a row late, with that report's own time in it.
-        around = 0 < self.unspanned <= span
-        saving = blocked + (max(0.0, span - self.unspanned - held) if around else span)
+        if 0 < self.unspanned <= saving_span:
+            saving = blocked + max(0.0, saving_span - self.unspanned - held)
+            self.unspanned = blocked
+        else:
+            saving = blocked + saving_span
+            if saving_span:
+                self.unspanned = 0.0
+            elif blocked:
+                self.unspanned = blocked
+
         waiting = max(held, self.waited) + _span(_WAITING, metrics)
-        by_ray = score("time_this_iter_s", metrics) or 0.0
+        by_ray = _seconds("time_this_iter_s", metrics)
         self.steps.append(_Step(until - self.until, saving, validating, waiting, stands, by_ray))
-        if span or blocked:
-            self.unspanned = blocked if around or not span else 0.0
-        self.uploading = max(0.0, blocked - (score("wait/save/mean", metrics) or 0.0))
-        self.until, self.saving_in_tail, self.waited = until, 0.0, 0.0
+        self.uploading = max(0.0, blocked - _seconds("wait/save/mean", metrics))
+        self.until = until
+        self.saving_in_tail = 0.0
+        self.waited = 0.0
+
+    def _decided(self, event: Decided) -> None:
+        if event.cause == "notice":
+            self.noticed = True
+        if self.waiting_since:
+            self.waited += max(0.0, event.time - self.waiting_since)
+        self.waiting_since = None
+        if event.action == "wait":
+            self.waiting_since = event.time
+
+    def _end(self, event: StateChanged) -> None:
+        self.ended = event.state
+        self.tail = max(0.0, event.time - self.until)
+        self.until += self.tail
+        if event.state == "failed":
+            self.crashed = True
+        elif event.state == "queued":
+            self.end_unbidden()
 
 
-def cost_of(attempts: Sequence[Attempt]) -> Cost:
-    later = [step.seconds - step.not_training for attempt in attempts for step in attempt.steps[1:]]
-    cost, after_crash = Cost(attempts[-1].gpus if attempts else None), False
+def attempts_in(events: Sequence[Event]) -> list[TimedAttempt]:
+    """Fold a trial's events into the times of its attempts."""
+    history = History(events)
+    attempts: list[TimedAttempt] = []
+    reports = 0
+    for event in events:
+        is_running = bool(attempts) and attempts[-1].ended is None
+        if isinstance(event, Started):
+            if is_running:
+                attempts[-1].end_unbidden()
+            since = min(event.held_since or event.time, event.time)
+            attempts.append(TimedAttempt(event.gpus, since=since, until=since))
+        elif isinstance(event, Reported):
+            if is_running:
+                attempts[-1].report(event, history.stands(reports))
+            reports += 1
+        elif is_running:
+            attempts[-1].apply(event)
+    return attempts
+
+
+def cost_of(attempts: Sequence[TimedAttempt]) -> Cost:
+    """Add up the attempts of one trial."""
+    cost = Cost()
+    usual_training = _usual_training(attempts)
+    after_crash = False
     for attempt in attempts:
+        cost.gpus = attempt.gpus
         cost.gpu_seconds += (attempt.gpus or 0) * (attempt.until - attempt.since)
-        starting, redone = attempt.tail, 0.0
+        starting = _starting(attempt, usual_training)
+        redone = 0.0
         if attempt.steps:
-            # The first report ends both the start-up and a step. The step is taken to be as long as the trial's others.
-            first = attempt.steps[0]
-            usual = max(0.0, fmean(later)) + first.not_training if later else first.by_ray
-            starting = max(0.0, first.seconds - usual)
             redone = _add_steps(cost, attempt.steps, starting) + _add_tail(cost, attempt)
         cost.starting += starting
         cost.redone += redone
-        cost.crashes += attempt.crashed
-        cost.restarting += starting * after_crash
-        cost.lost_to_crashes += starting * after_crash + redone * attempt.crashed
+
+        lost = 0.0
+        if after_crash:
+            cost.restarting += starting
+            lost += starting
+        if attempt.crashed:
+            cost.crashes += 1
+            lost += redone
+        cost.lost_to_crashes += lost
         after_crash = attempt.crashed
     return cost
 
 
+def _usual_training(attempts: Sequence[TimedAttempt]) -> float | None:
+    """Return the mean training time of the steps that are not the first of their attempt, if there are any."""
+    seconds = []
+    for attempt in attempts:
+        seconds += [step.seconds - step.not_training for step in attempt.steps[1:]]
+    if not seconds:
+        return None
+    return max(0.0, fmean(seconds))
+
+
+def _starting(attempt: TimedAttempt, usual_training: float | None) -> float:
+    """Estimate an attempt's start-up. Its first report ends both that and a step, which is taken to be a usual one."""
+    if not attempt.steps:
+        return attempt.tail
+    first = attempt.steps[0]
+    if usual_training is None:
+        return max(0.0, first.seconds - first.by_ray)
+    return max(0.0, first.seconds - (usual_training + first.not_training))
+
+
 def _add_steps(cost: Cost, steps: list[_Step], starting: float) -> float:
-    """Returns the time of those that were rolled back.
+    """Add the steps that stand to ``cost``, and return the time of those that were rolled back.
 
     Reports that were held back come in bursts, so only the sums of their times fit together.
     """
     kept = [step for step in steps if step.stands]
-    seconds = sum(step.seconds for step in kept) - starting * steps[0].stands
+    seconds = sum(step.seconds for step in kept)
+    rolled_back = sum(step.seconds for step in steps if not step.stands)
+    if steps[0].stands:
+        seconds -= starting
+    else:
+        rolled_back -= starting
+
     saving = min(seconds, sum(step.saving for step in kept))
     validating = min(seconds - saving, sum(step.validating for step in kept))
     waiting = min(seconds - saving - validating, sum(step.waiting for step in kept))
@@ -125,48 +229,28 @@ def _add_steps(cost: Cost, steps: list[_Step], starting: float) -> float:
     cost.validating += validating
     cost.other += waiting
     cost.training += seconds - saving - validating - waiting
-    return sum(step.seconds for step in steps if not step.stands) - starting * (not steps[0].stands)
+    return rolled_back
 
 
-def _add_tail(cost: Cost, attempt: Attempt) -> float:
-    """Returns the time of a step that a crash cut short."""
-    waiting = attempt.waited + (0.0 if attempt.waiting_since is None else attempt.until - attempt.waiting_since)
-    cut_short = max(0.0, attempt.tail - waiting) if attempt.crashed else 0.0
-    saving = 0.0 if attempt.crashed else min(attempt.tail, attempt.saving_in_tail)
-    cost.saving += saving
-    cost.other += attempt.tail - saving - cut_short
+def _add_tail(cost: Cost, attempt: TimedAttempt) -> float:
+    """Add the time after the last report to ``cost``, but for a step that a crash cut short, whose time is returned."""
+    if not attempt.crashed:
+        saving = min(attempt.tail, attempt.saving_in_tail)
+        cost.saving += saving
+        cost.other += attempt.tail - saving
+        return 0.0
+    waiting = attempt.waited
+    if attempt.waiting_since is not None:
+        waiting += attempt.until - attempt.waiting_since
+    cut_short = max(0.0, attempt.tail - waiting)
+    cost.other += attempt.tail - cut_short
     return cut_short
 
 
-def attempts_in(events: Sequence[Event]) -> list[Attempt]:
-    history, position = History(events), 0
-    attempts: list[Attempt] = []
-    for event in events:
-        attempt = attempts[-1] if attempts and attempts[-1].ended is None else None
-        if isinstance(event, Started):
-            if attempt:
-                attempt.end_unbidden()
-            since = min(event.held_since or event.time, event.time)
-            attempts.append(Attempt(event.gpus, since, since))
-        elif attempt and isinstance(event, Reported):
-            attempt.report(event, history.stands(position))
-        elif attempt and isinstance(event, Decided):
-            attempt.noticed |= event.cause == "notice"
-            attempt.waited += max(0.0, event.time - (attempt.waiting_since or event.time))
-            attempt.waiting_since = event.time if event.action == "wait" else None
-        elif attempt and isinstance(event, Committed) and event.arrived:
-            attempt.saving_in_tail = max(0.0, event.arrived - attempt.until)
-        elif attempt and isinstance(event, Failed):
-            attempt.crashed = True
-        elif attempt and isinstance(event, StateChanged):
-            attempt.ended, attempt.tail = event.state, max(0.0, event.time - attempt.until)
-            attempt.crashed |= event.state == "failed"
-            if event.state == "queued":
-                attempt.end_unbidden()
-            attempt.until += attempt.tail
-        position += isinstance(event, Reported)
-    return attempts
+def _seconds(name: str, metrics: Row) -> float:
+    return score(name, metrics) or 0.0
 
 
 def _span(names: re.Pattern[str], metrics: Row) -> float:
+    """Add up the timers whose names match."""
     return sum(as_score(value) or 0.0 for name, value in metrics.items() if names.fullmatch(str(name)))
