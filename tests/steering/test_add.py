@@ -177,3 +177,9 @@ def test_a_waiting_trial_that_was_stopped_can_be_added_again(root):
     run("stop", root, asked(root)[0].trial_id)
     run("add", root, "seed=1")
     assert len(asked(root)) == 2
+
+
+def test_a_fork_of_a_damaged_checkpoint_is_refused(root):
+    (root / "t_1/checkpoint_000000/weights").unlink()
+    assert "is not whole: weights is missing" in run("add", root, "--from", "t_1/checkpoint_000000", code=1)
+    assert not asked(root)
