@@ -319,6 +319,15 @@ def test_a_finished_sweep_says_that_nothing_ran(tune):
     assert "Sweeping" not in result.output and len(tune.flags) == 2
 
 
+def test_a_flag_that_is_newer_than_a_sweeps_record_is_no_change(tune):
+    run()
+    run()
+    stored = json.loads(RECORD.read_text())
+    del stored["flags"]["grace_seconds"]
+    RECORD.write_text(json.dumps(stored))
+    assert "Resuming" not in run().output and len(tune.flags) == 2
+
+
 def test_a_second_run_changes_nothing_while_the_first_starts(tune, monkeypatch):
     def while_ray_starts(sweep):
         before = stored_bytes()

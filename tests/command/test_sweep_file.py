@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import raytrack
 from raytrack.cli import main
+from raytrack.cli.commands.sweep import sweep as sweep_command
 from raytrack.command.sweep_file import entries, reading, search
 from raytrack.command.sweep_file.flags import Flags
 from raytrack.command.sweep_file.parameters import Parameter
@@ -301,6 +302,11 @@ def test_the_flags_for_preemption_reach_the_callback(monkeypatch):
     monkeypatch.setattr(Sweep, "_resources", lambda self: {"cpu": 1})  # It would start Ray.
     tuner = Sweep(described(GRID, notices="aws", grace_seconds=110)).tuner()
     assert tuner._local_tuner.get_run_config().callbacks[0].options()[2:] == (110, "aws")
+
+
+def test_each_flag_has_an_option_and_each_option_a_flag():
+    options = {option.name for option in sweep_command.params}
+    assert options - {"file", "forget", "as_json"} == set(vars(Flags()))
 
 
 @pytest.mark.parametrize("method", ["grid", "random", "bayes"])

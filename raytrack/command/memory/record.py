@@ -12,7 +12,7 @@ from typing import Any
 from raytrack.command.memory.inputs import Version
 from raytrack.command.process.masking import masked_words
 from raytrack.command.sweep_file.entries import Entry
-from raytrack.command.sweep_file.flags import SCORING
+from raytrack.command.sweep_file.flags import SCORING, Flags, remembered
 from raytrack.engine.events import SessionBegan, Started
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.scheduling.ladder import NO_END
@@ -76,6 +76,7 @@ def read(experiment: Folder, file: Entry) -> Record | None:
         if "format" not in stored:
             return _from_first_format(stored, experiment, file)
         if stored.pop("format") == _FORMAT:
+            stored["flags"] = remembered(Flags()) | stored["flags"]  # A flag newer than the record had its default.
             stored["search"] = Search(**stored["search"])
             stored["versions"] = [Version(**version) for version in stored["versions"]]
             stored["runs"] = [Run(**run) for run in stored["runs"]]

@@ -11,6 +11,13 @@ from raytrack.command.sweep_file.entries import Entry
 
 @dataclass(frozen=True)
 class Flags:
+    """The flags of ``raytrack sweep``, with their defaults.
+
+    A new flag needs a field here and a click option of the same name on the command. It can then stand in a sweep file
+    too, and a resume remembers it unless it is in ``_FOR_ONE_RUN``. ``tuner.py`` passes flags on to Tune, and
+    ``schedule.py`` to the scheduler. A resume may change any flag that ``memory/again.py`` does not refuse.
+    """
+
     storage: str = "~/ray_results"
     name: str | None = None
     cpus: float = 1
