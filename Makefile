@@ -4,8 +4,9 @@ BIN = $(VENV)/bin
 RAY_VERSIONS ?= 2.44.1 2.51.2 2.61.0
 # A command to run the tests and the demo under, such as one that gives them no network.
 WRAP ?=
+CORE_TESTS = $(addprefix tests/,engine metrics passk policy scheduling steering store)
 
-.PHONY: setup servers verl demo test test-fast test-slow test-versions test-lowest test-gpu lint docs bench
+.PHONY: setup servers verl demo test test-fast test-slow test-versions test-lowest test-gpu referee lint docs bench
 
 setup: $(VENV)/.installed
 servers: $(VENV)/s3/bin/weed $(VENV)/azure/node_modules/.bin/azurite-blob
@@ -39,8 +40,11 @@ demo: setup
 test: setup servers verl
 	$(WRAP) $(BIN)/pytest -m 'not slow' $(ARGS)
 
-test-fast: setup servers
-	$(WRAP) $(BIN)/pytest -m 'not ray' $(ARGS)
+test-fast: setup
+	$(WRAP) $(BIN)/pytest -m 'not ray and not slow' --ignore tests/store/test_stores.py $(CORE_TESTS) $(ARGS)
+
+referee: setup servers
+	$(WRAP) $(BIN)/python -m tests.referee --jobs 2 $(ARGS)
 
 test-slow: setup servers verl
 	$(WRAP) $(BIN)/pytest -m slow $(ARGS)
@@ -51,12 +55,12 @@ test-versions: setup
 		folder=$(abspath $(VENV))/ray-$$version; \
 		[ -d $$folder ] || $(BIN)/pip install --quiet --no-deps --target $$folder ray==$$version; \
 		echo "Ray $$version"; \
-		PYTHONPATH=$$folder $(WRAP) $(BIN)/pytest tests/tune tests/session $(ARGS); \
+		PYTHONPATH=$$folder $(WRAP) $(BIN)/pytest tests/tune tests/session tests/integrations/wandb $(ARGS); \
 	done
 
 # The lowest version of each requirement in setup.cfg, but for torch, whose old builds bring gigabytes of CUDA.
 LOWEST ?= $(VENV)/lowest
-LOWEST_PINS = $(shell sed -n '/^install_requires/,/^$$/{/torch/d;s/ *\(.*\)>=\(.*\)/"\1==\2"/p;}' setup.cfg)
+LOWEST_PINS = $(shell sed -n '/^install_requires/,/^$$/{/torch/d;s/ *\(.*\)>=\([^,]*\).*/"\1==\2"/p;}' setup.cfg)
 
 $(LOWEST)/.installed: setup.cfg
 	$(PYTHON) -m venv --clear $(LOWEST)
@@ -65,7 +69,7 @@ $(LOWEST)/.installed: setup.cfg
 
 test-lowest: $(LOWEST)/.installed
 	$(WRAP) $(LOWEST)/bin/pytest -m 'not ray and not slow' --ignore tests/scheduling/test_replay.py \
-		tests/cli tests/engine tests/metrics tests/passk tests/policy tests/scheduling tests/steering tests/store tests/test_package.py $(ARGS)
+		$(CORE_TESTS) tests/cli tests/test_package.py $(ARGS)
 
 # The CUDA tests and the GPU benchmarks. The last lines are a table for docs/benchmarks.md.
 test-gpu: setup
