@@ -12,6 +12,7 @@ from ray.tune.schedulers import FIFOScheduler
 import raytrack
 from raytrack import PassKScheduler, TrackingCallback, WandbCallback, session
 from raytrack.results.experiment import open_sweep
+from tests.integrations.wandb.wandb_files import stored
 from tests.loops import (
     Counter,
     KillDriver,
@@ -27,7 +28,6 @@ from tests.loops import (
     sweep,
     vals,
 )
-from tests.integrations.wandb.wandb_files import stored
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

@@ -13,9 +13,9 @@ import pytest
 
 from raytrack import TrackingCallback, WandbCallback, session
 from raytrack.results.experiment import open_sweep
+from tests.integrations.wandb import wandb_server
 from tests.loops import KillDriver, eventually, in_another_driver, keeping, report, resumed_step, scripted, sweep, vals
 from tests.store.sweeps import Loop, by, describe, local
-from tests.integrations.wandb import wandb_server
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUICK = {"x_file_stream_transmit_interval": 0.2}

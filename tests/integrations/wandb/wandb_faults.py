@@ -9,9 +9,9 @@ from types import SimpleNamespace
 from raytrack.integrations.wandb import client
 from raytrack.integrations.wandb.open_run import Subject
 from raytrack.integrations.wandb.runs import Runs
+from tests.integrations.wandb.wandb_server import WandbServer
 from tests.loops import eventually
 from tests.store.sweeps import local
-from tests.integrations.wandb.wandb_server import WandbServer
 
 root, server = Path(sys.argv[1]), WandbServer(down=True)
 settings = {"base_url": server.url, "api_key": "0" * 40, "init_timeout": 1, "x_file_stream_transmit_interval": 0.2}
