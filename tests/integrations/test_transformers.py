@@ -58,3 +58,18 @@ def test_early_stopping_ends_with_a_checkpoint_and_at_the_same_step_after_a_resu
         with trial.attempt_from(start):
             result = fit(trainer)
         assert (result.global_step, list(trial.saves)) == (6, [2, 4, 6]) and "train_loss" in result.metrics
+
+
+def test_a_trainer_that_had_chosen_to_stop_trains_no_further_after_a_resume(tmp_path):
+    from transformers import TrainerCallback
+
+    class StopAtTwo(TrainerCallback):
+        def on_step_end(self, args, state, control, **objects):
+            control.should_training_stop = state.global_step == 2
+
+    trial = OneTrial(tmp_path / "trial")
+    for start in (None, 2):
+        trainer = supervised(tmp_path)
+        trainer.add_callback(StopAtTwo)
+        with trial.attempt_from(start):
+            assert fit(trainer).global_step == 2
