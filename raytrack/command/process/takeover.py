@@ -49,32 +49,37 @@ _has_trained = False
 
 
 def settings(trainer: str | None, **options: Any) -> dict[str, Any] | None:
-    """``options`` are those of TRL's ``fit``."""
-    given = {name: value for name, value in options.items() if value is not None}
+    """Check the trainer's name and the ``options`` of TRL's ``fit``. Without a trainer there are no settings."""
+    scoring = {name: value for name, value in options.items() if value is not None}
     if trainer is not None and trainer not in _METHODS:
         raise ValueError(f"the trainer must be trl, verl, transformers or lightning, got {trainer!r}")
-    if given and trainer not in ("trl", "verl"):
-        raise ValueError(f"{min(given)} is for scoring rollouts, so it needs the trainer trl or verl")
-    if isinstance(k := given.get("k"), list | tuple):
-        given["k"] = [whole_number("k", one) for one in k]
-    elif k is not None:
-        given["k"] = whole_number("k", k)
-    if not isinstance(given.get("reward", ""), str):
-        raise TypeError(f"reward must be the name of one of the program's reward functions, got {given['reward']!r}")
-    return None if trainer is None else {"trainer": trainer, "options": given}
+    if scoring and trainer not in ("trl", "verl"):
+        raise ValueError(f"{min(scoring)} is for scoring rollouts, so it needs the trainer trl or verl")
+    if trainer is None:
+        return None
+    if isinstance(scoring.get("k"), list | tuple):
+        scoring["k"] = [whole_number("k", k) for k in scoring["k"]]
+    elif "k" in scoring:
+        scoring["k"] = whole_number("k", scoring["k"])
+    if not isinstance(scoring.get("reward", ""), str):
+        raise TypeError(f"reward must be the name of one of the program's reward functions, got {scoring['reward']!r}")
+    return {"trainer": trainer, "options": scoring}
 
 
 def variables(takeover: dict[str, Any] | None, scratch: str, unspelt: dict[str, Any]) -> dict[str, str]:
-    """``takeover`` is what ``settings`` gave. ``unspelt`` has the values for which the command has no words."""
+    """Make the environment variables that put the start-up hook in a program.
+
+    ``takeover`` is what ``settings`` gave. ``unspelt`` has the swept values for which the command has no words.
+    """
     path = filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
-    found = {"PYTHONPATH": os.pathsep.join(path), _HOOKS: json.dumps(_WANDB)}
+    environment = {"PYTHONPATH": os.pathsep.join(path), _HOOKS: json.dumps(_WANDB)}
     if takeover is None:
-        return found
-    found[_VARIABLE] = json.dumps(takeover | {"unspelt": unspelt})
-    found[_HOOKS] = json.dumps(_WANDB | _METHODS[takeover["trainer"]])
+        return environment
+    environment[_VARIABLE] = json.dumps(takeover | {"unspelt": unspelt})
+    environment[_HOOKS] = json.dumps(_WANDB | _METHODS[takeover["trainer"]])
     if takeover["trainer"] == "verl":  # It starts a Ray, which must not join the sweep's, nor leave its files there.
-        found |= {"RAY_ADDRESS": "local", "RAY_TMPDIR": scratch}
-    return found
+        environment |= {"RAY_ADDRESS": "local", "RAY_TMPDIR": scratch}
+    return environment
 
 
 def parse_arguments(parse: Callable[..., Any], parser: Any, *arguments: Any, **options: Any) -> Any:

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -37,44 +38,51 @@ def as_command(
         reward: For the same: the name of the reward that decides a pass.
         threshold: For the same: the least reward that passes.
     """
-    own = takeover.settings(trainer, k=k, reward=reward, threshold=threshold)
-    return trainable_of(Program(Command(command, trainer=trainer), os.getcwd(), own))
+    trainer_settings = takeover.settings(trainer, k=k, reward=reward, threshold=threshold)
+    return trainable_of(Program(Command(command, trainer=trainer), os.getcwd(), trainer_settings))
 
 
-def trainable_of(given: Program) -> Any:
+def trainable_of(program_to_run: Program) -> Any:
     class Trainable(_ProgramTrial):
-        program = given
+        program = program_to_run
 
     Trainable.__name__ = Trainable._name = "command"
     return Trainable
 
 
+@dataclass
+class _Signs:
+    """What Tune's thread and the attempt's thread tell each other."""
+
+    over: threading.Event = field(default_factory=threading.Event)  # Tune has ended the attempt.
+    ended: threading.Event = field(default_factory=threading.Event)  # No process of the program is left.
+
+
 class _ProgramTrial(workers.WorkersTrainable):
     program: Program
-    _attempt: tuple[threading.Event, threading.Event] | None = None
+    _signs: _Signs | None = None
 
     def run(self, config: dict[str, Any]) -> None:
-        own = loop.current()
-        assert isinstance(own, TrialLoop)
-        over, ended = self._attempt = threading.Event(), threading.Event()
+        trial_loop = loop.current()
+        assert isinstance(trial_loop, TrialLoop)
+        signs = self._signs = _Signs()
         try:
             if len(self.trial_resources.bundles) > 1:
                 raise Unfit(f"Its resources have several bundles, but {ONE_NODE}.")
-            self.program.run(self.trial_id, config, own.link, ray.get_gpu_ids(), over)
+            self.program.run(self.trial_id, config, trial_loop.link, ray.get_gpu_ids(), signs.over)
         except Unfit as unfit:
-            own.refuse(str(unfit))
+            trial_loop.refuse(str(unfit))
         finally:
-            ended.set()
-        if over.is_set():
-            own.end()
+            signs.ended.set()
+        if signs.over.is_set():
+            trial_loop.end()
 
     @property
     def has_workers(self) -> bool:
-        return self._attempt is not None and not self._attempt[1].is_set()
+        return self._signs is not None and not self._signs.ended.is_set()
 
     def end_workers(self) -> None:
-        """Tune gives the GPUs to the next trial once this returns."""
-        if self._attempt is not None:
-            over, ended = self._attempt
-            over.set()
-            ended.wait(_SHUTDOWN_SECONDS)
+        """End the program. Tune gives the GPUs to the next trial once this returns."""
+        if self._signs is not None:
+            self._signs.over.set()
+            self._signs.ended.wait(_SHUTDOWN_SECONDS)
