@@ -11,7 +11,6 @@ Row = dict[str, Any]
 CHECKPOINT_NAME = re.compile(r"checkpoint_([0-9]{1,12})")
 
 GLOBAL_STEP = "global_step"  # The loop's own count, from ``session.report(step=)``.
-LOGGED_STEP = "logged_step"  # In a row that a program gave to ``wandb.log`` with ``step=``.
 BEFORE_TRAINING = "before_training"  # True in the report of ``step=0``.
 
 

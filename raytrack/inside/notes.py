@@ -9,6 +9,7 @@ from typing import Any
 
 SCRATCH = "RAYTRACK_SCRATCH"  # The variable that names the attempt's scratch folder.
 OVER = "over"  # The trial makes this file there when it wants no further report.
+LOGGED_STEP = "logged_step"  # In a row that was logged with ``step=``. Rungs and ``--max-steps`` go by it.
 _FILE = "notes.jsonl"
 
 

@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any
 
 from raytrack.inside import notes, process
+from raytrack.inside.notes import LOGGED_STEP
 
-LOGGED_STEP = "logged_step"  # In a row that was logged with ``step=``. Rungs and ``--max-steps`` go by it.
 _LONGEST_TEXT = 200
 # Tune acts on these, or overwrites them. An RL script may well log ``done``.
 _TUNES_OWN = {"done", "should_checkpoint", "config", "training_iteration", "trial_id", "timestamp", "time_total_s"}

@@ -11,8 +11,9 @@ from raytrack.engine.attempt import Input
 from raytrack.engine.driver import Driver
 from raytrack.engine.events import Added
 from raytrack.engine.ports import Trial, is_over
-from raytrack.engine.rows import LOGGED_STEP, Row
+from raytrack.engine.rows import Row
 from raytrack.engine.trial import TrialState
+from raytrack.inside.notes import LOGGED_STEP
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.lookup import score
 from raytrack.policy.plan import ValidationPlan, halving_schedule

@@ -14,8 +14,9 @@ from raytrack.engine.attempt import Input
 from raytrack.engine.driver import Driver
 from raytrack.engine.events import Added, Event, Scored
 from raytrack.engine.ports import Trial, is_over
-from raytrack.engine.rows import BEFORE_TRAINING, LOGGED_STEP, Row, step_of
+from raytrack.engine.rows import BEFORE_TRAINING, Row, step_of
 from raytrack.engine.trial import TrialState
+from raytrack.inside.notes import LOGGED_STEP
 from raytrack.metrics.checks import sign_of
 from raytrack.metrics.lookup import MISSING, as_score, find, score, sibling
 from raytrack.metrics.watch import Need
