@@ -6,7 +6,7 @@ RAY_VERSIONS ?= 2.44.1 2.51.2 2.61.0
 WRAP ?=
 CORE_TESTS = $(addprefix tests/,engine metrics passk policy scheduling steering store)
 
-.PHONY: setup servers verl demo test test-fast test-slow test-versions test-lowest test-gpu referee lint docs bench
+.PHONY: setup servers verl demo test test-with-ray test-without-ray test-fast test-slow test-versions test-lowest test-gpu referee lint docs bench
 
 setup: $(VENV)/.installed
 servers: $(VENV)/s3/bin/weed $(VENV)/azure/node_modules/.bin/azurite-blob
@@ -37,8 +37,15 @@ $(VENV)/verl/.installed: tests/verl/requirements.txt | $(VENV)/.installed
 demo: setup
 	$(WRAP) $(BIN)/raytrack demo $(ARGS)
 
+# The tests through Ray mostly wait, so the others run beside them. Either half may select no test, which is pytest's 5.
 test: setup servers verl
-	$(WRAP) $(BIN)/pytest -m 'not slow' $(ARGS)
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-with-ray test-without-ray
+
+test-with-ray:
+	$(WRAP) $(BIN)/pytest -m 'ray and not slow' $(ARGS) || [ $$? = 5 ]
+
+test-without-ray:
+	$(WRAP) nice $(BIN)/pytest -m 'not ray and not slow' $(ARGS) || [ $$? = 5 ]
 
 test-fast: setup
 	$(WRAP) $(BIN)/pytest -m 'not ray and not slow' --ignore tests/store/test_stores.py $(CORE_TESTS) $(ARGS)
