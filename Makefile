@@ -39,7 +39,7 @@ demo: setup
 
 # The tests through Ray mostly wait, so the others run beside them. Either half may select no test, which is pytest's 5.
 test: setup servers verl
-	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-with-ray test-without-ray
+	$(MAKE) --no-print-directory --jobs 2 --keep-going test-with-ray test-without-ray
 
 test-with-ray:
 	$(WRAP) $(BIN)/pytest -m 'ray and not slow' $(ARGS) || [ $$? = 5 ]
