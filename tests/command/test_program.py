@@ -68,6 +68,15 @@ def test_a_failure_shows_the_end_of_a_log_that_reaches_other_storage(tmp_path):
     assert log.read_text().startswith("0\n1\n") and [letter.after_trials for letter in trial.letters] == [5]
 
 
+def test_a_failure_names_the_error_of_the_rank_that_failed_first(tmp_path):
+    script = """
+        print("[rank0]: FileNotFoundError: no data", *["  a frame"] * 100, sep="\\n")
+        raise RuntimeError("Connection closed by peer")
+    """
+    with pytest.raises(ProgramFailed, match=r"exited with code 1\. FileNotFoundError: no data$"):
+        Trial(tmp_path).run(script)
+
+
 def test_a_secret_that_the_program_echoes_reaches_neither_its_log_nor_its_error(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefghijklmnop")
     with pytest.raises(ProgramFailed, match="--hub_token=") as caught:

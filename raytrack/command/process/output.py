@@ -11,10 +11,12 @@ from raytrack._log import logger, printable
 from raytrack.store.folder import Folder
 
 _UPLOAD_SECONDS = 10.0
-_LAST_LINES, _LAST_BYTES = 60, 16_000  # torchrun puts 30 lines of its own after a rank's error.
+_LINES_SHOWN = 60  # torchrun puts 30 lines of its own after a rank's error.
+_LAST_BYTES = 128_000  # These are searched for that error, as every other rank may print a traceback after it.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _ERROR = re.compile(r"(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)")
 _LAUNCHERS_ERROR = re.compile(r"[\w.]*(ChildFailed|CalledProcess)Error")
+_LOST_A_RANK = re.compile(r"Connection (closed|reset) by peer|remote process exited|lost its connection to")
 
 
 class Output:
@@ -51,7 +53,7 @@ class Output:
 
     def explain(self, problem: str) -> str:
         """The end of the output, then the ``problem``, then the program's own last error if it printed one."""
-        lines = self._last_lines()
+        lines = self._last_lines()[-_LINES_SHOWN:]
         if not lines:
             return problem
         shown = "".join(f"    {line}\n" for line in lines)
@@ -59,12 +61,17 @@ class Output:
         return f"{self._folder.path}/{self._name} ends with:\n{shown}{summary}"
 
     def last_error(self) -> str:
-        """A launcher follows the program's error with one that says only that a child has failed."""
-        for line in reversed(self._last_lines()):
+        """Find the error that ended the program.
+
+        When one rank fails, the others say that they have lost it, and then the launcher that a child has failed.
+        """
+        errors = []
+        for line in self._last_lines():
             error = _ERROR.match(line.lstrip())
             if error and not _LAUNCHERS_ERROR.match(error[1]):
-                return error[1]
-        return ""
+                errors.append(error[1])
+        causes = [error for error in errors if not _LOST_A_RANK.search(error)]
+        return (causes or errors or [""])[-1]
 
     def _fit_to_store(self) -> Path:
         if self._mask is None:
@@ -82,4 +89,4 @@ class Output:
             text = self._mask(text)
         lines = [line.rstrip() for line in text.split("\n") if line.strip()]
         # Of a progress bar, only its last state.
-        return [printable(line.rpartition("\r")[2]) for line in lines[-_LAST_LINES:]]
+        return [printable(line.rpartition("\r")[2]) for line in lines]
