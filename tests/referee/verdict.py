@@ -35,7 +35,11 @@ def problems(mixture: Mixture, truth: Truth, found: Evidence) -> list[str]:
         wrong += _refusal_problems(found.first_try, projects.misspelt_metric(mixture))
     if mixture.fault in (*TRIAL_FAULTS, *DRIVER_FAULTS, "silent-config") and not found.fault_struck:
         wrong.append("the fault never struck")
-    wrong += [f"a process outlived the sweep: {command}" for command in found.leftovers]
+    for command in found.leftovers:
+        # After a driver's SIGKILL, stock Ray's two agents try to reach its dead server for a minute, and then exit.
+        is_rays_agent = command.strip() in ("ray::DashboardAgent", "ray::RuntimeEnvAgent")
+        if not (is_rays_agent and mixture.fault == "driver-killed"):
+            wrong.append(f"a process outlived the sweep: {command}")
     return wrong
 
 
