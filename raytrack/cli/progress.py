@@ -1,5 +1,6 @@
 """What ``raytrack sweep`` shows while the sweep runs, and when it has ended."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,10 +13,12 @@ from raytrack._log import printable
 from raytrack.cli import phrases
 from raytrack.cli.status_view import status_view
 from raytrack.cli.terminal import show
+from raytrack.integrations.wandb.program_run import ProgramRun
 from raytrack.results.leaderboard import BoardEntry, Leaderboard, leaderboard
 from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.store.folder import Folder
+from raytrack.store.location import SHARED_OUTPUT, SWEEP
 
 _TOP = 20
 _REDRAW_SECONDS = 5.0
@@ -75,6 +78,7 @@ def conclude(stored: StoredSweep, scheme: str, errors: list[Exception], needs_wi
         raise _no_winner(f"no trial has a finite {board.metric!r}.", errors)
     else:
         _show_winner(board, board.leader, scheme)
+        _show_scripts_files(stored, board.leader)
     stored.folder.write("report.html", render(stored))
     show(f"Report: {scheme}{stored.folder.path}/report.html")
 
@@ -88,6 +92,21 @@ def _show_winner(board: Leaderboard, winner: BoardEntry, scheme: str) -> None:
         show(f"Best checkpoint: {scheme}{winner.checkpoint}")
     else:
         show("There is no best checkpoint, as the sweep holds none with a score.")
+
+
+def _show_scripts_files(stored: StoredSweep, winner: BoardEntry) -> None:
+    """Say which of the files that the script wrote by itself are the winner's, and which are not."""
+    sweep_files = stored.folder / SWEEP
+    if sweep_files.has(SHARED_OUTPUT):
+        path = os.fsdecode(sweep_files.read(SHARED_OUTPUT))
+        show(f"Do not take the model in {path}: each trial saved there, so it is the last trial's.")
+    if winner.checkpoint or not stored.by_command:
+        return
+    trial = next(trial for trial in stored.trials if trial.state.trial_id == winner.trial_id)
+    run = ProgramRun.of(trial.folder)
+    if run is not None:
+        show(f"What the winner saved in wandb.run.dir is in {run.files}.")
+    show("A file that every trial wrote is the last trial's. To keep each one, put $RAYTRACK_TRIAL_ID in its path.")
 
 
 def _no_winner(why: str, errors: list[Exception]) -> click.ClickException:

@@ -60,6 +60,7 @@ class RunBegan:
     project: str | None
     entity: str | None
     online: bool
+    files: str  # ``run.dir``, from the folder that the program is in.
 
 
 @dataclass
@@ -82,7 +83,14 @@ class Summary:
     metrics: dict[str, Any]
 
 
-Note = Joined | Looked | Reported | Settings | ConfigRead | RunBegan | StopPressed | Logged | Summary
+@dataclass
+class SharedOutput:
+    """The program has saved its model to a path that is not its trial's alone."""
+
+    path: str
+
+
+Note = Joined | Looked | Reported | Settings | ConfigRead | RunBegan | StopPressed | Logged | Summary | SharedOutput
 _KINDS = {kind.__name__: kind for kind in Note.__args__}
 
 

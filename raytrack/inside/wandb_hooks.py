@@ -68,7 +68,7 @@ def init(wandbs_init: Callable[..., Any], *arguments: Any, **options: Any) -> An
     wandbs_log = functools.partial(_watch_logs(run.__class__), run)
     _run = _Run(wandbs_log, steps_in_wandb, is_the_sweeps=terms.project is not None)
     if not run.disabled and run.id == terms.run_id:
-        notes.write(notes.RunBegan(run.id, run.project, run.entity, online))
+        notes.write(notes.RunBegan(run.id, run.project, run.entity, online, os.path.relpath(run.dir)))
     _watch_summary(run)
     _watch_config(run.config.__class__)
     wandb = sys.modules["wandb"]

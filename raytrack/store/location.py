@@ -10,6 +10,7 @@ from pyarrow.fs import FileSystem, FileType, LocalFileSystem
 from raytrack.store.folder import Folder
 
 JOURNAL = "journal"  # In each trial's folder, and in the sweep's.
+SHARED_OUTPUT = "shared_output.txt"  # In ``SWEEP``: a path to which a command's trials all save their models.
 SWEEP = "raytrack"  # The folder, beside the trials', for what belongs to the whole sweep.
 FINALISTS = "finalists"  # In it: a journal of its own, as the sweep may be writing to the other.
 RECORD = "sweep_file.json"  # In it: what ``raytrack sweep`` remembers.

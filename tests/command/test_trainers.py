@@ -124,6 +124,8 @@ def test_no_trial_pushes_and_a_callbacks_log_joins_its_step(tmp_path):
         trainer = tiny.supervised("output", max_steps=3, push_to_hub=True, hub_model_id="nobody/nothing")
         trainer.add_callback(Scores)
         trainer.train()
+        trainer.save_model("output")
+        trainer.save_model("final")
         trainer.push_to_hub()
         trainer.model.push_to_hub("nobody/nothing")
         wandb.log({"score": 100, "test": 1})
@@ -132,6 +134,9 @@ def test_no_trial_pushes_and_a_callbacks_log_joins_its_step(tmp_path):
     *steps, late = trial.run(script, trainer="transformers")
     assert [(row["global_step"], row["score"]) for row in steps] == [(1, 9), (2, 8), (3, 7)]
     assert trial.notes[0].name and late == {"test": 1} and trial.notes[-1].step == 3
+    saved = {str(path.parent.relative_to(tmp_path)) for path in tmp_path.rglob("model.safetensors")}
+    assert {"output/t1", "output/t1/final", "final"} <= saved
+    assert (tmp_path / "raytrack/shared_output.txt").read_text() == "final"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Scripts that know only W&B, run with its real client."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -128,5 +129,6 @@ for step in range(1, 5):
             patch.setenv(name, value)
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0 and "x=1" in done.stdout.partition("Winner")[2], done.stdout + done.stderr
+        assert Path(tmp_path, re.search(r"wandb.run.dir is in (.*)\.", done.stdout)[1]).is_dir()
         runs = sorted(server.runs.values(), key=lambda run: run.summary["best/score"])
     assert [[row["val_loss"] for row in run.rows] for run in runs] == [[x / n for n in (1, 2, 3, 4)] for x in (1, 2)]

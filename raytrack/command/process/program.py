@@ -31,6 +31,7 @@ from raytrack.integrations.wandb.program_run import ProgramRun
 from raytrack.session.links import Link, in_a_thread
 from raytrack.session.program import TRIAL_ID, as_variables
 from raytrack.session.remote import Server
+from raytrack.store.location import SHARED_OUTPUT, SWEEP
 from raytrack.store.requests import ADDED_ID, Requests
 
 _GRACE_SECONDS = 3.0  # For a program to end by itself, at its next report.
@@ -82,7 +83,7 @@ class _Run:
         self._link, self._scratch, self._over = link, scratch, over
         self._experiment = replace(link.folder, path=link.folder.path.rpartition("/")[0])
         self._resumes = link.checkpoint() is not None
-        self._witness = Witness(link, scratch, self._check_arrival, self._note_wandb_run)
+        self._witness = Witness(link, scratch, self._check_arrival, self._store_note)
         port = _free_port()
         self._words, self._variables = self._make_words(port), self._make_variables(port)
         has_secrets = any(program.command.without_secrets(word) != word for word in self._words)
@@ -209,14 +210,18 @@ class _Run:
                 return problem
         return None
 
-    def _note_wandb_run(self, note: notes.RunBegan | notes.StopPressed) -> None:
+    def _store_note(self, note: notes.RunBegan | notes.StopPressed | notes.SharedOutput) -> None:
         try:
-            if isinstance(note, notes.StopPressed):
-                Requests(self._experiment).stop(self._trial_id)
-            else:
-                ProgramRun(note.run_id, note.project, note.entity, note.online).store(self._link.folder)
+            match note:
+                case notes.RunBegan():
+                    ProgramRun(**vars(note)).store(self._link.folder)
+                case notes.StopPressed():
+                    Requests(self._experiment).stop(self._trial_id)
+                case notes.SharedOutput():
+                    (self._experiment / SWEEP).create()
+                    (self._experiment / SWEEP).write(SHARED_OUTPUT, os.fsencode(note.path))
         except OSError as error:
-            logger.warning(f"Trial {self._trial_id} could not store what happened to its W&B run: {error}")
+            logger.warning(f"Trial {self._trial_id} could not store {note}: {error}")
 
     def _make_words(self, port: int) -> list[str]:
         config_file = self._scratch / "config.json"

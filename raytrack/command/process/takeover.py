@@ -129,6 +129,10 @@ def train(method: Callable[..., Any], trainer: Any, *arguments: Any, **options: 
     finally:
         delattr(trainer, method.__name__)
     (notes.scratch() / _TRAINED).touch()
+    if takeover["trainer"] != "lightning":
+        from raytrack.integrations.huggingface import final_model
+
+        final_model.keep_apart(trainer)
     return result
 
 

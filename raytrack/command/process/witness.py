@@ -22,7 +22,7 @@ class Witness:
 
     Where a trainer or ``session.report`` makes the rows, what is logged after the last of them joins the last
     checkpoint. So does the run's summary. ``check`` is called once, before anything that could win is reported, and
-    returns what makes the sweep pointless, if anything does. ``on_note`` gets the notes about the W&B run.
+    returns what makes the sweep pointless, if anything does. ``on_note`` gets the notes that are to be stored.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class Witness:
                 self._rows.append(note.metrics)
             case notes.Summary():
                 self._summary |= note.metrics
-            case notes.RunBegan() | notes.StopPressed():
+            case notes.RunBegan() | notes.StopPressed() | notes.SharedOutput():
                 self._on_note(note)
 
     def _report(self, metrics: dict[str, Any], note: Note) -> None:

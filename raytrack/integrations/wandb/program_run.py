@@ -14,6 +14,7 @@ class ProgramRun:
     project: str | None
     entity: str | None
     online: bool
+    files: str  # The folder of the files that the program saved with its run.
 
     def store(self, trial: Folder) -> None:
         trial.create()
