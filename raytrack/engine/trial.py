@@ -144,6 +144,9 @@ class TrialState:
             return Life.SAVING
         return self.discarded.get(name, Life.GONE)
 
+    def accuracies(self, objective: Objective) -> dict[float | None, float]:
+        return objective.accuracies(checkpoint.metrics for checkpoint in self.checkpoints.values() if checkpoint.usable)
+
     def candidates(self, trial_key: str, objective: Objective, without: Collection[str] = ()) -> list[Candidate]:
         """List the checkpoints that compete for a place, as they would if the trial lacked those in ``without``."""
         finished = self.state in NEVER_RESUMED
@@ -154,20 +157,25 @@ class TrialState:
             points = [point for point in self._resume_points() if point.name not in without]
             latest = _newest(points)
             undoubted = _newest(point for point in points if point.doubt is None)
-        return [
-            Candidate(
+        accuracies = self.accuracies(objective)
+        candidates = []
+        for name, checkpoint in self.checkpoints.items():
+            if not checkpoint.usable or name in without:
+                continue
+            score = objective.score(checkpoint.metrics)
+            candidate = Candidate(
                 trial_key,
                 name,
-                objective.score(checkpoint.metrics),
+                score,
                 checkpoint.time,
                 latest=checkpoint is latest or checkpoint is undoubted,
                 finished=finished,
                 doubted=bool(checkpoint.doubt),
                 trial_number=number,
+                accuracy=accuracies.get(score, 0.0),
             )
-            for name, checkpoint in self.checkpoints.items()
-            if checkpoint.usable and name not in without
-        ]
+            candidates.append(candidate)
+        return candidates
 
     def with_doubts(self, commit: Committed, rivals: Iterable[Checkpoint] = ()) -> Committed:
         """Add a doubt to the commit of a checkpoint that has no manifest, if it seems to lack a file.

@@ -9,7 +9,7 @@ from raytrack.metrics.checks import sign_of
 from raytrack.metrics.lookup import score, sibling
 
 TrialOrder = tuple[float, str]  # A trial's number in the sweep, and its folder's name.
-Precedence = tuple[bool, float, TrialOrder, float]
+Precedence = tuple[bool, float, float, TrialOrder, float]
 MetricAndMode = tuple[str | None, str | None]
 
 
@@ -20,15 +20,16 @@ def rank(score: float | None, mode: str, saved_at: float = 0.0) -> tuple[bool, f
     return True, sign_of(mode) * score, saved_at
 
 
-def precedence(score: float | None, mode: str, trial: TrialOrder, saved_at: float = 0.0) -> Precedence:
+def precedence(score: float | None, mode: str, trial: TrialOrder, saved_at: float, accuracy: float) -> Precedence:
     """Make a sort key that puts the best of a whole sweep first.
 
-    Of equal scores, the trial that was made first wins, however the trials were timed. Within a trial the newer does.
+    Of equal scores, the trial with the higher ``accuracy`` wins, and then the one that was made first, however the
+    trials were timed. Within a trial the newer checkpoint does.
     """
     scored, merit, _ = rank(score, mode)
     if not scored:
-        return True, 0.0, (0, ""), -saved_at
-    return False, -merit, trial, -saved_at
+        return True, 0.0, 0.0, (0, ""), -saved_at
+    return False, -merit, -accuracy, trial, -saved_at
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,16 @@ class Objective:
 
     def rank(self, metrics: Mapping[str, Any], saved_at: float = 0.0) -> tuple[bool, float, float]:
         return rank(self.score(metrics), self.mode, saved_at)
+
+    def accuracies(self, oldest_first: Iterable[Mapping[str, Any]]) -> dict[float | None, float]:
+        """For each pass@k among a trial's checkpoints, give the accuracy of the newest with that score.
+
+        It tells trials apart whose pass@k is equal, as on an easy task, where even a poor model passes in k tries.
+        """
+        if self.metric is None or self.metric.rpartition("/")[2] != "pass_k":
+            return {}
+        name = sibling(self.metric, "accuracy")
+        return {self.score(metrics): score(name, metrics) or 0.0 for metrics in oldest_first}
 
     def seen_in(self, metrics: Mapping[str, Any]) -> "Objective":
         """Add the k of these metrics. Raise ``ValueError`` if it is not the k so far, as scores would not compare."""

@@ -19,9 +19,10 @@ class Candidate(NamedTuple):
     finished: bool = False  # Its trial will not run again.
     doubted: bool = False  # It may lack files, so it takes no place from one that does not.
     trial_number: float = 0
+    accuracy: float = 0.0  # See ``Objective.accuracies``.
 
     def precedence(self, mode: str) -> Precedence:
-        return precedence(self.score, mode, (self.trial_number, self.trial), self.saved_at)
+        return precedence(self.score, mode, (self.trial_number, self.trial), self.saved_at, self.accuracy)
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ class Experiment:
         """The best checkpoint over all trials and steps; a ``ValueError`` if none has that score.
 
         After ``revalidate``, the best is its winner. NaN and infinite scores do not count. Of equal scores, the trial
-        that was made first wins, with its newest checkpoint.
+        that was made first wins, with its newest checkpoint. Where pass@k is equal, the higher accuracy comes first.
 
         Args:
             metric: The score's name.

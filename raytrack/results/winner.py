@@ -30,6 +30,7 @@ class Standing:
     point: Point | None  # None if the trial has no score.
     saved: Checkpoint | None = None
     finalist: Revalidated | None = None  # Its fresh score, if ``revalidate`` chose the winner.
+    accuracy: float = 0.0  # It decides between equal scores: see ``Objective.accuracies``.
 
     @property
     def checkpoint(self) -> TrackedCheckpoint:
@@ -47,7 +48,7 @@ class Standing:
         saved_at = 0.0
         if self.saved:
             saved_at = self.saved.time
-        return precedence(score, mode, (self.trial.state.number, self.trial.folder.name), saved_at)
+        return precedence(score, mode, (self.trial.state.number, self.trial.folder.name), saved_at, self.accuracy)
 
 
 def standings(sweep: StoredSweep, objective: Objective, curves: Mapping[StoredTrial, list[Point]]) -> list[Standing]:
@@ -113,11 +114,13 @@ def _whole(contest: Iterable[Standing]) -> Iterator[Standing]:
 def _by_score(sweep: StoredSweep, objective: Objective) -> list[Standing]:
     """List the scored checkpoints, best first, without looking at their files."""
     scored = []
+    accuracies = {trial: trial.state.accuracies(objective) for trial in sweep.trials}
     for trial, checkpoint in sweep.committed():
         if objective.metric is not None and checkpoint.usable:
             point = point_of(checkpoint.metrics, objective.metric)
             if point is not None:
-                scored.append(Standing(trial, point, checkpoint))
+                accuracy = accuracies[trial].get(point.score, 0.0)
+                scored.append(Standing(trial, point, checkpoint, accuracy=accuracy))
     return sorted(scored, key=lambda standing: standing.precedence(objective.mode))
 
 

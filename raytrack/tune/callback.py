@@ -31,7 +31,7 @@ class TrackingCallback(Callback):
     It reads the limit and the score from the sweep's own ``CheckpointConfig`` or ``tune.run`` arguments. It works for
     function and class trainables, and for one experiment a call.
 
-    Of equal scores, the trial that was made first wins, with its newest checkpoint. NaN and infinite scores rank last.
+    Of equal scores, a trial keeps its newest checkpoint. NaN and infinite scores rank last.
     Until some report has the score's name, nothing is deleted, as the name may be misspelt.
 
     Metric names are found by ``unflattened_lookup``, and a metric may be missing from most reports. Ray's own

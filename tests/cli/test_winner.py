@@ -81,6 +81,19 @@ def test_a_tie_goes_to_the_trial_that_was_made_first_whichever_saved_last(tmp_pa
     assert winner(tmp_path) == ("b", 2, 0.5)
 
 
+@pytest.mark.parametrize("limit", [{"per_trial": 1}, {"overall": 1}])
+def test_of_trials_that_pass_every_prompt_in_k_tries_the_more_accurate_wins(tmp_path, limit):
+    retention = by("val/pass_k", **limit)
+    driver = Driver(local(tmp_path))
+    for name, passes in (("a", [1, 0, 0, 0]), ("b", [1, 1, 1, 0]), ("c", [1, 1, 0, 0])):
+        loop = Loop(local(tmp_path / name), retention, driver).start()
+        loop.report({"val": score_rollouts([passes, passes], k=4)}).finish()
+    describe(tmp_path, retention)
+    assert run("status", tmp_path, "--json")["trials"][0]["trial_id"] == "b"
+    run("prune", tmp_path, "--keep-overall", 1, "--delete")
+    assert raytrack.load(tmp_path).best("val/pass_k").trial_id == "b"
+
+
 @pytest.mark.parametrize(("mode", "infinite"), [("max", math.inf), ("min", -math.inf)])
 def test_an_infinite_score_neither_wins_nor_displaces_a_checkpoint(tmp_path, winner, mode, infinite):
     retention = by("score", mode, per_trial=1)
