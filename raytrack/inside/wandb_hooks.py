@@ -4,6 +4,7 @@ The start-up hook sends ``wandb.init`` and ``wandb.login`` here. The program's r
 its attempts. What it logs still reaches W&B, and is reported to the trial too.
 """
 
+import atexit
 import functools
 import inspect
 import json
@@ -69,6 +70,7 @@ def init(wandbs_init: Callable[..., Any], *arguments: Any, **options: Any) -> An
     _run = _Run(wandbs_log, steps_in_wandb, is_the_sweeps=terms.project is not None)
     if not run.disabled and run.id == terms.run_id:
         notes.write(notes.RunBegan(run.id, run.project, run.entity, online, os.path.relpath(run.dir)))
+    atexit.register(_finish, run, os.getpid())
     _watch_summary(run)
     _watch_config(run.config.__class__)
     wandb = sys.modules["wandb"]
@@ -89,6 +91,16 @@ def mirror(metrics: dict[str, Any], is_scored: bool) -> None:
         _run.log(metrics)
     elif is_scored:
         _run.log(metrics, commit=False)
+
+
+def _finish(run: Any, pid: int) -> None:
+    """Finish a run that the program has left open, before W&B's own exit hook does.
+
+    That hook closes its socket while answers may be on their way. Its service can then miss the order to end, and the
+    program waits for it for ever.
+    """
+    if os.getpid() == pid:
+        run.finish(exit_code=int(hasattr(sys, "last_value")))
 
 
 def _terms() -> Terms:
