@@ -40,6 +40,11 @@ class Folder:
         return self.path.rpartition("/")[2]
 
     @property
+    def parent(self) -> "Folder":
+        """The folder that holds this one. The guard is for this one alone, so the parent has none."""
+        return Folder(self.filesystem, self.path.rpartition("/")[0])
+
+    @property
     def is_local(self) -> bool:
         return bool(self.filesystem.type_name == "local")
 

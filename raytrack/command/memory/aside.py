@@ -17,7 +17,7 @@ _STAYING = (RECORD, COMMAND_LEASE, _EARLIER, "lease")
 
 def rename(experiment: Folder) -> str:
     """Give a whole experiment on a local disk another name, and return its new path."""
-    parent = Folder(experiment.filesystem, experiment.path.rpartition("/")[0])
+    parent = experiment.parent
     names = (f"{experiment.name}-void-{number}" for number in itertools.count(1))
     target = parent / next(name for name in names if not parent.has(name))
     experiment.filesystem.move(experiment.path, target.path)

@@ -11,7 +11,7 @@ import time
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +81,7 @@ class _Run:
     ) -> None:
         self._program, self._trial_id, self._config = program, trial_id, config
         self._link, self._scratch, self._over = link, scratch, over
-        self._experiment = replace(link.folder, path=link.folder.path.rpartition("/")[0])
+        self._experiment = link.folder.parent
         self._resumes = link.checkpoint() is not None
         self._witness = Witness(link, scratch, self._check_arrival, self._store_note)
         port = _free_port()

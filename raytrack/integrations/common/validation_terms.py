@@ -41,8 +41,7 @@ class Agreement:
     """
 
     def __init__(self, trial: Folder, run: str, topic: str) -> None:
-        sweep = Folder(trial.filesystem, trial.path.rpartition("/")[0])
-        self._folder = sweep / SWEEP / "validation" / topic
+        self._folder = trial.parent / SWEEP / "validation" / topic
         self._run = _digest(run)
         self._claim = f"{self._run}.{_digest(trial.name)}{_CLAIM}"
 
