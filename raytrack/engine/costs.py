@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from raytrack.engine.events import Committed, Decided, Event, Failed, Reported, Started, StateChanged
+from raytrack.engine.events import STALL, Committed, Decided, Event, Failed, Reported, Started, StateChanged
 from raytrack.engine.history import History
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import as_score, score
@@ -30,14 +30,17 @@ class Cost:
     validating: float = 0.0
     saving: float = 0.0
     redone: float = 0.0
+    stalled: float = 0.0  # Without progress, until raytrack ended the attempt.
     other: float = 0.0
     crashes: int = 0
     restarting: float = 0.0  # The part of ``starting`` that followed a crash.
     lost_to_crashes: float = 0.0  # That, and the work that the crashes threw away.
+    stalls: int = 0  # They are not among the crashes.
+    lost_to_stalls: float = 0.0  # ``stalled``, the work that the stalls threw away, and the starts after them.
 
     @property
     def held(self) -> float:
-        return self.starting + self.training + self.validating + self.saving + self.redone + self.other
+        return self.starting + self.training + self.validating + self.saving + self.redone + self.stalled + self.other
 
 
 @dataclass
@@ -66,7 +69,9 @@ class TimedAttempt:
     steps: list[_Step] = field(default_factory=list)
     ended: str | None = None  # The state that it left its trial in.
     crashed: bool = False  # It ended in an error, or with its driver.
-    tail: float = 0.0  # From its last report to its end.
+    silent: float | None = None  # The seconds without progress that it was ended for.
+    tail: float = 0.0  # From its last report to its end, less ``stalled``.
+    stalled: float = 0.0
     saving_in_tail: float = 0.0  # From that report until its last save arrived.
     noticed: bool = False  # It paused because its machine was about to go.
     waiting_since: float | None = None  # At a rung, with its resources.
@@ -83,6 +88,8 @@ class TimedAttempt:
                 self.saving_in_tail = max(0.0, event.arrived - self.until)
             case Failed():
                 self.crashed = True
+                if event.kind == STALL:
+                    self.silent = event.silent or 0.0
             case StateChanged():
                 self._end(event)
 
@@ -135,6 +142,8 @@ class TimedAttempt:
         self.ended = event.state
         self.tail = max(0.0, event.time - self.until)
         self.until += self.tail
+        self.stalled = min(self.tail, self.silent or 0.0)
+        self.tail -= self.stalled
         if event.state == "failed":
             self.crashed = True
         elif event.state == "queued":
@@ -166,7 +175,7 @@ def cost_of(attempts: Sequence[TimedAttempt]) -> Cost:
     """Add up the attempts of one trial."""
     cost = Cost()
     usual_training = _usual_training(attempts)
-    after_crash = False
+    before: TimedAttempt | None = None
     for attempt in attempts:
         cost.gpus = attempt.gpus
         cost.gpu_seconds += (attempt.gpus or 0) * (attempt.until - attempt.since)
@@ -176,16 +185,20 @@ def cost_of(attempts: Sequence[TimedAttempt]) -> Cost:
             redone = _add_steps(cost, attempt.steps, starting) + _add_tail(cost, attempt)
         cost.starting += starting
         cost.redone += redone
+        cost.stalled += attempt.stalled
 
-        lost = 0.0
-        if after_crash:
-            cost.restarting += starting
-            lost += starting
-        if attempt.crashed:
+        if attempt.silent is not None:
+            cost.stalls += 1
+            cost.lost_to_stalls += attempt.stalled + redone
+        elif attempt.crashed:
             cost.crashes += 1
-            lost += redone
-        cost.lost_to_crashes += lost
-        after_crash = attempt.crashed
+            cost.lost_to_crashes += redone
+        if before and before.silent is not None:
+            cost.lost_to_stalls += starting
+        elif before and before.crashed:
+            cost.restarting += starting
+            cost.lost_to_crashes += starting
+        before = attempt
     return cost
 
 

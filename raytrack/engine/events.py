@@ -43,6 +43,7 @@ class Started:
     source: Row | None = None
     gpus: float | None = None
     held_since: float | None = None  # When its resources were granted.
+    nodes: list[str] = field(default_factory=list)  # Ray's ids of the nodes that it holds.
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,14 @@ class FoundDamaged:
     problem: str
 
 
+@dataclass(frozen=True)
+class Diagnosed:
+    """The checkpoint was saved while training was not finite, as ``problem`` says. ``None`` takes that back."""
+
+    name: str
+    problem: str | None = None
+
+
 OWN_LOOP = ""  # The ``evaluator`` of metrics that the trial itself reported after their checkpoint.
 
 
@@ -146,13 +155,36 @@ class Decided(Decision):
     global_step: int | None = None
 
 
+# The kinds of failure.
+ERROR = "error"  # The trial's code raised, or its program did not end well.
+KILLED = "killed"  # A signal from outside ended its process, and left no error.
+LOST = "lost"  # Its node died, or was preempted.
+STALL = "stall"  # It made no progress, so raytrack ended it.
+REFUSAL = "refusal"  # raytrack itself refused a setting or a report.
+
+
 @dataclass(frozen=True)
 class Failed:
-    """An attempt's error on one line, and the end of its traceback."""
+    """An attempt's error on one line, and the end of its traceback. Before format 4 that and the time are all."""
 
     error: str
     time: float
     trace: str = ""
+    kind: str = ERROR
+    step: float | None = None  # Ray's count at the last report, or at the checkpoint that the attempt began from.
+    global_step: int | None = None  # The loop's own count there.
+    saved: float | None = None  # The step of the trial's resume point, by the loop's own count if it has one.
+    nodes: list[str] = field(default_factory=list)
+    log: str | None = None  # The file in the trial's folder that has the attempt's output.
+    silent: float | None = None  # The seconds for which a stalled attempt had made no progress.
+    final: str | None = None  # Why the trial is not tried again.
+
+    @property
+    def shown_step(self) -> float | None:
+        """The last step before the failure, as a user counts."""
+        if self.global_step is not None:
+            return self.global_step
+        return self.step
 
 
 @dataclass(frozen=True)
@@ -204,5 +236,5 @@ class Revalidated:
 
 CheckpointEvent = SaveBegan | Committed | Abandoned | Evicted | Deleted | FoundDamaged
 SweepEvent = SessionBegan | Revalidated
-TrialEvent = Named | Added | Started | Reported | Scored | Counted | Decided | Failed | StateChanged
+TrialEvent = Named | Added | Started | Reported | Scored | Diagnosed | Counted | Decided | Failed | StateChanged
 Event = TrialEvent | CheckpointEvent | SweepEvent

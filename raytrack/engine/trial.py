@@ -15,6 +15,7 @@ from raytrack.engine.events import (
     Counted,
     Decided,
     Deleted,
+    Diagnosed,
     Event,
     Evicted,
     Failed,
@@ -53,6 +54,7 @@ class Checkpoint:
     doubt: str | None = None  # Why it may have been incomplete when it was committed.
     scored_later: bool = False
     damage: str | None = None  # What has happened to its files since.
+    diverged: str | None = None  # What was not finite when it was saved.
     left_behind: bool = False  # An attempt has begun from an earlier step, so history no longer leads to this one.
     evaluated: dict[str, str | None] = field(default_factory=dict)  # By evaluator: what went wrong, if anything.
 
@@ -66,7 +68,7 @@ class Checkpoint:
 
     @property
     def usable(self) -> bool:
-        return self.resumable and self.damage is None
+        return self.resumable and self.damage is None and self.diverged is None
 
 
 class TrialState:
@@ -80,6 +82,7 @@ class TrialState:
         self.config: Row = {}
         self.added: Added | None = None
         self.started_at = 0.0
+        self.nodes: list[str] = []  # Those of the newest attempt.
         self.seconds_held = 0.0  # Up to each attempt's last report.
         self.interruptions = 0  # Attempts that ended in a crash or a failure.
         self.save_seconds: float | None = None  # The least that a save has stopped its loop for.
@@ -217,6 +220,8 @@ class TrialState:
                 checkpoint = self.checkpoints[event.name]
                 checkpoint.evaluated[event.evaluator] = event.problem
                 checkpoint.metrics = merged(checkpoint.metrics, event.metrics)
+            case Diagnosed():
+                self._diagnose(event)
             case Counted():
                 self.counted.add(event.metric)
                 if event.prompts:
@@ -263,6 +268,12 @@ class TrialState:
             self.seconds_held += max(0.0, event.time - self.last_seen)
             self.last_seen = event.time
 
+    def _diagnose(self, event: Diagnosed) -> None:
+        checkpoint = self.saving.get(event.name) or self.checkpoints.get(event.name)
+        if checkpoint is not None:
+            checkpoint.diverged = event.problem
+            self._latest = None
+
     def _start(self, event: Started) -> None:
         for checkpoint in (*self.checkpoints.values(), *self.saving.values()):
             if checkpoint.step > event.step:
@@ -276,6 +287,7 @@ class TrialState:
         self.state = "running"
         self.config = event.config
         self.source = event.source
+        self.nodes = event.nodes
         self.started_at = event.time
         self.last_seen = event.time
         self.stop = None
@@ -341,11 +353,12 @@ class TrialState:
         else:
             checkpoint.config = began.config
             checkpoint.left_behind = began.left_behind
+            checkpoint.diverged = began.diverged
         self.checkpoints[event.name] = checkpoint
         self.abandoned.discard(event.name)
         self.last_saved_at = max(self.last_saved_at, event.time)
 
-        if not checkpoint.resumable:
+        if not checkpoint.usable:
             return
         if checkpoint.doubt is None:
             self._last_undoubted = checkpoint

@@ -10,7 +10,7 @@ from typing import IO
 
 import pyarrow as pa
 
-from raytrack.engine.events import Committed, Counted, Event, Reported, SaveBegan, Scored
+from raytrack.engine.events import Committed, Counted, Diagnosed, Event, Reported, SaveBegan, Scored
 from raytrack.engine.history import History
 from raytrack.engine.rows import without_config
 from raytrack.engine.trial import TrialState
@@ -94,7 +94,7 @@ def _events(archive: IO[bytes], frame_sizes: list[int]) -> Iterator[Event]:
 def _summary(events: Iterable[Event], state: TrialState) -> Iterator[Event]:
     """Give events that add up to the same ``state``, without earlier rows or the checkpoints that are gone."""
     for event in events:
-        gone = isinstance(event, SaveBegan | Committed | Scored) and event.name not in state.checkpoints
+        gone = isinstance(event, SaveBegan | Committed | Scored | Diagnosed) and event.name not in state.checkpoints
         if not (gone or isinstance(event, Reported | Counted)):
             yield event
     yield from map(Counted, sorted(state.counted))

@@ -15,7 +15,7 @@ from raytrack.engine.rows import CHECKPOINT_NAME
 from raytrack.metrics import codec
 from raytrack.metrics.limits import ReportError
 
-FORMAT = 3
+FORMAT = 4
 
 _NUMBER = (int, float)
 _NONE = type(None)
@@ -38,7 +38,7 @@ _KINDS = {
     "start": _Kind(
         events.Started,
         {"step": _NUMBER, "config": dict, "source": (dict, _NONE), "time": _NUMBER},
-        {"gpus": _NUMBER, "held_since": _NUMBER},
+        {"gpus": _NUMBER, "held_since": _NUMBER, "nodes": list},
     ),
     "row": _Kind(events.Reported, {"metrics": dict}, {"time": _NUMBER, "saving": _NUMBER, "validating": _NUMBER}),
     "saving": _Kind(events.SaveBegan, {"name": str, "time": _NUMBER}, {}),
@@ -49,6 +49,7 @@ _KINDS = {
     ),
     "abandon": _Kind(events.Abandoned, {"name": str, "reason": str, "cut_short": bool}, {}),
     "evict": _Kind(events.Evicted, {"name": str}, {}),
+    "diagnosis": _Kind(events.Diagnosed, {"name": str}, {"problem": str}),
     "evaluation": _Kind(events.Scored, {"name": str, "evaluator": str, "metrics": dict}, {"problem": str}),
     "outcomes": _Kind(
         events.Counted,
@@ -60,7 +61,21 @@ _KINDS = {
         {"action": str, "cause": str, "reason": str, "peers": dict},
         dict.fromkeys(("score", "rung", "cutoff", "allowance", "t", "time", "global_step"), object),
     ),
-    "failure": _Kind(events.Failed, {"error": str, "time": _NUMBER}, {"trace": str}),
+    "failure": _Kind(
+        events.Failed,
+        {"error": str, "time": _NUMBER},
+        {
+            "trace": str,
+            "kind": str,
+            "step": _NUMBER,
+            "global_step": int,
+            "saved": _NUMBER,
+            "nodes": list,
+            "log": str,
+            "silent": _NUMBER,
+            "final": str,
+        },
+    ),
     "state": _Kind(events.StateChanged, {"state": str, "time": _NUMBER}, {}),
     "session": _Kind(
         events.SessionBegan,
@@ -208,6 +223,10 @@ def _check_folders(event_name: str, fields: dict[str, Any]) -> None:
     for checkpoint in checkpoints:
         if not CHECKPOINT_NAME.fullmatch(checkpoint):
             raise ValueError(f"{checkpoint!r} is not a checkpoint's name")
+    if "/" in fields.get("log", ""):
+        raise ValueError(f"{fields['log']!r} is not a file in a trial's folder")
+    if not all(isinstance(node, str) for node in fields.get("nodes", ())):
+        raise ValueError("it has a node whose id is not a string")
     if not all(isinstance(size, int) for size in fields.get("files", {}).values()):
         raise ValueError("its manifest has a size that is not a whole number")
 
