@@ -6,11 +6,12 @@ RAY_VERSIONS ?= 2.44.1 2.51.2 2.61.0
 WRAP ?=
 CORE_TESTS = $(addprefix tests/,engine metrics passk policy scheduling steering store)
 
-.PHONY: setup servers verl demo test test-with-ray test-without-ray test-fast test-slow test-versions test-lowest test-gpu referee lint docs bench
+.PHONY: setup servers verl deepspeed demo test test-with-ray test-without-ray test-fast test-slow test-stacks test-versions test-lowest test-gpu referee lint docs bench
 
 setup: $(VENV)/.installed
 servers: $(VENV)/s3/bin/weed $(VENV)/azure/node_modules/.bin/azurite-blob
 verl: $(VENV)/verl/.installed
+deepspeed: $(VENV)/deepspeed/.installed
 
 $(VENV)/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -34,6 +35,14 @@ $(VENV)/verl/.installed: tests/verl/requirements.txt | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@
 
+# DeepSpeed compiles an op at its first use, with g++ and ninja. That is done here, as it takes minutes.
+$(VENV)/deepspeed/.installed: tests/stacks/requirements.txt | $(VENV)/.installed
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	DS_ACCELERATOR=cpu PYTHONPATH=$(abspath $(@D)) TORCH_EXTENSIONS_DIR=$(abspath $(@D))/ops \
+		$(BIN)/python -c 'from deepspeed.comm.torch import build_shm_op; build_shm_op()'
+	touch $@
+
 demo: setup
 	$(WRAP) $(BIN)/raytrack demo $(ARGS)
 
@@ -50,11 +59,15 @@ test-without-ray:
 test-fast: setup
 	$(WRAP) $(BIN)/pytest -m 'not ray and not slow' --ignore tests/store/test_stores.py $(CORE_TESTS) $(ARGS)
 
-referee: setup servers
+referee: setup servers deepspeed
 	$(WRAP) $(BIN)/python -m tests.referee --jobs 2 $(ARGS)
 
 test-slow: setup servers verl
-	$(WRAP) $(BIN)/pytest -m slow $(ARGS)
+	$(WRAP) $(BIN)/pytest -m 'slow and not stacks' $(ARGS)
+
+# DeepSpeed, FSDP2 and verl's further setups on CPUs, and vLLM if it is installed.
+test-stacks: setup servers verl deepspeed
+	$(WRAP) $(BIN)/pytest -m 'stacks and not cuda' $(ARGS)
 
 # Each Ray goes in a folder of its own, ahead of the environment's on the path.
 test-versions: setup
@@ -78,8 +91,8 @@ test-lowest: $(LOWEST)/.installed
 	$(WRAP) $(LOWEST)/bin/pytest -m 'not ray and not slow' --ignore tests/scheduling/test_replay.py \
 		$(CORE_TESTS) tests/cli tests/test_package.py $(ARGS)
 
-# The CUDA tests and the GPU benchmarks. The last lines are a table for docs/benchmarks.md.
-test-gpu: setup
+# The CUDA tests, the stacks on real devices, and the GPU benchmarks. The last lines are a table for docs/benchmarks.md.
+test-gpu: setup deepspeed
 	$(WRAP) $(BIN)/python -m benchmarks.gpu
 
 lint: setup
