@@ -1,92 +1,101 @@
-"""The file that takes a program's output during one attempt."""
+"""The file that takes a program's output during one attempt, and what its end says of a failure."""
 
-import os
 import re
-import time
-from collections.abc import Callable
-from datetime import datetime, timezone
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from raytrack._log import logger, printable
+from raytrack._log import printable
+from raytrack._masking import masked_lines
+from raytrack.engine import causes
+from raytrack.engine.causes import Cause, Weight
 from raytrack.store.folder import Folder
+from raytrack.store.logs import LogCopier, Source
 
-_UPLOAD_SECONDS = 10.0
 _LINES_SHOWN = 60  # torchrun puts 30 lines of its own after a rank's error.
-_LAST_BYTES = 128_000  # These are searched for that error, as every other rank may print a traceback after it.
+_LONGEST_LINE = 1000
+_LAST_BYTES = 256_000  # These are searched for that error, as every other rank may print a traceback after it.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_ERROR = re.compile(r"(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)")
-_LAUNCHERS_ERROR = re.compile(r"[\w.]*(ChildFailed|CalledProcess)Error")
-_LOST_A_RANK = re.compile(r"Connection (closed|reset) by peer|remote process exited|lost its connection to")
+_FROM_OUTSIDE = re.compile(r"was ended by SIG(KILL|TERM|INT|HUP)|was killed|as it got SIG")
+_KILLED = re.compile(r"was ended by SIGKILL")
+
+
+@dataclass(frozen=True)
+class Tail:
+    """How one node's output ends."""
+
+    log: str  # Its path in storage.
+    lines: list[str]
+    cause: Cause
 
 
 class Output:
-    """The program writes to ``path``. That is in the trial's folder if it can be, or is copied there now and then.
+    """The program writes to ``path``, which is copied to the trial's log without the secrets that a script may echo.
 
-    It cannot be in a bucket, whose files do not grow. Nor can it for a command with secrets, which a script may echo,
-    and which ``mask`` takes out of the copy.
+    ``mask`` takes out those of the command. Each further node of a trial has a ``source``, and the first's ``began``.
     """
 
-    def __init__(self, folder: Folder, scratch: Path, mask: Callable[[str], str] | None = None) -> None:
-        self._folder, self._mask = folder, mask
-        self._is_copied = mask is not None or not folder.is_local
-        self._name = f"output_{datetime.now(timezone.utc):%Y-%m-%d_%H-%M-%S.%f}.log"
-        self.path = Path(scratch if self._is_copied else folder.path, self._name)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._due = time.monotonic() + _UPLOAD_SECONDS
-        self._stored_bytes = 0
+    def __init__(
+        self,
+        folder: Folder,
+        scratch: Path,
+        mask: Callable[[str], str] | None = None,
+        source: str = "",
+        began: str | None = None,
+    ) -> None:
+        self.path = scratch / f"output{source}.log"
+        self.path.touch()
+        self._copier = LogCopier(folder, [Source(self.path)], mask, source, began)
+        self.began = self._copier.began
+        self._log = f"{folder.path}/{self._copier.name}"
 
     def store_if_due(self) -> None:
-        if time.monotonic() >= self._due:
-            self.store()
+        self._copier.copy_if_due()
 
     def store(self) -> None:
-        began, size = time.monotonic(), self.path.stat().st_size
-        if self._is_copied and size > self._stored_bytes:
-            try:
-                with self._fit_to_store().open("rb") as file:
-                    self._folder.create()
-                    self._folder.write(self._name, file)
-                self._stored_bytes = size
-            except OSError as error:
-                logger.warning(f"The program's log could not be stored in {self._folder.path}: {error}")
-        self._due = time.monotonic() + max(_UPLOAD_SECONDS, 50 * (time.monotonic() - began))
+        self._copier.copy()
 
-    def explain(self, problem: str) -> str:
-        """The end of the output, then the ``problem``, then the program's own last error if it printed one."""
-        lines = self._last_lines()[-_LINES_SHOWN:]
-        if not lines:
-            return problem
-        shown = "".join(f"    {line}\n" for line in lines)
-        summary = f"{problem.strip()} {self.last_error()}".strip()
-        return f"{self._folder.path}/{self._name} ends with:\n{shown}{summary}"
-
-    def last_error(self) -> str:
-        """Find the error that ended the program.
-
-        When one rank fails, the others say that they have lost it, and then the launcher that a child has failed.
-        """
-        errors = []
-        for line in self._last_lines():
-            error = _ERROR.match(line.lstrip())
-            if error and not _LAUNCHERS_ERROR.match(error[1]):
-                errors.append(error[1])
-        causes = [error for error in errors if not _LOST_A_RANK.search(error)]
-        return (causes or errors or [""])[-1]
-
-    def _fit_to_store(self) -> Path:
-        if self._mask is None:
-            return self.path
-        masked = self.path.with_suffix(".masked")
-        with self.path.open("rb") as source, masked.open("wb") as target:
-            target.writelines(os.fsencode(self._mask(os.fsdecode(line))) for line in source)
-        return masked
-
-    def _last_lines(self) -> list[str]:
+    def tail(self) -> Tail:
         with self.path.open("rb") as file:
-            file.seek(max(0, self.path.stat().st_size - _LAST_BYTES))
-            text = _COLOUR.sub("", file.read().decode(errors="replace"))
-        if self._mask is not None:
-            text = self._mask(text)
+            start = max(0, self.path.stat().st_size - _LAST_BYTES)
+            file.seek(start)
+            text = _COLOUR.sub("", file.read(_LAST_BYTES).decode(errors="replace"))
+        if start:  # It may begin in the middle of a secret.
+            text = re.sub(r"^\S*", "", text)
+        text = masked_lines(self._copier.masked(text))
         lines = [line.rstrip() for line in text.split("\n") if line.strip()]
         # Of a progress bar, only its last state.
-        return [printable(line.rpartition("\r")[2]) for line in lines]
+        shown = [printable(line.rpartition("\r")[2][:_LONGEST_LINE]) for line in lines[-_LINES_SHOWN:]]
+        return Tail(self._log, shown, causes.in_output(text))
+
+    def explain(self, problem: str, others: Sequence[Tail] = ()) -> str:
+        """Quote the end of the output, and then say in one line what the ``problem`` is and what caused it.
+
+        Of several nodes, the one that most surely shows the cause is quoted.
+        """
+        tail = max([self.tail(), *others], key=lambda tail: tail.cause.weight)
+        summary = printable(f"{problem.strip()} {_cause_of(problem, tail.cause)}".strip())
+        if not tail.lines:
+            return summary
+        shown = "".join(f"    {line}\n" for line in tail.lines)
+        return f"{tail.log} ends with:\n{shown}{summary}"
+
+    def last_error(self) -> str:
+        """Find the error that ended the program. It is empty if the output shows none."""
+        cause = self.tail().cause
+        if cause.weight <= Weight.GUESS:
+            return ""
+        return cause.text
+
+
+def _cause_of(problem: str, cause: Cause) -> str:
+    """Choose what to add to the problem. What a program printed does not explain a signal from outside."""
+    if _KILLED.search(problem):
+        return causes.KILLED
+    if _FROM_OUTSIDE.search(problem) and cause.weight is not Weight.SIGNAL:
+        return ""
+    if cause.weight is Weight.GUESS and not re.search(r"exited with code [1-9]", problem):
+        return ""
+    if cause.weight is Weight.SIGNAL and "was ended by" in problem:
+        return ""
+    return cause.text
