@@ -67,7 +67,7 @@ def read(top: Entry, flags: Flags, first_rules: bool = False) -> SweepFile:
     typed = _typed_command(top, keys, flags.trainer)
     names = {parameter.name for parameter in parameters}
     with keys.get("command", top).blamed():
-        command = Command(typed, whole=names, trainer=flags.trainer, as_wandb=first_rules)
+        command = Command(typed, whole=names, trainer=flags.trainer, as_wandb=first_rules, nodes=flags.nodes)
     if not command.passes_config:
         remarks.append("The command has no ${args}, so the program can get its parameters only from wandb.config.")
     if flags.trainer is None:
