@@ -22,6 +22,7 @@ from raytrack.engine.events import (
     Committed,
     Counted,
     Deleted,
+    Diagnosed,
     Event,
     Evicted,
     FoundDamaged,
@@ -35,6 +36,7 @@ from raytrack.engine.events import (
 from raytrack.engine.manifests import Files
 from raytrack.engine.pins import Pins
 from raytrack.engine.trial import ENDED, Checkpoint, TrialState
+from raytrack.policy.divergence import DIVERGED
 from raytrack.policy.retention import Candidate, Retention
 
 # Reports without a checkpoint are stored when there are this many, or after this long.
@@ -144,7 +146,7 @@ class Engine:
             trial.store_at = -math.inf
         if isinstance(event, Reported | Started | Scored | Counted):
             trial.compacted = False
-        if isinstance(event, Committed | Scored | StateChanged):
+        if isinstance(event, Committed | Scored | Diagnosed | StateChanged):
             trial.needs_review = True
             if not isinstance(event, StateChanged):
                 trial.rank_unstored = True
@@ -392,6 +394,7 @@ class Engine:
         if not retention.limit:
             return []
 
+        self._evict_diverged(trial_key)
         if retention.overall:
             self._contenders[trial_key] = None
         by_trial = self._candidates_against(trial_key)
@@ -409,6 +412,16 @@ class Engine:
             if placed.keys().isdisjoint(candidates):
                 self._contenders.pop(other, None)
         return evicted
+
+    def _evict_diverged(self, trial_key: str) -> None:
+        """Keep only the newest of the checkpoints that a trial made as it diverged, once it has ended for that."""
+        state = self[trial_key]
+        if state.state != "finished" or state.stop is None or state.stop.cause != DIVERGED:
+            return
+        diverged = [checkpoint for checkpoint in state.checkpoints.values() if checkpoint.diverged]
+        for checkpoint in diverged[:-1]:
+            if not checkpoint.protected:
+                self.record(trial_key, Evicted(checkpoint.name))
 
     def _candidates_against(self, trial_key: str) -> dict[str, list[Candidate]]:
         """Gather, by trial, the checkpoints that are ranked with this trial's. Another's count only once stored."""

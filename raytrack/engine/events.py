@@ -173,6 +173,7 @@ class Failed:
     kind: str = ERROR
     step: float | None = None  # Ray's count at the last report, or at the checkpoint that the attempt began from.
     global_step: int | None = None  # The loop's own count there.
+    reports: int = 0  # How many the attempt made.
     saved: float | None = None  # The step of the trial's resume point, by the loop's own count if it has one.
     nodes: list[str] = field(default_factory=list)
     log: str | None = None  # The file in the trial's folder that has the attempt's output.

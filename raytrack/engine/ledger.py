@@ -3,22 +3,27 @@
 The driver calls the ledger. A sweep has one only with ``TrackingCallback``.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 from raytrack._log import logger
+from raytrack.engine import retrying
 from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.counting import record_outcomes
 from raytrack.engine.evaluations import Evaluations
-from raytrack.engine.events import OWN_LOOP, Reported, Scored, Started
+from raytrack.engine.events import ERROR, OWN_LOOP, REFUSAL, STALL, Diagnosed, Failed, Reported, Scored, Started
 from raytrack.engine.late_scores import without_repeated_timers
 from raytrack.engine.mailbox import Brief, LateScore, Note, Post, Receipt
 from raytrack.engine.ports import Clock, Storage, Trial, is_over
-from raytrack.engine.rows import CHECKPOINT_NAME, GLOBAL_STEP, Row, global_step_of, index_of, without_config
+from raytrack.engine.rows import CHECKPOINT_NAME, GLOBAL_STEP, Row, global_step_of, index_of, step_of, without_config
 from raytrack.engine.trial import Checkpoint, TrialState
 from raytrack.metrics.shape import merged
 from raytrack.passk.outcomes import Outcomes, take_outcomes
+from raytrack.policy import divergence
+from raytrack.policy.divergence import Streak
 from raytrack.policy.retention import Keeping
+from raytrack.policy.stop_rule import Decision
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,15 @@ class JoinedScore:
     trial_key: str
     scored: Scored
     metrics: Row
+
+
+@dataclass
+class _Health:
+    """What is known of the health of a trial's newest attempt."""
+
+    streak: Streak = field(default_factory=Streak)
+    spoilt: list[str] = field(default_factory=list)  # The saves made during that streak.
+    stall: Failed | None = None  # The driver is ending it for this.
 
 
 class Ledger:
@@ -40,9 +54,11 @@ class Ledger:
         self.storage = storage
         self.evaluations = evaluations
         self.post = post
+        self.retries = 3  # For a trial's own failures, unless ``failed`` is given another limit.
         self._terms = terms
         self._clock = clock
         self._attempts_started = 0
+        self._health: defaultdict[str, _Health] = defaultdict(_Health)  # By trial key.
 
     def __getitem__(self, trial: Trial) -> TrialState:
         return self.engine[trial.key]
@@ -58,6 +74,7 @@ class Ledger:
         self.engine.record(trial.key, start)
         self.storage.flush(trial.key)
         self._attempts_started += 1
+        self._health[trial.key] = _Health(divergence.resumed(self[trial].last_row or {}))
 
         resumed = None
         save_seconds = None
@@ -91,6 +108,7 @@ class Ledger:
         if name is None:
             return None
         self.engine.save_began(trial_key, name, now, note.in_flight, note.scored_later)
+        self.diagnose(trial, name)
         began = self[trial].saving[name]
         if not note.in_flight:
             self.received(trial, note.receipt or Receipt(name))
@@ -101,8 +119,54 @@ class Ledger:
         """Tell the engine that a save has ended."""
         if receipt.failure:
             self.engine.save_failed(trial.key, receipt.name, receipt.failure)
-        else:
-            self.engine.save_uploaded(trial.key, receipt.name, receipt.manifest, at=self._clock.time())
+            return
+        began = self[trial].saving.get(receipt.name)
+        if began and getattr(receipt, "not_finite", None):
+            problem = f"the weights in {receipt.not_finite} were not finite"
+            health = self._health[trial.key]
+            if not health.streak.is_certain:
+                health.streak = divergence.of_weights(problem, _own_step(began.metrics))
+            self.engine.record(trial.key, Diagnosed(receipt.name, problem))
+        self.engine.save_uploaded(trial.key, receipt.name, receipt.manifest, at=self._clock.time())
+
+    def diverged(self, trial: Trial, result: Row) -> Decision | None:
+        """Take each result before it is ``reported``, and return a stop if training has stayed non-finite."""
+        health = self._health[trial.key]
+        health.streak = divergence.observe(health.streak, result, _own_step(result))
+        while health.spoilt and not health.streak.spoils_saves:
+            self._reinstate(trial, health.spoilt.pop(0))
+        return health.streak.verdict
+
+    def diagnose(self, trial: Trial, name: str) -> None:
+        """Set aside a save that has just begun, if training is not finite now. A recovery takes that back."""
+        health = self._health[trial.key]
+        if health.streak.spoils_saves:
+            health.spoilt.append(name)
+            self.engine.record(trial.key, Diagnosed(name, health.streak.problem))
+
+    def stalled(self, trial: Trial, silent: float, log: str | None = None) -> None:
+        """Hear that the attempt is about to be killed for its silence. The failure that follows is that stall."""
+        stall = Failed(f"It made no progress for {silent:,.0f} s.", 0.0, kind=STALL, log=log, silent=silent)
+        self._health[trial.key].stall = stall
+
+    def failed(self, trial: Trial, failure: Failed, retries: int | None = None, alive: Collection[str] = ()) -> Failed:
+        """Journal an attempt's failure, with its place and whether it is ``final``, and return that event.
+
+        ``alive`` has the cluster's nodes. A failure that comes as final stays so.
+        """
+        if retries is None:
+            retries = self.retries
+        state = self[trial]
+        failure = _placed(self._as_known_here(trial, failure), state)
+        if failure.final is None:
+            trials = self.engine.states
+            may_be_node = retrying.may_be_node(state, failure, trials, alive)
+            bad_nodes = retrying.suspects(trials, alive, (state, failure))
+            failure = replace(
+                failure, final=retrying.why_final(state.failures, failure, retries, bad_nodes, may_be_node)
+            )
+        self.engine.record(trial.key, failure)
+        return failure
 
     def came_too_late(self, trial: Trial, late: LateScore) -> bool:
         """Say whether this score would have kept its checkpoint, which has been deleted for want of one."""
@@ -173,6 +237,26 @@ class Ledger:
                 f"The {len(unscored)} checkpoints that lack theirs are kept."
             )
 
+    def _reinstate(self, trial: Trial, name: str) -> None:
+        """Take back a save's diagnosis, as training has recovered. The evaluators passed over its commit."""
+        self.engine.record(trial.key, Diagnosed(name, None))
+        checkpoint = self[trial].checkpoints.get(name)
+        if checkpoint is not None and (trial.key, checkpoint) not in self.engine.commits:
+            self.evaluations.add(trial.key, checkpoint)
+
+    def _as_known_here(self, trial: Trial, failure: Failed) -> Failed:
+        """Correct the kind of a failure by what its error cannot show."""
+        health = self._health[trial.key]
+        stall = health.stall
+        health.stall = None
+        if stall is not None:
+            return replace(stall, time=failure.time, log=stall.log or failure.log, final=failure.final)
+        state = self[trial]
+        # What was refused may be a checkpoint in doubt, and the next attempt would then take an earlier one.
+        if failure.kind == REFUSAL and state.latest and state.latest.doubt and state.latest_undoubted:
+            return replace(failure, kind=ERROR)
+        return failure
+
     def _resumed_from(self, trial: Trial, start: Started) -> Checkpoint | None:
         """Return the trial's own checkpoint that this attempt begins from. A clone or a fork begins from none."""
         if start.source is None and start.step:
@@ -208,3 +292,26 @@ class Ledger:
         """Record a score. Per-prompt outcomes are taken out of its metrics, and become events of their own."""
         record_outcomes(self.engine, trial_key, take_outcomes(scored.metrics), scored.name)
         self.engine.record(trial_key, scored)
+
+
+def _placed(failure: Failed, state: TrialState) -> Failed:
+    """Add to a failure where in the trial it happened, and on which nodes."""
+    last_row = state.last_row or {}
+    saved = None
+    if state.latest is not None:
+        saved = _own_step(state.latest.metrics)
+    if state.state == "running":
+        failure = replace(failure, nodes=state.stays[-1].nodes, reports=state.stays[-1].reports)
+    elif state.latest is not None:  # Its actor failed as it was made, so no attempt has begun.
+        last_row = state.latest.metrics
+    else:
+        last_row = {}
+    return replace(failure, step=step_of(last_row), global_step=global_step_of(last_row), saved=saved)
+
+
+def _own_step(metrics: Row) -> float:
+    """Return the step as the user counts it, which is Ray's count only if the loop has none."""
+    step = global_step_of(metrics)
+    if step is None:
+        return float(step_of(metrics))
+    return step

@@ -36,6 +36,8 @@ class Pins:
             return f"damaged: {checkpoint.damage}"
         if not checkpoint.resumable:
             return f"may be incomplete: {checkpoint.doubt or checkpoint.protected}"
+        if checkpoint.diverged:
+            return f"diverged: {checkpoint.diverged}"
         if checkpoint.protected:
             return checkpoint.protected
         if (trial_key, checkpoint.name) in self.winners:

@@ -71,6 +71,16 @@ class Checkpoint:
         return self.resumable and self.damage is None and self.diverged is None
 
 
+@dataclass
+class Stay:
+    """Where an attempt ran, and how it fared there."""
+
+    nodes: list[str]
+    last_seen: float
+    reports: int = 0
+    failed: bool = False
+
+
 class TrialState:
     """A trial as its events leave it. ``apply`` takes the next event."""
 
@@ -82,7 +92,7 @@ class TrialState:
         self.config: Row = {}
         self.added: Added | None = None
         self.started_at = 0.0
-        self.nodes: list[str] = []  # Those of the newest attempt.
+        self.stays: list[Stay] = []  # One for each attempt. A summary has no rows, and so not their counts.
         self.seconds_held = 0.0  # Up to each attempt's last report.
         self.interruptions = 0  # Attempts that ended in a crash or a failure.
         self.save_seconds: float | None = None  # The least that a save has stopped its loop for.
@@ -234,6 +244,8 @@ class TrialState:
                     self.stop = event
             case Failed():
                 self.failures.append(event)
+                if self.stays and self.state == "running":
+                    self.stays[-1].failed = True
             case StateChanged():
                 if self.state == "running" and event.state in ("queued", "failed"):
                     self.interruptions += 1
@@ -267,6 +279,9 @@ class TrialState:
         if event.time is not None:
             self.seconds_held += max(0.0, event.time - self.last_seen)
             self.last_seen = event.time
+        if self.stays:
+            self.stays[-1].reports += 1
+            self.stays[-1].last_seen = self.last_seen
 
     def _diagnose(self, event: Diagnosed) -> None:
         checkpoint = self.saving.get(event.name) or self.checkpoints.get(event.name)
@@ -287,7 +302,7 @@ class TrialState:
         self.state = "running"
         self.config = event.config
         self.source = event.source
-        self.nodes = event.nodes
+        self.stays.append(Stay(event.nodes, event.time))
         self.started_at = event.time
         self.last_seen = event.time
         self.stop = None

@@ -10,6 +10,7 @@ from raytrack.engine.driver import Driver
 from raytrack.engine.ports import Trial, is_over
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import ENDED, TrialState
+from raytrack.policy.divergence import DIVERGED
 from raytrack.scheduling.judge import Judge
 
 
@@ -41,8 +42,8 @@ def restore(driver: Driver, judge: Judge | None, trial: Trial, rows: list[Row], 
     # Before the replay, which may put the trial in line as paused.
     new_state = _state_to_journal(trial, journal, ended, extended, how)
 
-    if journal.stop and journal.stop.cause == "user" and not how.reruns_finished:
-        driver.will_stop(trial, "user")
+    if journal.stop and journal.stop.cause in ("user", DIVERGED) and not how.reruns_finished:
+        driver.will_stop(trial, journal.stop.cause)
     for checkpoint in list(journal.checkpoints.values()):
         ledger.evaluations.add(trial.key, checkpoint)
     if judge is not None:

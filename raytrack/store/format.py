@@ -69,6 +69,7 @@ _KINDS = {
             "kind": str,
             "step": _NUMBER,
             "global_step": int,
+            "reports": int,
             "saved": _NUMBER,
             "nodes": list,
             "log": str,
