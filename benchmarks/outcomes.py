@@ -1,4 +1,4 @@
-"""The paired interval's coverage and width, and what it costs to store and read outcomes."""
+"""The paired interval's coverage and width, and what it costs to store completions."""
 
 import tempfile
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import raytrack
-from benchmarks.common import table, timed
+from benchmarks.common import table
 from raytrack.passk.completions import unpack
 from raytrack.passk.intervals import interval
 from raytrack.passk.paired import paired_interval
@@ -54,21 +54,6 @@ def stored(root, scores, trials, retention):
     return sum(file.stat().st_size for file in root.rglob("*") if file.is_file())
 
 
-def storage(root, ids, trials=100, validations=20):
-    rng, retention = np.random.default_rng(0), by("val/pass_k", per_trial=1)
-    chances = rng.beta(0.4, 0.6, len(ids))[:, None]
-    scores = [
-        raytrack.score_rollouts(rng.random((len(ids), N)) < chances, prompt_ids=ids, k=K, keep_outcomes=True)
-        for _ in range(validations)
-    ]
-    size = stored(root, scores, trials, retention)
-    experiment = raytrack.load(root)
-    a, b = experiment.checkpoints()[:2]
-    reading = np.median([timed(lambda: raytrack.load(root).outcomes()) for _ in range(3)])
-    comparing = np.median([timed(lambda: raytrack.compare(a, b)) for _ in range(5)])
-    return f"{reading:.2f} s", f"{comparing:.3f} s", f"{size / trials / validations / len(ids):.2f}"
-
-
 def completions(root, characters, trials=100, validations=20, prompts=5000):
     """The texts are pieces of Python's own sources, which compress as code and prose do."""
     rng, retention = np.random.default_rng(0), by("val/pass_k", per_trial=1)
@@ -97,11 +82,6 @@ def main():
                 [change, prompts, f"{covered:.1%}", f"{paired:.3f}", f"{separate:.3f}", f"{separate / paired:.1f}x"]
             )
     table(rows, ["difference", "prompts", "covered", "paired width", "two separate", "narrower"])
-    rng, rows = np.random.default_rng(0), []
-    for kind, ids in (("integers", list(range(5000))), ("32 hex digits", [rng.bytes(16).hex() for _ in range(5000)])):
-        with tempfile.TemporaryDirectory() as root:
-            rows.append([kind, *storage(Path(root), ids)])
-    table(rows, ["prompt ids", "load and outcomes()", "compare", "bytes an outcome"])
     rows = []
     for characters in (200, 4000):
         with tempfile.TemporaryDirectory() as root:

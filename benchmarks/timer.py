@@ -1,4 +1,4 @@
-"""What a span, a report and scoring cost the host, and, where there is a GPU, what they add to a step. Needs no Ray."""
+"""What spans and a report add to a step on a GPU. ``benchmarks.gpu`` runs it. Needs no Ray."""
 
 import timeit
 from contextlib import contextmanager, nullcontext
@@ -9,60 +9,6 @@ import torch
 import raytrack
 from benchmarks.common import table, timed
 from raytrack import reduce, session
-
-
-def host_span():
-    import codetiming
-
-    timer, theirs = raytrack.Timer(device=False), codetiming.Timer("policy/rollout", logger=None)
-
-    def ours():
-        with timer("policy/rollout"):
-            pass
-
-    def fresh():
-        with codetiming.Timer("policy/rollout", logger=None):
-            pass
-
-    def reused():
-        with theirs:
-            pass
-
-    rounds = [[timeit.timeit(span, number=20_000) * 50 for span in (ours, fresh, reused)] for _ in range(25)]
-    own, *peers = np.min(rounds, axis=0)
-    return [
-        [f"a host span, beside codetiming's {how}", f"{own:.2f} us", f"{peer:.2f} us", f"{own / peer:.2f}x"]
-        for how, peer in zip(("`with Timer(name)`", "with one object reused"), peers, strict=True)
-    ]
-
-
-def scoring():
-    rng = np.random.default_rng(0)
-    rewards, ids = rng.random(10**6) < 0.3, rng.permutation(10**6) // 8
-    cases = {"in blocks": {"rollouts_per_prompt": 8}, "by shuffled string ids": {"prompt_ids": [f"p{i}" for i in ids]}}
-    return [
-        [
-            f"score a million rollouts {how}",
-            f"{timed(lambda o=options: raytrack.score_rollouts(rewards, k=[4, 8], **o)):.2f} s",
-            "",
-            "",
-        ]
-        for how, options in cases.items()
-    ]
-
-
-def host_report():
-    timer, loss, tokens = raytrack.Timer(10**6, device=False), torch.tensor(0.5), torch.tensor(512)
-
-    def step():
-        for name in ("forward", "backward", "update"):
-            with timer(name):
-                pass
-        timer.count("tokens", tokens)
-        session.report({"loss": reduce.mean(loss)}, timer=timer, wait=False)
-
-    cost = min(timeit.repeat(step, number=500, repeat=15)) * 2000
-    return [["three host spans, a count and a report of a CPU tensor, with an estimate", f"{cost:.0f} us", "", ""]]
 
 
 def device_span():
@@ -166,17 +112,13 @@ def step_costs(kind, seconds, *, width, length, device="cuda", steps=50, rounds=
 
 
 def main():
-    if torch.cuda.is_available():
-        print(f"On {torch.cuda.get_device_name()}, with torch {torch.__version__}. Medians, with their quartiles.\n")
-        rows = [
-            step_costs("bound by the GPU", 0.020, width=1024, length=512),
-            step_costs("bound by launches", 0.009, width=64, length=8),
-        ]
-        table(rows, ("step", "no instrumentation", "`wait=False`", "`wait=True`", "synchronising"))
-        table(device_span())
-    else:
-        print("There is no GPU. Skipped: the 20 ms step, the launch-bound 9 ms step, and a device span's cost.\n")
-    table(host_span() + host_report() + scoring())
+    print(f"On {torch.cuda.get_device_name()}, with torch {torch.__version__}. Medians, with their quartiles.\n")
+    rows = [
+        step_costs("bound by the GPU", 0.020, width=1024, length=512),
+        step_costs("bound by launches", 0.009, width=64, length=8),
+    ]
+    table(rows, ("step", "no instrumentation", "`wait=False`", "`wait=True`", "synchronising"))
+    table(device_span())
 
 
 if __name__ == "__main__":
