@@ -13,6 +13,7 @@ class ShownBill:
         self.total = bill.total
         self.trials = bill.trials
         self.price = bill.price
+        self.all_failed = bill.all_failed
         self.on_gpus = bill.unit == "GPU hours"
         unit, seconds = phrases.time_unit(3600 * self.total["held_hours"])
         self.unit = bill.unit.replace("hours", unit)
@@ -33,25 +34,39 @@ class ShownBill:
 
     def notes(self) -> list[str]:
         total = self.total
+        if self.all_failed:
+            return [f"Every trial failed, so all the time was lost: {self._priced('held')}.", *self._stall_notes()]
         notes = []
         working = total["held_hours"] - total["starting_hours"]
         if working > 0:
             kept = total["training_hours"] + total["validating_hours"]
             notes.append(f"{kept / working:.1%} of the time after start-ups went to work that was kept.")
         if total["crashes"]:
-            crashes = "1 crash"
-            if total["crashes"] > 1:
-                crashes = f"{total['crashes']} crashes"
+            crashes = phrases.counted(total["crashes"], "crash", "crashes")
             notes.append(
                 f"{crashes} cost {self.amount(total, 'lost_to_crashes')} {self.unit}: "
                 f"{self.amount(total, 'restarting')} in restarts, and the rest in work that was lost."
             )
+        notes += self._stall_notes()
         if total["estimated_saved_hours"]:
-            saved = f"{self.amount(total, 'estimated_saved')} {self.unit}"
-            if self.price is not None:
-                saved += f", or {total['estimated_cost_saved']:,.2f} at your price"
-            notes.append(f"Early stopping saved about {saved}. That is an estimate.")
+            notes.append(f"Early stopping saved about {self._priced('estimated_saved')}. That is an estimate.")
         return notes
+
+    def _stall_notes(self) -> list[str]:
+        if not self.total["stalls"]:
+            return []
+        stalls = phrases.counted(self.total["stalls"], "stall", "stalls")
+        return [
+            f"{stalls} cost {self._priced('lost_to_stalls')}: {self.amount(self.total, 'stalled')} in silence, and the "
+            "rest in restarts and in work that was lost."
+        ]
+
+    def _priced(self, part: str) -> str:
+        """Write one part of the total with its unit, and with its price if there is one."""
+        text = f"{self.amount(self.total, part)} {self.unit}"
+        if self.price is not None:
+            text += f", or {self.price * self.total[f'{part}_hours']:,.2f} at your price"
+        return text
 
     def for_terminal(self) -> list[RenderableType]:
         rows = [self._cells(entry) for entry in (*self.trials, self.total)]
@@ -64,10 +79,14 @@ class ShownBill:
         """Make the row of a trial or of the total, by its headers."""
         cells = {"trial": entry.get("trial_id", "all"), "GPUs": entry.get("gpus")}
         for part in ("held", *PARTS):
-            cells[part] = self.amount(entry, part)
+            if part != "stalled" or self.total["stalls"]:
+                cells[part] = self.amount(entry, part)
         if self.crashed:
             cells["crashes"] = entry["crashes"]
             cells["lost to them"] = self.amount(entry, "lost_to_crashes")
+        if self.total["stalls"]:
+            cells["stalls"] = entry["stalls"]
+            cells["lost to stalls"] = self.amount(entry, "lost_to_stalls")
         if self.price is not None:
             cells["cost"] = f"{entry['cost']:,.2f}"
         return cells

@@ -12,6 +12,7 @@ from raytrack.results.leaderboard import BoardEntry, Leaderboard
 from raytrack.results.seeds import RankedConfig, Seeds
 
 _SIZE_UNITS = ("B", "kB", "MB", "GB", "TB")
+_OVERDUE_SHARE = 0.1  # Of the time left. A longer silence leaves no trust in that estimate.
 
 
 def cell(value: Any) -> str:
@@ -65,14 +66,66 @@ def _first_few(names: Sequence[str], most: int = 3) -> str:
     return text
 
 
+def counted(count: int, singular: str, plural: str) -> str:
+    if count == 1:
+        return f"1 {singular}"
+    return f"{count} {plural}"
+
+
+def after_steps(steps: Iterable[float | None]) -> str:
+    """Say how far attempts had got when they failed, as words to follow a verb. It is empty if that is not known."""
+    known = sorted({step for step in steps if step is not None})
+    if not known:
+        return ""
+    if known[-1] == 0:
+        return " before the first step"
+    if len(known) == 1:
+        return f" after step {known[0]:.0f}"
+    return f" after steps {known[0]:.0f} to {known[-1]:.0f}"
+
+
 def who_failed(error: SharedError) -> str:
-    if len(error.trials) > 1:
-        text = f"{len(error.trials)} trials ({_first_few(error.trials)}) failed"
-    else:
-        text = f"Trial {error.trials[0]} failed"
+    """Say which trials had an error, where, and whether they failed for it or were retried."""
+    retried = [trial_id for trial_id in error.trials if trial_id not in error.failed]
+    how_often = ""
     if error.attempts > len(error.trials):
-        text += f" {error.attempts} times"
+        how_often = f" {error.attempts} times"
+        if len(error.trials) > 1:
+            how_often += " in all"
+    where = after_steps(error.steps)
+
+    if error.stalled:
+        text = f"{_subject(error.trials)} stalled{how_often}{where}"
+        if not error.failed:
+            return f"{text}, and {_was(retried)} retried"
+        if not retried:
+            return f"{text}, and failed"
+        return f"{text}, and of those {_first_few(error.failed)} failed"
+    if not error.failed:
+        return f"{_subject(retried)} {_was(retried)} retried{how_often}{where}"
+    if not retried:
+        return f"{_subject(error.failed)} failed{how_often}{where}"
+    return f"{_subject(error.failed)} failed{where}, and {_first_few(retried)} {_was(retried)} retried"
+
+
+def error_line(error: SharedError) -> str:
+    """Say all of an error in one line: who had it, at which step, its cause, and where its log is."""
+    text = f"{who_failed(error)}: {error.error}"
+    if error.log:
+        text += f" (log: {error.log})"
     return text
+
+
+def _subject(trial_ids: Sequence[str]) -> str:
+    if len(trial_ids) == 1:
+        return f"Trial {trial_ids[0]}"
+    return f"{len(trial_ids)} trials ({_first_few(trial_ids)})"
+
+
+def _was(trial_ids: Sequence[str]) -> str:
+    if len(trial_ids) == 1:
+        return "was"
+    return "were"
 
 
 def how_to_resume(by_command: bool) -> str:
@@ -114,18 +167,22 @@ def best_cell(board: Leaderboard, entry: BoardEntry) -> str:
     return point(entry.best)
 
 
-def headline(board: Leaderboard) -> str:
-    """Count the trials in each state, and say how long the sweep has left."""
+def headline(board: Leaderboard, overdue_seconds: float = 0.0) -> str:
+    """Count the trials in each state, and say how long the sweep has left, unless an overdue trial belies that."""
     counts = {state: f"{count} {state}" for state, count in board.states.items()}
     early = sum(entry.stopped_early and entry.state == "finished" for entry in board.trials)
     if early:
         counts["finished"] += f" ({early} stopped early)"
     states = ", ".join(counts.values()) or "no trials yet"
+    if getattr(board, "interrupted", False):
+        return f"{states}. The sweep was interrupted. {how_to_resume(board.by_command)}"
     if board.dead:
         return f"{states}. The sweep is dead: no driver is running it. {how_to_resume(board.by_command)}"
     all_ended = board.states.keys() <= {"finished", "failed", "replaced"}
     if board.finished or all_ended:
         return f"{states}."
+    if overdue_seconds > _OVERDUE_SHARE * (board.seconds_left or 0):
+        return f"{states}. Time left: not known, as a trial has been silent for {duration(overdue_seconds)}."
     if board.seconds_left is None:
         return f"{states}. Time left: not known yet."
     return f"{states}. Time left: {duration(board.seconds_left)}."
@@ -139,8 +196,8 @@ def tie_rule(board: Leaderboard) -> str:
     if by_outcomes:
         rules.append("a paired test on the prompts does not tell its best validation from the leader's")
     if not by_outcomes or any(not entry.paired for entry in tied):
-        rules.append("a best score inside the leader's 95% interval, or equal to it")
-    return f"= marks a tie: {'; without outcomes, '.join(rules)}."
+        rules.append("its 95% interval and the leader's do not tell them apart, or the scores are equal")
+    return f"= marks a tie: {'; without outcomes, '.join(rules)}. That allows for picking the best of many."
 
 
 def settings(config: Row, names: Iterable[str], between: str = " ") -> str:

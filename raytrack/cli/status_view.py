@@ -1,6 +1,7 @@
 """Draw the leaderboard for a terminal. ``status``, ``sweep`` and ``demo`` show it.
 
-A new column is one more line in ``_COLUMNS``. If it needs a new fact, that is a field of ``BoardEntry``.
+A new column is one more line in ``_COLUMNS``. If it needs a new fact, that is a field of ``BoardEntry``,
+or of ``TrialActivity``.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,9 @@ from rich.table import Table
 
 from raytrack.cli import phrases
 from raytrack.cli.terminal import line, table
+from raytrack.metrics.shape import flatten
+from raytrack.results.activity import Activity, TrialActivity, WaitingRequest
+from raytrack.results.failures import SharedError
 from raytrack.results.leaderboard import BoardEntry, Leaderboard
 from raytrack.results.seeds import Seeds
 
@@ -22,6 +26,7 @@ class _Row:
     board: Leaderboard
     entry: BoardEntry
     place: int  # From 1.
+    activity: TrialActivity
 
 
 @dataclass
@@ -29,6 +34,7 @@ class _Column:
     header: str
     value: Callable[[_Row], object]
     needs_ranking: bool = False  # Such a column is left out while the sweep has no metric.
+    may_be_empty: bool = True  # If not, it is left out while no trial has a value.
 
 
 def _place(row: _Row) -> int | str:
@@ -48,9 +54,20 @@ def _best_step(row: _Row) -> int | None:
 
 
 def _state(row: _Row) -> str:
-    if row.entry.stopped_early:
-        return "stopped"
-    return row.entry.state
+    state = row.entry.state
+    if row.activity.diverged:
+        state = "diverged"
+    elif row.entry.stopped_early:
+        state = "stopped"
+    if row.activity.retries and row.entry.state != "failed":
+        state += ", retried"
+    return state
+
+
+def _silence(row: _Row) -> str | None:
+    if row.activity.silent_seconds is None:
+        return None
+    return phrases.duration(row.activity.silent_seconds)
 
 
 _COLUMNS = [
@@ -62,16 +79,21 @@ _COLUMNS = [
     _Column("last", lambda row: phrases.point(row.entry.last), needs_ranking=True),
     _Column("step", lambda row: row.entry.shown_step),
     _Column("state", _state),
+    _Column("silent", _silence, may_be_empty=False),
 ]
 
 
-def status_view(board: Leaderboard, seeds: Seeds, top: int | None = None) -> Group:
-    """Draw the first ``top`` trials, then the configs over their seeds, then the errors."""
+def status_view(board: Leaderboard, seeds: Seeds, top: int | None = None, activity: Activity | None = None) -> Group:
+    """Draw the first ``top`` trials, the configs over their seeds, and then whatever needs attention."""
+    activity = activity or Activity({}, [])
     shown = board.trials[:top]
     title = phrases.not_ranked(board)
     if board.ranked:
         title = f"{board.metric} ({board.mode})"
-    parts: list[RenderableType] = [line(f"{title}: {phrases.headline(board)}"), _trials_table(board, shown)]
+    headline = phrases.headline(board, activity.longest_overdue)
+    parts: list[RenderableType] = [line(f"{title}: {headline}"), _trials_table(board, shown, activity)]
+    if board.expected:
+        parts.append(line(f"Trial {board.trials[0].trial_id} leads. {board.expected}"))
     note = phrases.leader_note(board)
     if note:
         parts.append(line(note))
@@ -81,18 +103,24 @@ def status_view(board: Leaderboard, seeds: Seeds, top: int | None = None) -> Gro
         parts.append(line(f"{len(board.trials) - len(shown)} more trials are not shown."))
     if seeds.repeated:
         parts += _configs(board, seeds, top)
+    parts += _silences(activity)
+    parts += [line(_request_line(request)) for request in activity.requests]
     if board.errors:
-        parts += _errors(board)
+        parts += map(line, error_texts(board.errors))
     return Group(*parts)
 
 
-def _trials_table(board: Leaderboard, shown: list[BoardEntry]) -> Table:
-    columns = [column for column in _COLUMNS if board.ranked or not column.needs_ranking]
+def _trials_table(board: Leaderboard, shown: list[BoardEntry], activity: Activity) -> Table:
     rows = []
     for place, entry in enumerate(shown, 1):
-        row = _Row(board, entry, place)
-        rows.append([column.value(row) for column in columns])
-    return table([column.header for column in columns], rows)
+        rows.append(_Row(board, entry, place, activity.trials.get(entry.trial_id, TrialActivity())))
+    columns = []
+    for column in _COLUMNS:
+        has_values = column.may_be_empty or any(column.value(row) for row in rows)
+        if has_values and (board.ranked or not column.needs_ranking):
+            columns.append(column)
+    cells = [[column.value(row) for column in columns] for row in rows]
+    return table([column.header for column in columns], cells)
 
 
 def _configs(board: Leaderboard, seeds: Seeds, top: int | None) -> list[RenderableType]:
@@ -108,9 +136,27 @@ def _configs(board: Leaderboard, seeds: Seeds, top: int | None) -> list[Renderab
     return parts
 
 
-def _errors(board: Leaderboard) -> list[RenderableType]:
-    texts = [f"{phrases.who_failed(error)}: {error.error}" for error in board.errors[:_MOST_ERRORS]]
-    hint = "`raytrack why EXPERIMENT TRIAL` shows a trial's traceback."
-    if len(board.errors) > _MOST_ERRORS:
-        hint = f"{len(board.errors) - _MOST_ERRORS} more errors are not shown. {hint}"
-    return [line(text) for text in [*texts, hint]]
+def _silences(activity: Activity) -> list[RenderableType]:
+    """Name the trials that are overdue, as the table may not reach down to them."""
+    texts = []
+    for trial_id, trial in activity.trials.items():
+        if trial.overdue and trial.silent_seconds:
+            texts.append(f"Trial {trial_id} has been silent for {phrases.duration(trial.silent_seconds)}.")
+    return [line(text) for text in texts[:_MOST_ERRORS]]
+
+
+def _request_line(request: WaitingRequest) -> str:
+    text = f"Request not yet taken: {request.action} trial {request.trial_id}"
+    changes = flatten(request.changes)
+    if changes:
+        text += f", with {phrases.settings(changes, changes)}"
+    return f"{text}."
+
+
+def error_texts(errors: list[SharedError]) -> list[str]:
+    """Write a line for each error, and one that says how to see more."""
+    texts = [phrases.error_line(error) for error in errors[:_MOST_ERRORS]]
+    hint = "`raytrack logs EXPERIMENT TRIAL` prints a trial's output, and `raytrack why` its traceback."
+    if len(errors) > _MOST_ERRORS:
+        hint = f"{len(errors) - _MOST_ERRORS} more errors are not shown. {hint}"
+    return [*texts, hint]

@@ -34,6 +34,8 @@ class Take:
     rows: list[Row] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     looked: bool | None = None  # Whether the loop asked for its checkpoint, where that is known.
+    has_logged: bool = False  # A row came from a program's ``wandb.log``.
+    has_session: bool = False  # A row came from ``session.report`` or a trainer.
 
     @property
     def is_overdue(self) -> bool:
@@ -71,6 +73,11 @@ class Record:
         if not self.takes:
             return []
         return self.takes[0].rows
+
+    @property
+    def only_logs(self) -> bool:
+        """Whether it is a program that reports by ``wandb.log`` alone, and so cannot be asked to save."""
+        return bool(self.takes) and self.takes[0].has_logged and not self.takes[0].has_session
 
     def has_metric(self, name: str) -> bool:
         return any(find(name, row) is not MISSING for row in (*self.first_rows, *self.scores))
@@ -112,6 +119,10 @@ class Director(FIFOScheduler):
         take.rows.append(dict(run.result))
         take.times.append(time.time())
         take.looked = take.looked or run.note.looked
+        if run.note.looked is not None:
+            take.has_session = True
+        elif not run.note.may_save:
+            take.has_logged = True
         if len(self.record.takes) == 1:
             return self._direct_first_take(run, trial, take)
         if len(take.rows) >= COMPARED:

@@ -12,6 +12,7 @@ from raytrack._ray.tuners import TunerParts
 from raytrack.engine.rows import Row
 from raytrack.metrics.lookup import score
 from raytrack.rehearsal.director import Record
+from raytrack.results.time_left import reported_estimate
 from raytrack.scheduling.judge import Judge
 from raytrack.scheduling.ladder import NO_END, quota
 
@@ -24,13 +25,20 @@ def forecast(record: Record, sweep: TunerParts, keep_overall: int | None) -> dic
     shape = _shape(base_of(sweep.tune_config.scheduler))
     trials = _trial_count(sweep)
     steps = _steps(record.takes[0].rows, shape, sweep.run_config.stop)
-    hours = _trainings(trials, shape) * (steps or 1000) * step_seconds * (record.gpus or 1) / 3600
+    own_seconds = _own_length(record.first_rows, step_seconds)
+    if own_seconds and not (steps and steps * step_seconds < own_seconds):
+        trial_seconds = own_seconds
+        length = f"the trainer's own length, of about {rounded(own_seconds)} s"
+    elif steps:
+        trial_seconds = steps * step_seconds
+        length = f"up to {steps:,.0f} steps"
+    else:
+        trial_seconds = 1000 * step_seconds
+        length = "each 1,000 steps"
+    hours = _trainings(trials, shape) * trial_seconds * (record.gpus or 1) / 3600
     unit = "hours of a trial's resources"
     if record.gpus:
         unit = "GPU hours"
-    length = "each 1,000 steps"
-    if steps:
-        length = f"up to {steps:,.0f} steps"
     figures = {"The sweep": f"about {rounded(hours)} {unit}, for {trials:,} trials and {length}"}
     if record.checkpoint is not None:
         keep = sweep.run_config.checkpoint_config.num_to_keep
@@ -48,6 +56,15 @@ def _shape(scheduler: Any) -> Row:
     if "validation_rungs" in shape:  # The steps at which those fall are not known.
         return shape | {"rungs": []}
     return shape
+
+
+def _own_length(rows: list[Row], step_seconds: float) -> float | None:
+    """Estimate the seconds of a whole trial from the time left that a trainer or a ``Timer`` reports."""
+    for done in range(len(rows), 0, -1):
+        left = reported_estimate(rows[done - 1])
+        if left is not None:
+            return done * step_seconds + left
+    return None
 
 
 def _trial_count(sweep: TunerParts) -> int:

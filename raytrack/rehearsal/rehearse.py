@@ -71,8 +71,10 @@ def rehearse(tuner: tune.Tuner, *, timeout: float = 900) -> Rehearsal:
     callback = tracking_callback_in(sweep.run_config.callbacks or ()) or TrackingCallback()
     keep_overall, evaluators, grace_seconds, notices = callback.options()
     notice_seconds = grace_seconds
+    condition = ""  # On which a cloud gives that long.
     if isinstance(notices, str):
         notice_seconds = CLOUDS[notices].notice_seconds
+        condition = CLOUDS[notices].condition
     scheduler = base_of(sweep.tune_config.scheduler)
     metrics = _needed_metrics(sweep, scheduler)
     plan = None
@@ -101,6 +103,8 @@ def rehearse(tuner: tune.Tuner, *, timeout: float = 900) -> Rehearsal:
         _check_resumes(rehearsal, record)
     rehearsal.problems += [problem for problem in (record.unwatched, not_removed) if problem]
     _measure(rehearsal, record, notice_seconds)
+    if condition and "A notice" in rehearsal.figures:
+        rehearsal.figures["A notice"] += f". {condition}"
     rehearsal.figures |= forecast(record, sweep, keep_overall)
     print(rehearsal)
     return rehearsal
@@ -183,7 +187,12 @@ def _check_resumes(rehearsal: Rehearsal, record: Record) -> None:
     rows = record.first_rows
     saved = record.checkpoint
     resumes = [take.rows for take in record.takes[1:]]
-    if not record.saves:
+    if not record.saves and record.only_logs:
+        rehearsal.figures["Resume"] = (
+            "none, as the program only calls wandb.log. An interrupted trial starts again, and raytrack keeps no "
+            "checkpoint. If it trains with TRL, verl, transformers or Lightning, give --trainer."
+        )
+    elif not record.saves:
         rehearsal.problems.append(
             f"The loop never saves: none of its {len(rows)} reports had a checkpoint, though it was asked for one. "
             "Save when session.should_save() is true."

@@ -11,7 +11,7 @@ from raytrack.metrics.lookup import score
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.scheduling.ladder import NO_END
 
-PARTS = ("starting", "training", "validating", "saving", "redone", "other")
+PARTS = ("starting", "training", "validating", "saving", "redone", "stalled", "other")
 # The column of each amount of time.
 _SECONDS = {
     "held": "held_seconds",
@@ -19,9 +19,15 @@ _SECONDS = {
     "estimated_saved": "estimated_seconds_saved",
     "lost_to_crashes": "seconds_lost_to_crashes",
     "restarting": "seconds_restarting",
+    "lost_to_stalls": "seconds_lost_to_stalls",
 }
 _SCHEMA = pa.schema(
-    [("trial_id", pa.string()), *((name, pa.float64()) for name in ("gpus", *_SECONDS.values())), ("crashes", "int64")]
+    [
+        ("trial_id", pa.string()),
+        *((name, pa.float64()) for name in ("gpus", *_SECONDS.values())),
+        ("crashes", pa.int64()),
+        ("stalls", pa.int64()),
+    ]
 )
 
 
@@ -33,6 +39,7 @@ class Bill:
     price: float | None
     total: dict[str, Any]
     trials: list[dict[str, Any]]
+    all_failed: bool = False  # Every trial that began has failed.
 
 
 def costs(sweep: StoredSweep) -> pa.Table:
@@ -65,17 +72,25 @@ def bill(sweep: StoredSweep, price: float | None) -> Bill:
     for name in _SECONDS:
         total[f"{name}_hours"] = sum(trial[f"{name}_hours"] for trial in trials)
     total["crashes"] = sum(trial["crashes"] for trial in trials)
+    total["stalls"] = sum(trial["stalls"] for trial in trials)
     if price is not None:
         for entry in (*trials, total):
             entry["cost"] = price * entry["held_hours"]
             entry["estimated_cost_saved"] = price * entry["estimated_saved_hours"]
+    begun = [trial.state for trial in sweep.trials if trial.state.started_at and trial.state.state != "replaced"]
+    all_failed = {state.state for state in begun} == {"failed"}
     if on_gpus:
-        return Bill("GPU hours", price, total, trials)
-    return Bill("trial hours", price, total, trials)
+        return Bill("GPU hours", price, total, trials, all_failed)
+    return Bill("trial hours", price, total, trials, all_failed)
 
 
 def _row(state: TrialState, cost: Cost, reached: float, full_length: float) -> dict[str, Any]:
-    row: dict[str, Any] = {"trial_id": state.trial_id, "gpus": cost.gpus, "crashes": cost.crashes}
+    row: dict[str, Any] = {
+        "trial_id": state.trial_id,
+        "gpus": cost.gpus,
+        "crashes": cost.crashes,
+        "stalls": cost.stalls,
+    }
     if cost.gpus is not None and cost.held:
         # A scheduler may change a trial's GPUs between attempts. The mean keeps gpus * held_seconds right.
         row["gpus"] = round(cost.gpu_seconds / cost.held, 6)

@@ -143,7 +143,8 @@ class Experiment:
         """A row for each trial: its ``gpus``, the ``held_seconds`` of all its attempts, and the parts of those.
 
         ``estimated_seconds_saved`` is how much longer a trial that was stopped early would have run. Its ``crashes``
-        cost ``seconds_lost_to_crashes``, of which ``seconds_restarting`` went to the start-ups that they caused.
+        cost ``seconds_lost_to_crashes``, of which ``seconds_restarting`` went to the start-ups that they caused. Its
+        ``stalls`` cost ``seconds_lost_to_stalls``: the silence, the work that was redone, and the start-up after it.
 
         - ``starting`` runs from getting the resources to the first step of each attempt.
         - ``validating`` is the time in a span named ``evaluate``, ``eval``, ``evaluation``, ``validate``,
@@ -152,6 +153,7 @@ class Experiment:
         - ``saving`` is the time that reports block for a checkpoint, the spans ``save`` and ``checkpoint``, and the
           wait for an attempt's last save.
         - ``redone`` is the steps that a restore rolled back, and the step that a failure cut short.
+        - ``stalled`` is the time without progress before raytrack ended an attempt.
         - ``other`` is waiting at a rung, for Tune or in a ``timer.wait``, and the time after an attempt's last report.
         - ``training`` is the rest.
 

@@ -122,6 +122,13 @@ class StoredSweep:
         return untracked.is_stale(self.folder)
 
     @cached_property
+    def was_interrupted(self) -> bool:
+        """Whether its driver left in good order, as after Ctrl-C. A driver that dies leaves its claim behind."""
+        if not (self.driver_is_gone and self.tracked) or snapshots.ran_without_raytrack(self.folder):
+            return False
+        return not any(name.endswith(".json") for name in (self.folder / SWEEP / "lease").files())
+
+    @cached_property
     def finalists(self) -> list[list[Revalidated]]:
         """The results of each round of ``revalidate``, oldest round first."""
         return settings.finalists(self.folder)

@@ -54,7 +54,7 @@ def _by_estimates(alive: list[Row], ended: list[Row], slots: int) -> float | Non
     lengths = [_spent(row) for row in ended]
     if not lengths:
         for row in alive:
-            estimate = _reported_estimate(row)
+            estimate = reported_estimate(row)
             if estimate:
                 lengths.append(_spent(row) + estimate)
     if not lengths:
@@ -63,7 +63,7 @@ def _by_estimates(alive: list[Row], ended: list[Row], slots: int) -> float | Non
     usual_length = fmean(lengths)
     remaining = []
     for row in alive:
-        estimate = _reported_estimate(row)
+        estimate = reported_estimate(row)
         if estimate is None:
             estimate = max(0.0, usual_length - _spent(row))
         remaining.append(estimate)
@@ -74,7 +74,7 @@ def _spent(row: Row) -> float:
     return score("time_total_s", row) or 0.0
 
 
-def _reported_estimate(row: Row) -> float | None:
+def reported_estimate(row: Row) -> float | None:
     """Read a trial's own estimate of its time left, in seconds."""
     estimate = score("time/remaining_estimate", row)
     if estimate is None:

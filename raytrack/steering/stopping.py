@@ -28,7 +28,7 @@ def not_taken() -> TimeoutError:
 def stop(sweep: StoredSweep, wanted: str, clock: Clock = time) -> str:
     """Store the request, and say what became of it. A ``TimeoutError`` if a driver runs and does not take it."""
     require_tracked(sweep)
-    trial_id, folder = _find(sweep, wanted)
+    trial_id, folder = locate_trial(sweep, wanted)
     state = StoredTrial(folder).state
     if state.state in ("finished", "replaced"):
         return f"Trial {trial_id} has already finished."
@@ -43,10 +43,10 @@ def stop(sweep: StoredSweep, wanted: str, clock: Clock = time) -> str:
             raise not_taken()
         clock.sleep(0.5)
         state = StoredTrial(folder).state
-    return f"The driver has taken the request. Trial {trial_id} stops once its saves have arrived."
+    return f"The driver has taken the request. Trial {trial_id} ends within a minute."
 
 
-def _find(sweep: StoredSweep, wanted: str) -> tuple[str, Folder]:
+def locate_trial(sweep: StoredSweep, wanted: str) -> tuple[str, Folder]:
     """Find a trial's id and folder, even if it has yet to start and is only in Ray's snapshot or in a request."""
     try:
         trial = find_trial(sweep, wanted)

@@ -1,6 +1,6 @@
 """The commands, in a file for each kind of work. A new one is added to the list here."""
 
-from raytrack.cli.commands import compare, demo, kept, publish, recover, spent, status, steer, sweep, why
+from raytrack.cli.commands import compare, demo, kept, logs, publish, recover, spent, status, steer, sweep, why
 
 # In the order in which the API page shows them.
 COMMANDS = [
@@ -10,6 +10,7 @@ COMMANDS = [
     kept.best,
     kept.checkpoints,
     why.why,
+    logs.logs,
     spent.timing,
     spent.cost,
     kept.prune,

@@ -13,6 +13,7 @@ from raytrack.cli.commands.options import COUNT, experiment_argument, json_optio
 from raytrack.cli.status_view import status_view
 from raytrack.cli.terminal import show, show_json
 from raytrack.results import versions
+from raytrack.results.activity import activity_of
 from raytrack.results.leaderboard import Leaderboard, leaderboard
 from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
@@ -39,7 +40,7 @@ def status(
     seed: str | None,
     as_json: bool,
 ) -> None:
-    """Show the leaderboard, the errors and the time left for the sweep."""
+    """Show the leaderboard, the time left, silent trials, waiting requests and errors."""
     if watch and as_json:
         raise click.UsageError("--watch draws a table, and cannot be combined with --json")
     if as_json:
@@ -51,7 +52,8 @@ def status(
         sweep = StoredSweep.for_leaderboard(locate(path), metric)
         board = leaderboard(sweep, metric, mode)
         notes = map(terminal.line, versions.version_lines(sweep))
-        return Group(status_view(board, by_config(sweep, board, seed), top), *notes), board.finished
+        view = status_view(board, by_config(sweep, board, seed), top, activity_of(sweep))
+        return Group(view, *notes), board.finished
 
     shown, finished = look()
     if not watch:
@@ -67,11 +69,13 @@ def status(
 
 def _as_json(sweep: StoredSweep, board: Leaderboard, seed: str | None, top: int | None) -> dict[str, Any]:
     seeds = by_config(sweep, board, seed)
-    trials = [asdict(entry) for entry in board.trials[:top]]
+    activity = activity_of(sweep)
+    trials = [asdict(entry) | asdict(activity.trials[entry.trial_id]) for entry in board.trials[:top]]
     for trial in trials:
         del trial["curve"]
     fields = dict(vars(board))
     fields["trials"] = trials
+    fields["requests"] = activity.requests
     fields["versions"] = versions.trial_versions(sweep)
     fields["configs"] = []
     if seeds.repeated:

@@ -1,17 +1,18 @@
 """``raytrack why``: what was decided about one trial, and how it failed."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import click
 
-from raytrack.cli import terminal
+from raytrack.cli import phrases, terminal
 from raytrack.cli.commands.options import experiment_argument, json_option
 from raytrack.cli.terminal import show, show_json
-from raytrack.engine.events import Decided
+from raytrack.engine.costs import cost_of
+from raytrack.engine.events import STALL, Decided, Failed
 from raytrack.results import pairs
 from raytrack.results.experiment import open_sweep
-from raytrack.results.failures import failures_of
+from raytrack.results.failures import failures_of, kind_of, log_of
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.results.verdicts import Verdicts
@@ -25,7 +26,7 @@ from raytrack.store import format
 @click.argument("trial")
 @json_option
 def why(path: str, trial: str, as_json: bool) -> None:
-    """Show why TRIAL (an id, or the end of one) was tried, paused and stopped, and its errors."""
+    """Show why TRIAL (an id, or the end of one) was tried, paused and stopped, and its errors and stalls."""
     sweep = open_sweep(path)
     unmade = adding.unmade(sweep, trial)
     if unmade and as_json:
@@ -64,12 +65,15 @@ def _trial_as_json(sweep: StoredSweep, trial: StoredTrial) -> dict[str, Any]:
     added = None
     if state.added:
         added = format.as_dict(state.added)
+    cost = cost_of(trial.attempts)
     return {
         "trial_id": state.trial_id,
         "state": state.state,
         "added": added,
         "decisions": [format.as_dict(decision) for decision in Verdicts(sweep).of(state)],
         "failures": [format.as_dict(failure) for failure in failures_of(trial)],
+        "stalls": cost.stalls,
+        "seconds_lost_to_stalls": cost.lost_to_stalls,
     }
 
 
@@ -84,6 +88,8 @@ def _show_trial(sweep: StoredSweep, trial: StoredTrial) -> None:
         opening = f"Trial {state.trial_id} is stopped."
     if not (decisions or failures or state.added):
         opening += " No decision on it is recorded."
+    if failures and state.state != "failed":
+        opening += f" It was retried {phrases.counted(len(failures), 'time', 'times')}."
     show(opening)
     if state.added:
         show(f"Added by `raytrack add`: {adding.origin(sweep, state.added)}.")
@@ -93,13 +99,46 @@ def _show_trial(sweep: StoredSweep, trial: StoredTrial) -> None:
     if decisions and decisions[-1].peers:
         show(terminal.table(["peer", "score at the rung"], decisions[-1].peers.items()))
 
-    for error, count in Counter(failure.error for failure in failures).items():
-        if count > 1:
-            show(f"{count} attempts failed: {error}")
-        else:
-            show(f"1 attempt failed: {error}")
     if failures:
-        show("", "The last failure:", *failures[-1].trace.expandtabs(2).splitlines())
+        _show_failures(trial, failures)
+
+
+def _show_failures(trial: StoredTrial, failures: list[Failed]) -> None:
+    """Show a line for each kind of failure, what the stalls cost, and the last traceback."""
+    by_kind = defaultdict(list)
+    for failure in failures:
+        by_kind[kind_of(failure)].append(failure)
+    for alike in by_kind.values():
+        show(_failure_line(trial, alike))
+    last = failures[-1]
+    if last.final and trial.state.state == "failed":
+        show(f"It is not retried: {last.final}.")
+
+    cost = cost_of(trial.attempts)
+    if cost.stalls:
+        lost = phrases.duration(cost.lost_to_stalls)
+        if cost.gpus:
+            lost += f" of {cost.gpus:g} GPU"
+            if cost.gpus > 1:
+                lost += "s"
+        stalls = phrases.counted(cost.stalls, "stall", "stalls")
+        show(f"{stalls} cost {lost}, of which {phrases.duration(cost.stalled)} was silence.")
+    errors = [failure for failure in failures if failure.kind != STALL and failure.trace]
+    if errors:
+        show("", "The last failure:", *errors[-1].trace.expandtabs(2).splitlines())
+
+
+def _failure_line(trial: StoredTrial, alike: list[Failed]) -> str:
+    newest = alike[-1]
+    verb = "failed"
+    if newest.kind == STALL:
+        verb = "stalled"
+    attempts = phrases.counted(len(alike), "attempt", "attempts")
+    text = f"{attempts} {verb}{phrases.after_steps(failure.shown_step for failure in alike)}: {newest.error}"
+    log = log_of(trial, newest)
+    if log:
+        text += f" (log: {log})"
+    return text
 
 
 def _decision_line(decision: Decided) -> str:

@@ -1,0 +1,98 @@
+"""What is going on in a sweep besides its scores: silent trials, retries and waiting requests. ``status`` shows it."""
+
+import time
+from dataclasses import dataclass, field
+
+from raytrack.engine.rows import step_of
+from raytrack.engine.trial import NEVER_RESUMED, TrialState
+from raytrack.metrics.lookup import score
+from raytrack.results.stored_sweep import StoredSweep
+from raytrack.store.requests import Requests
+
+# A trial is overdue after this many of its steps, and no sooner than after these seconds.
+_OVERDUE_STEPS = 5
+_OVERDUE_SECONDS = 10.0
+_OVERDUE_START_SECONDS = 60.0
+
+
+@dataclass
+class TrialActivity:
+    """``status --json`` prints these fields with the trial's others."""
+
+    retries: int = 0
+    diverged: bool = False
+    silent_seconds: float | None = None  # Since a running trial last made progress.
+    overdue: bool = False  # That is far longer than its steps take.
+
+
+@dataclass(frozen=True)
+class WaitingRequest:
+    """A request of ``raytrack stop`` or ``add`` that no driver has taken."""
+
+    action: str
+    trial_id: str
+    changes: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass
+class Activity:
+    trials: dict[str, TrialActivity]
+    requests: list[WaitingRequest]
+
+    @property
+    def longest_overdue(self) -> float:
+        """The silence of the trial that has been overdue the longest, or 0."""
+        return max((trial.silent_seconds or 0.0 for trial in self.trials.values() if trial.overdue), default=0.0)
+
+
+def activity_of(sweep: StoredSweep) -> Activity:
+    now = time.time()
+    trials = {}
+    for trial in sweep.trials:
+        state = trial.state
+        activity = TrialActivity(retries=len(state.failures))
+        if state.state == "failed":
+            activity.retries = max(0, activity.retries - 1)
+        activity.diverged = state.stop is not None and state.stop.cause == "diverged"
+        if sweep.tracked and _is_working(state) and not sweep.driver_is_gone:
+            activity.silent_seconds = max(0.0, now - state.last_seen)
+            activity.overdue = activity.silent_seconds > _patience(state)
+        trials[state.trial_id] = activity
+    return Activity(trials, _waiting_requests(sweep))
+
+
+def _is_working(state: TrialState) -> bool:
+    """Tell whether a trial should be making progress. One that waits at a rung is running too."""
+    if state.state != "running":
+        return False
+    if not state.decisions:
+        return True
+    decision = state.decisions[-1]
+    return decision.action != "wait" or decision.time < state.started_at
+
+
+def _patience(state: TrialState) -> float:
+    if state.last_seen == state.started_at or state.last_row is None:
+        return _OVERDUE_START_SECONDS
+    step_seconds = (score("time_total_s", state.last_row) or 0.0) / max(1, step_of(state.last_row))
+    return max(_OVERDUE_SECONDS, _OVERDUE_STEPS * step_seconds)
+
+
+def _waiting_requests(sweep: StoredSweep) -> list[WaitingRequest]:
+    if not sweep.tracked:
+        return []
+    requests = Requests(sweep.folder).look()
+    states = {trial.state.trial_id: trial.state for trial in sweep.trials}
+    added = {state.added.trial_id for state in states.values() if state.added}
+    waiting = []
+    for addition in requests.additions:
+        if addition.trial_id not in added:
+            waiting.append(WaitingRequest("add", addition.trial_id, addition.changes))
+    for trial_id in requests.stops:
+        if trial_id not in states or not _has_been_stopped(states[trial_id]):
+            waiting.append(WaitingRequest("stop", trial_id))
+    return waiting
+
+
+def _has_been_stopped(state: TrialState) -> bool:
+    return state.state in NEVER_RESUMED or any(decision.cause == "user" for decision in state.decisions)
