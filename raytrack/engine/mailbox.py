@@ -107,6 +107,8 @@ class Brief:
     save_seconds: float | None = None  # The least that a save of this trial has stopped its loop for.
     save_requests: int = 0  # It rises when the driver wants another checkpoint.
     notice: bool = False  # Its machine is about to go.
+    stall: str | None = None  # The watchdog's verdict. A command's trial then ends its program.
+    killed: bool = False  # Tune has ended the attempt in the middle of a step.
     taken: int = 0  # How many letters the driver has.
 
 

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, NoReturn
 
-from raytrack.inside import ending, notes
+from raytrack.inside import ending, notes, signs
 
 _SETTINGS_FILES = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".env", ".gin")
 _LARGEST_FILE = 2**20
@@ -21,7 +22,10 @@ class Process:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self._last_words: list[Callable[[], None]] = []
+        self._exit_status: object = None  # What ``sys.exit`` was given.
+        signs.forward_from_program()
         ending.record(self._say_last_words)
+        self._watch_exits()
         # ``atexit`` is too late: thread pools refuse an upload's work by then. And multiprocessing's children skip it.
         threading._register_atexit(self._say_last_words)  # type: ignore[attr-defined]
         environment = {name: checksum(value) for name, value in os.environ.items()}
@@ -33,9 +37,26 @@ class Process:
     def was_signalled(self) -> bool:
         return ending.of(notes.scratch(), self.pid).signal is not None
 
+    def has_failed(self) -> bool:
+        """Tell whether the script has ended with an error. Python's exit hooks are not told."""
+        return hasattr(sys, "last_value") or self._exit_status not in (None, 0)
+
+    def _watch_exits(self) -> None:
+        """Note the status before the exit hooks run, as one of them may hang."""
+        pythons_exit = sys.exit
+
+        def noted_exit(status: Any = None) -> NoReturn:
+            if threading.current_thread() is threading.main_thread():
+                self._exit_status = status
+            pythons_exit(status)
+
+        sys.exit = noted_exit
+
     def _say_last_words(self) -> None:
         while self._last_words and os.getpid() == self.pid:
             self._last_words.pop(0)()
+        if os.getpid() == self.pid and not self.has_failed():
+            signs.exits()
 
 
 def join() -> Process:
@@ -51,7 +72,7 @@ def rank() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_rank())
-    return int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
+    return int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or os.environ.get("PET_NODE_RANK") or 0)
 
 
 def checksum(text: str) -> int:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from raytrack.inside import notes, process, wandb_rows
+from raytrack.inside import notes, process, signs, wandb_rows
 
 VARIABLE = "RAYTRACK_WANDB"
 
@@ -71,6 +71,7 @@ def init(wandbs_init: Callable[..., Any], *arguments: Any, **options: Any) -> An
     if not run.disabled and run.id == terms.run_id:
         notes.write(notes.RunBegan(run.id, run.project, run.entity, online, os.path.relpath(run.dir)))
     atexit.register(_finish, run, os.getpid())
+    _watch_finish(run.__class__)
     _watch_summary(run)
     _watch_config(run.config.__class__)
     wandb = sys.modules["wandb"]
@@ -149,6 +150,26 @@ def _watch_logs(run_class: Any) -> Callable[..., None]:
 
     run_class.log = log
     return wandbs_log
+
+
+@functools.cache
+def _watch_finish(run_class: Any) -> None:
+    """Give the trial the last rows before the run is finished, which may hang."""
+
+    def watched(wandbs_finish: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(wandbs_finish)
+        def finish(run: Any, *arguments: Any, **options: Any) -> Any:
+            given_a_failure = any(arguments[:1]) or options.get("exit_code")
+            if given_a_failure or sys.exc_info()[1] or process.join().has_failed():
+                return wandbs_finish(run, *arguments, **options)
+            wandb_rows.current().send_the_rest()
+            with signs.closing_down():
+                return wandbs_finish(run, *arguments, **options)
+
+        return finish
+
+    for name in ("finish", "__exit__"):
+        setattr(run_class, name, watched(getattr(run_class, name)))
 
 
 def _watch_summary(run: Any) -> None:

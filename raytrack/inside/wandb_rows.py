@@ -6,7 +6,7 @@ from functools import cache
 from numbers import Real
 from typing import Any
 
-from raytrack.inside import notes, process
+from raytrack.inside import notes, process, signs
 from raytrack.inside.notes import LOGGED_STEP
 
 _LONGEST_TEXT = 200
@@ -26,11 +26,13 @@ class Rows:
         self.step = 0  # W&B's own step, of the open row.
         self._open_row: dict[str, Any] = {}
         self._held: list[dict[str, Any]] = []
+        self._sent = 0  # How many of those the trial has.
         self._over_file = str(notes.scratch() / notes.OVER)
-        process.join().at_exit(self._send_the_rest)
+        process.join().at_exit(self.send_the_rest)
 
     def log(self, data: Mapping[str, Any], step: int | None, commit: bool | None) -> None:
         """Follow W&B: a row ends at a commit or at a later step, and an earlier step is dropped."""
+        signs.give()
         if step is not None and step < self.step:
             return
         if step is not None and step > self.step:
@@ -56,16 +58,18 @@ class Rows:
         self.end_row()
         values = {name: value for row in self._held for name, value in row.items()}
         self._held = []
+        self._sent = 0
         return without_steps(values)
 
     @property
     def trial_is_over(self) -> bool:
         return not self.are_held and os.path.exists(self._over_file)
 
-    def _send_the_rest(self) -> None:
+    def send_the_rest(self) -> None:
         self.end_row()
-        for row in self._held:
+        for row in self._held[self._sent :]:
             notes.write(notes.Logged(row, held=True))
+        self._sent = len(self._held)
 
 
 def current() -> Rows:

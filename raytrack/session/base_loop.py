@@ -24,6 +24,7 @@ from raytrack._ranks import Ranks
 from raytrack.engine.mailbox import Brief, Note
 from raytrack.engine.ports import Clock
 from raytrack.engine.rows import BEFORE_TRAINING, GLOBAL_STEP
+from raytrack.inside import signs
 from raytrack.metrics.later import waited_for
 from raytrack.passk.outcomes import take_outcomes
 from raytrack.reduce import combine
@@ -111,6 +112,7 @@ class Loop:
         """
         if save and save.scored_later and self.in_ray and not self.brief:
             raise ValueError("scored_later needs TrackingCallback, and a Tune function or raytrack.as_trainable")
+        signs.give()  # The report itself may be held back.
         reporter = None
         if timer is not None:
             reporter = Reporter(timer, step)
@@ -167,7 +169,12 @@ class Loop:
             looked=self.looked,
             may_save=self.looked or self.prompts.was_asked,
         )
-        write_seconds = self.hand_over(metrics, note, save, ranks)
+        if save:
+            signs.begin(self, signs.SAVE)
+        try:
+            write_seconds = self.hand_over(metrics, note, save, ranks)
+        finally:
+            signs.end(self)
         if save:
             stalled = save.seconds + self.clock.monotonic() - began
             self.prompts.saved(stalled, save.is_state, write_seconds or 0.0)

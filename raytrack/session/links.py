@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from raytrack.engine.mailbox import RESEND_SECONDS, Brief, LateScore, Letter, Note, Outbox, Post
 from raytrack.engine.ports import Clock
+from raytrack.inside import signs
 from raytrack.session.rungs import RungReport, Rungs
 from raytrack.session.saved_steps import SavedSteps
 from raytrack.store.folder import Folder
@@ -224,6 +225,10 @@ class HomeLink:
             return None
         return self._outbox.brief
 
+    def sign(self, rank: int, doing: str) -> None:
+        """Take a sign of progress from one of Train's workers."""
+        signs.give_for(rank, doing)
+
     def _has_letters(self) -> bool:
         """Say whether there are letters that the driver has not acknowledged."""
         return self._outbox is not None and bool(self._outbox.mail.letters)
@@ -249,6 +254,21 @@ def _first_brief(post: Post, address: str, clock: Clock) -> Brief | None:
             if clock.monotonic() >= deadline:
                 raise
             clock.sleep(_NEWS_SECONDS)
+
+
+def when_killed(link: Link, end: Callable[[], object]) -> None:
+    """Call ``end`` on a thread, once the driver has ended the attempt.
+
+    Tune's own call to end it waits behind the step, which may hang.
+    """
+
+    def wait() -> None:
+        while (brief := link.news()) and not brief.killed:
+            time.sleep(RESEND_SECONDS)
+        end()
+
+    if link.brief:
+        in_a_thread(wait)
 
 
 def check_shared(link: Link, who: str) -> None:

@@ -120,6 +120,14 @@ class RemoteLink:
         with suppress(Ended):
             self._call("flush")
 
+    def sign(self, rank: int, doing: str) -> None:
+        with suppress(Ended):
+            self._call("sign", rank, doing)
+
+    def claim_vllm_server(self, url: str) -> bool:
+        """Ask a command's trial to take this server for the attempt. Returns False if another trial has it."""
+        return bool(self._call("claim_vllm_server", url))
+
     def news(self) -> Brief | None:
         if self.brief and time.monotonic() - self._read_at >= _NEWS_SECONDS:
             self._read_at = time.monotonic()

@@ -1,6 +1,7 @@
 """Store a trial's checkpoints, while the loop waits or while it goes on. Each ``TrialLoop`` has one ``Saves``."""
 
 from collections import deque
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Protocol, TypeVar
@@ -45,6 +46,7 @@ class Saves:
         self._link = link
         self._clock = machine.clock
         self._in_background = in_background
+        self._job_for: Callable[[Save, Folder, Ranks | None], Job] = _job_for
         self._patience = Patience(machine.clock)
         self._writer = machine.writer()
         self._in_flight: deque[Future[None]] = deque()
@@ -52,6 +54,10 @@ class Saves:
         self._writing = ""  # The name of the save that is being written.
         self._given_up = ""  # The name of the last save that a rank was too slow for.
         self.write_seconds = 0.0  # Of the last save in the background.
+
+    def store_with(self, job_for: Callable[[Save, Folder, Ranks | None], Job]) -> None:
+        """Have this function make the job of each later save."""
+        self._job_for = job_for
 
     def wait_for_room(self) -> None:
         self.wait(leaving=IN_FLIGHT - 1)
@@ -65,7 +71,7 @@ class Saves:
         """Store a checkpoint and return its receipt, or leave it in flight and return ``None``. Every rank calls it."""
         folder = self._link.folder / name
         brief = self._link.brief
-        job = _job_for(save, folder, ranks)
+        job = self._job_for(save, folder, ranks)
         if job.can_wait and self._in_background:
             if brief and not brief.foreground:
                 self._begin_in_background(job, folder, ranks)

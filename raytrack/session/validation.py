@@ -3,6 +3,7 @@
 from typing import Any
 
 from raytrack.engine.ports import Clock
+from raytrack.inside import signs
 from raytrack.metrics.lookup import score, sibling
 from raytrack.policy.plan import ValidationPlan
 
@@ -20,6 +21,7 @@ class Validations:
         rollouts = self._plan.rollouts(step, usual, k, every, self._close_to_target)
         if rollouts:
             self._began = self._clock.monotonic()
+            signs.begin(self, signs.VALIDATION)
             self._raised_rollouts = None
             if rollouts > usual:
                 self._raised_rollouts = rollouts
@@ -31,6 +33,7 @@ class Validations:
             return 0.0
         seconds = self._clock.monotonic() - self._began
         self._began = None
+        signs.end(self)
         return seconds
 
     def note_score(self, metrics: dict[str, Any]) -> None:

@@ -8,8 +8,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ContextDecorator
 from typing import Any
 
+from raytrack.inside import signs
 from raytrack.timing.events import DeviceClock, Mark
-from raytrack.timing.timings import Total
+from raytrack.timing.timings import EVALUATE, Total
+
+_ACTIVITIES = {EVALUATE: signs.VALIDATION, "save": signs.SAVE}  # The spans whose length the watchdog learns apart.
+_pulse = signs.pulse
 
 
 class Tally:
@@ -28,6 +32,7 @@ class Tally:
         self.label = name  # As ``torch.profiler`` shows it.
         if is_wait:
             self.label = f"wait/{name}"
+        self.activity = _ACTIVITIES.get(name)
         self.clock = clock
         self.lock = lock
         self.device = device
@@ -94,6 +99,9 @@ class Span(ContextDecorator):
             tally.changed = now
             tally.open += 1
         self._entries.append((now, mark, profiled))
+        _pulse.count += 1
+        if tally.activity:
+            signs.begin(self, tally.activity)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         tally = self._tally
@@ -107,6 +115,9 @@ class Span(ContextDecorator):
             tally.open -= 1
             tally.runs += 1
             tally.finished += now - started
+        _pulse.count += 1
+        if tally.activity:
+            signs.end(self)
         if mark is not None and tally.device:
             tally.device.stop(tally.key, mark, now - started)
         if profiled is not None:

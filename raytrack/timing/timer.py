@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from raytrack._log import Once
+from raytrack.inside import signs
 from raytrack.metrics.later import Later, is_tensor, on_gpu, whole
 from raytrack.timing.cuda import CudaEvents
 from raytrack.timing.estimator import RuntimeEstimator
@@ -44,6 +45,8 @@ class Timer:
       from one evaluation's end to the next one's start.
     - ``time/remaining_estimate`` is in the unit that ``time/remaining_unit`` names. Its state travels in the
       checkpoint.
+
+    In a sweep, each span, wait and count shows the watchdog that the trial is making progress.
 
     Work on a side stream counts only once it is joined. The host's clock alone times spans on other threads, spans
     during graph capture, and spans beyond 8,192 unfinished ones. While ``torch.profiler`` records, each span shows
@@ -90,6 +93,7 @@ class Timer:
         self._compiled: str | None = None  # A span that torch.compile has traced.
         self.was_reported = False
         self._once = Once()
+        signs.forward_from_program()
         self._device: DeviceClock | None = None
         if device is True:
             self._device = DeviceClock(CudaEvents(), clock)
@@ -140,6 +144,7 @@ class Timer:
         if is_tensor(amount) and math.prod(amount.shape) != 1:
             raise ValueError(f"the count of {name!r} must be one number, got a tensor of shape {tuple(amount.shape)}")
         amount = whole(amount)
+        signs.give()
         with self._lock:
             if not on_gpu(amount):
                 self._counts[name] = self._counts.get(name, 0.0) + float(amount)
@@ -157,6 +162,7 @@ class Timer:
         """
         if timings.elapsed:  # That process ran at the same time as this one.
             timings = replace(timings, elapsed=0.0)
+        signs.give()
         with self._lock:
             self._added = (self._added or Timings()) + timings
 

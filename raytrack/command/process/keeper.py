@@ -1,7 +1,7 @@
 """A script that runs its arguments as a program, and leaves none of that program's processes behind.
 
 It ends them when the program exits, and when its own input closes: so also when the trial's worker is killed.
-``program.py`` starts it by its path.
+If anything is written to its input, it first prints their stacks. ``program.py`` starts it by its path.
 """
 
 import ctypes
@@ -32,21 +32,32 @@ def keep(words: list[str]) -> int:
         return 127
 
     while program.poll() is None:
-        if _input_closes_within(_POLL_SECONDS):
+        if _has_input_within(_POLL_SECONDS):
             break
     code = program.poll()
+    if code is None and os.read(sys.stdin.fileno(), 1):
+        with suppress(OSError):  # They must be ended even on a full disk.
+            _print_stacks()
     _end_descendants()
 
-    if code is None:  # It was still running when the input closed.
+    if code is None:  # It was still running when it was told to end.
         return 1
     if code < 0:  # A signal ended it.
         return 128 - code
     return code
 
 
-def _input_closes_within(seconds: float) -> bool:
-    readable, _, _ = select.select([sys.stdin], [], [], seconds)  # Nothing is ever written to it.
+def _has_input_within(seconds: float) -> bool:
+    """Wait for a byte, or for the input to close."""
+    readable, _, _ = select.select([sys.stdin], [], [], seconds)
     return bool(readable)
+
+
+def _print_stacks() -> None:
+    stacks = sys.modules["raytrack_stacks"]  # The start-up hook has loaded it here too.
+    folder = os.path.join(os.environ["RAYTRACK_SCRATCH"], "stacks")
+    text = stacks.collect(folder, psutil.Process().children(recursive=True))
+    print(f"\nraytrack: The stacks of the program, which has stalled and is now ended:\n\n{text}", flush=True)
 
 
 def _end_descendants() -> None:

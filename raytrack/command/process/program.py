@@ -20,6 +20,7 @@ import yaml
 from raytrack._log import logger
 from raytrack.command.process import arrival, endings, takeover
 from raytrack.command.process.output import Output
+from raytrack.command.process.progress import Progress
 from raytrack.command.process.spelling import as_json
 from raytrack.command.process.witness import Witness
 from raytrack.command.process.words import Command
@@ -84,10 +85,10 @@ class _Run:
         self._experiment = link.folder.parent
         self._resumes = link.checkpoint() is not None
         self._witness = Witness(link, scratch, self._check_arrival, self._store_note)
+        self._progress = Progress(link, self._witness, scratch)
         port = _free_port()
         self._words, self._variables = self._make_words(port), self._make_variables(port)
-        has_secrets = any(program.command.without_secrets(word) != word for word in self._words)
-        self._output = Output(link.folder, scratch, program.command.without_secrets if has_secrets else None)
+        self._output = Output(link.folder, scratch, program.command.without_secrets)
 
     def run(self, gpus: list[Any]) -> None:
         began, exited = time.monotonic(), threading.Event()
@@ -96,6 +97,7 @@ class _Run:
             code = self._run_processes(gpus, following)
         finally:
             exited.set()
+            self._witness.vllm_servers.release()
         self._output.store()
         self._wait_for(following)
         failure = self._failure(code)
@@ -105,6 +107,8 @@ class _Run:
             return
         if self._witness.problem:
             raise Unfit(self._witness.problem)
+        if failure is not None and self._progress.stall:  # The next attempt has longer, so the sweep is not hopeless.
+            raise ProgramFailed(self._output.explain(failure))
         if failure is not None:
             self._fail(failure, _FAILED_TRIALS)
         if script := endings.idle_second_run(list(self._witness.members.values()), self._scratch):
@@ -137,6 +141,11 @@ class _Run:
                     self._output.store_if_due()
                     if following.done():
                         following.result()
+                    self._progress.look()
+                    if self._progress.stall:
+                        with suppress(BrokenPipeError):
+                            os.write(keeper.stdin.fileno(), b"stacks")
+                        return keeper.wait(_KEEPER_SECONDS)
                 server.close()
                 (self._scratch / notes.OVER).touch()
                 with suppress(subprocess.TimeoutExpired):
@@ -152,6 +161,10 @@ class _Run:
                 return work.result()
 
     def _failure(self, code: int) -> str | None:
+        if self._progress.had_finished:
+            return None
+        if code and self._progress.stall:
+            return self._progress.stall
         if code:
             return f"The program {endings.how_it_exited(code)}."
         return endings.hidden_failure(list(self._witness.members.values()), self._scratch)

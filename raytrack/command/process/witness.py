@@ -11,6 +11,7 @@ from raytrack.command.process.endings import Member
 from raytrack.engine.mailbox import Note
 from raytrack.inside import notes
 from raytrack.inside.wandb_rows import without_steps
+from raytrack.integrations.huggingface import vllm_server
 from raytrack.metrics.lookup import MISSING, find
 from raytrack.session.links import Link
 
@@ -32,6 +33,8 @@ class Witness:
         self.settings: dict[str, Any] = {}
         self.reads_wandb_config = False
         self.has_reported = False
+        self.made_last_report = False  # Its trainer has said that no step follows.
+        self.vllm_servers = vllm_server.Claims()
         self.problem: str | None = None  # What ``check`` found.
         self._link, self._check, self._on_note = link, check, on_note
         self._reader = notes.Reader(scratch)
@@ -55,9 +58,20 @@ class Witness:
             self.read_notes()
         self._makes_own_rows = True
         self._held_rows = []
+        self.made_last_report = note.last
         if note.name and note.step is not None:
             self._last_saved_step = note.step
         self._report(metrics, note)
+
+    def claim_vllm_server(self, url: str) -> bool:
+        return self.vllm_servers.take(url)
+
+    def has_result(self) -> bool:
+        """Tell whether the program has given the sweep's metric, though perhaps only for ``conclude`` to report."""
+        left = [*self._held_rows, self._summary]
+        if not self._metric:
+            return self.has_reported or any(left)
+        return bool(self._scores) or any(find(self._metric, row) is not MISSING for row in left)
 
     def follow(self, exited: threading.Event) -> None:
         """Report the W&B rows as they come, until the program has ``exited`` and none is left."""

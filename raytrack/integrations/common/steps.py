@@ -10,6 +10,7 @@ from typing import Any
 
 from raytrack import session
 from raytrack.engine.rows import GLOBAL_STEP
+from raytrack.inside import signs
 from raytrack.integrations.common.ranking import Ranking
 from raytrack.integrations.common.surroundings import active_wandb_run, from_all_ranks, from_rank_zero, is_command
 from raytrack.integrations.common.validation_terms import Agreement, Terms
@@ -207,6 +208,10 @@ class Steps:
             self._phase.enter_context(self.timer.wait(name))
         elif name is not None:
             self._phase.enter_context(self.timer(name))
+
+    def sign(self) -> None:
+        """Show the watchdog that work goes on within a phase."""
+        signs.give()
 
     def should_save(self) -> bool:
         return session.should_save(self._save_every)

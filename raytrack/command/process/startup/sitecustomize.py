@@ -51,14 +51,28 @@ class _Finder:
             execute = spec.loader.exec_module
 
             def exec_module(module: Any) -> None:
+                vars(spec.loader).pop("get_code", None)
                 execute(module)
                 for path, replacement in _HOOKS[name].items():
                     _take_over(module, path, replacement)
 
             spec.loader.exec_module = exec_module
+            if name == "deepspeed.launcher.runner":  # ``python -m`` would run a copy of it, without the hook.
+                spec.loader.get_code = lambda _: compile(f"from {name} import main; main()", spec.origin, "exec")
         return spec
 
 
+def _offer_stacks(scratch: str) -> None:
+    """Let the keeper get this process's stacks if the program hangs. It finds the module by this name."""
+    spec: Any = importlib.util.spec_from_file_location("raytrack_stacks", os.path.join(_PACKAGE, "inside", "stacks.py"))
+    stacks = sys.modules["raytrack_stacks"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(stacks)
+    stacks.register(os.path.join(scratch, "stacks"))
+
+
+if "RAYTRACK_SCRATCH" in os.environ:
+    _offer_stacks(os.environ["RAYTRACK_SCRATCH"])
+importlib.import_module("raytrack_gpus").confine_this_process()
 sys.meta_path.insert(0, _Finder())
 
 # This file hides the installation's own of the same name, which must still run.
