@@ -8,9 +8,14 @@ from typing import NamedTuple
 
 import torch
 
+from raytrack._log import Once
+from raytrack._threads import in_background
+
 # Memory is pinned in whole pages. Below this size that would waste over a sixteenth, and gain little.
 LEAST_PINNED = 16 * mmap.PAGESIZE
 _PORTABLE = 1  # Pinned for every GPU.
+_SUCCESS = 0
+_once = Once()
 
 
 class Kind(NamedTuple):
@@ -53,12 +58,27 @@ def _empty(kind: Kind) -> torch.Tensor:
         return torch.empty(kind.shape, dtype=kind.dtype, device="cpu")
     # torch's pin_memory rounds each size up to a power of two, which nearly doubles some models.
     pages = mmap.mmap(-1, size)
-    runtime = torch.cuda.cudart()
     buffer = torch.frombuffer(pages, dtype=kind.dtype).view(kind.shape)
-    with torch.cuda.device(kind.device):  # A new thread would otherwise open a context on GPU 0.
-        torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, _PORTABLE))
-    weakref.finalize(buffer, _unpin, buffer.data_ptr(), kind.device, pages).atexit = False
+    if _pin(buffer.data_ptr(), size, kind.device):
+        weakref.finalize(buffer, _unpin, buffer.data_ptr(), kind.device, pages).atexit = False
     return buffer
+
+
+def _pin(address: int, size: int, device: torch.device) -> bool:
+    """Pin memory, and return whether the driver allowed it. A copy to memory that is not pinned is only slower.
+
+    CUDA keeps a thread's last error until it is read, and torch would blame that thread's next kernel for it. torch
+    has no call that reads it, so the call is made on a thread that ends with it.
+    """
+
+    def register() -> int:
+        with torch.cuda.device(device):  # A new thread would otherwise open a context on GPU 0.
+            return int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE))
+
+    if in_background(register).result() == _SUCCESS:
+        return True
+    _once.warn("refused", "CUDA refused to pin host memory, so each save copies its tensors more slowly.")
+    return False
 
 
 def _unpin(address: int, device: torch.device, pages: mmap.mmap) -> None:

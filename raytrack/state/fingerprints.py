@@ -42,12 +42,23 @@ class _Drawn:
     held: np.ndarray | None  # Which of the whole sample's they are. ``None`` means all.
 
 
+class Shards:
+    """Tensors by name that only this rank holds, and that no module or optimizer shows, such as DeepSpeed's."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.tensors = tensors
+
+
 class ResumeError(RuntimeError):
     """What was loaded is not what was saved."""
 
 
 def tensors_of(owner: Any, trained_only: bool = False) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
     """Yield the name of each tensor of a module or an optimizer, the tensor, and the parameter that it is for."""
+    if isinstance(owner, Shards):
+        for name, tensor in owner.tensors.items():
+            yield name, tensor, tensor
+        return
     if isinstance(owner, torch.nn.Module):
         for name, parameter in owner.named_parameters(remove_duplicate=trained_only):
             if parameter.requires_grad or not trained_only:

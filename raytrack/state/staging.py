@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from raytrack.state.buffers import Buffers, Kind, allocate, kind_of
 from raytrack.state.checks import Checks
+from raytrack.state.finite import first_not_finite, weights_in
 from raytrack.state.layout import Parts
 from raytrack.state.objects import identity, is_tensor, local, parameters
 from raytrack.state.replicas import replicated
@@ -26,7 +27,10 @@ from raytrack.store.folder import Folder
 class Staged:
     """One rank's copy of a state."""
 
-    def __init__(self, shard: Shard, give_back: Callable[[], None]) -> None:
+    not_finite: str | None = None  # After a write: a weight that has diverged.
+
+    def __init__(self, shard: Shard, give_back: Callable[[], None], weights: set[str]) -> None:
+        self._weights = weights
         self._shard: Shard | None = shard
         self._give_back = give_back
         self._in_use = threading.Lock()
@@ -39,6 +43,8 @@ class Staged:
         number of exchanges. All of them may then call again.
         """
         with self._in_use:
+            if self._shard is not None:
+                self.not_finite = first_not_finite(self._shard.data, self._weights)
             return write(self._shard, Folder(filesystem, path), rank, world, exchange)
 
     def release(self) -> None:
@@ -107,7 +113,7 @@ class Stager:
 
         for device in {source.device for source in sources.values() if source.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
-        return Staged(shard, lambda: self._free.append(buffers))
+        return Staged(shard, lambda: self._free.append(buffers), weights_in(parts))
 
 
 def _expected(state: dict[str, Any]) -> dict[Hashable, Kind]:

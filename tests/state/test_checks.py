@@ -1,4 +1,5 @@
 import tracemalloc
+import threading
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -165,14 +166,34 @@ def test_buffers_that_were_prepared_before_the_first_step_serve_the_first_save(m
     assert {kind.shape for kind in made if kind.dtype.is_floating_point} == {()}  # Adam's counts of steps.
 
 
+def use_runtime(monkeypatch, **calls):
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: SimpleNamespace(**calls))
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+
+
+def test_memory_that_cuda_will_not_pin_serves_as_it_is(monkeypatch):
+    """The refusal must not be the last error of the loop's thread, where torch would raise it for the next kernel."""
+    threads, unpinned = [], []
+
+    def refuse(address, size, flags):
+        threads.append(threading.current_thread())
+        return 801  # cudaErrorNotSupported
+
+    use_runtime(monkeypatch, cudaHostRegister=refuse, cudaHostUnregister=unpinned.append)
+    copies, held = buffers.allocate({0: buffers.Kind(torch.Size([2**18]), torch.float32, torch.device("cuda", 0))}, {})
+    assert copies[0].copy_(torch.ones(2**18)).sum() == 2**18
+    del copies, held
+    assert not unpinned and threads != [] and threading.current_thread() not in threads
+
+
 def test_little_more_than_the_state_is_pinned_and_only_while_it_is_held(monkeypatch):
     pinned = {}
-    runtime = SimpleNamespace(
-        cudaHostRegister=lambda address, size, flags: pinned.update({address: -(-size // 4096) * 4096}),
-        cudaHostUnregister=pinned.pop,
-    )
-    for name, fake in {"cudart": lambda: runtime, "device": nullcontext, "check_error": bool}.items():
-        monkeypatch.setattr(torch.cuda, name, fake)
+
+    def register(address, size, flags):
+        pinned[address] = -(-size // 4096) * 4096
+        return 0
+
+    use_runtime(monkeypatch, cudaHostRegister=register, cudaHostUnregister=pinned.pop)
     sizes = [2**18 + 1, 2**15 + 1, *[3] * 100]
     kinds = [buffers.Kind(torch.Size([size, 1]), torch.float32, torch.device("cuda", 0)) for size in sizes]
     held = buffers.allocate(dict(enumerate(kinds)), {})

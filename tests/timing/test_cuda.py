@@ -53,8 +53,8 @@ def test_a_span_does_not_break_graph_capture():
         x += 1
     graph.replay()
     timings = timer.collect(drain=True)
+    assert timings.peak_gpu_bytes == torch.cuda.max_memory_allocated()  # Before the sum, which may raise the peak.
     assert (x.sum().item(), timings.spans["capture"].runs) == (8, 1)
-    assert timings.peak_gpu_bytes == torch.cuda.max_memory_allocated()
 
 
 def test_reports_of_tensors_leave_the_device_running_and_keep_their_values(kernel, rows):

@@ -39,6 +39,10 @@ class Saved:
     def is_in(folder: str) -> bool:
         return os.path.exists(os.path.join(folder, _FILE))
 
+    def has_optimizer(self) -> bool:
+        """Whether it describes the optimizer. An older one does not, under DeepSpeed or with ``save_only_model``."""
+        return "optimizer" in self.of_rank["configured"]
+
     def keep_precision(self, owners: dict[str, Any]) -> None:
         """Keep the optimizers' state from being rounded to the weights' type. Call it before they are loaded."""
         for name, samples in self.of_rank["fingerprint"].items():
@@ -47,12 +51,12 @@ class Saved:
 
     def check(self, owners: dict[str, Any]) -> None:
         """Check that what was loaded is what was saved. Every rank calls it, and all fail if one does."""
-        if "optimizer" not in self.of_rank["configured"]:  # It was saved with ``save_only_model``.
+        if not self.has_optimizer():
             owners = {name: owner for name, owner in owners.items() if name != "optimizer"}
         all_fingerprints = [record["fingerprint"] for record in self._ranks]
         differences = fingerprints.differences(owners, self.of_rank["fingerprint"], all_fingerprints)
         differences_by_rank = from_all_ranks(differences)
-        if len(differences_by_rank) != self.world and _has_flat_pieces(owners["model"]):
+        if len(differences_by_rank) != self.world and _has_flat_pieces(owners):
             return
         names = dict.fromkeys(chain.from_iterable(differences_by_rank))
         fingerprints.require_same(list(names), self._checkpoint)
@@ -64,9 +68,11 @@ class Saved:
                 hyperparameters.follow_config(owners[name], before, schedulers)
 
 
-def _has_flat_pieces(model: torch.nn.Module) -> bool:
-    """Whether it is under FSDP1, which shows each rank a flat piece of a parameter, and not where that piece lies."""
-    return any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
+def _has_flat_pieces(owners: dict[str, Any]) -> bool:
+    """Whether it is DeepSpeed or FSDP1, which show each rank a flat piece of a parameter, and not where that lies."""
+    if any(isinstance(owner, fingerprints.Shards) for owner in owners.values()):
+        return True
+    return any(type(module).__name__ == "FullyShardedDataParallel" for module in owners["model"].modules())
 
 
 class Configured:
@@ -98,7 +104,11 @@ class _Groups:
 
 def _settings_of(scheduler: Any) -> dict[str, Any]:
     """Return what its constructor was given, such as ``gamma``."""
-    names = inspect.signature(type(scheduler).__init__).parameters.keys() - {"optimizer", "last_epoch"}
+    names = inspect.signature(type(scheduler).__init__).parameters.keys() - {
+        "optimizer",
+        "last_epoch",
+        "last_batch_iteration",
+    }
     return {name: value for name, value in vars(scheduler).items() if name in names}
 
 

@@ -79,13 +79,18 @@ def of_training(model: Any, optimizers: list[Any]) -> dict[str, Any]:
     """Return the model's size, and the optimizers' hyperparameters from before any checkpoint was loaded."""
     settings: dict[str, Any] = {
         "model.class": type(model).__name__,
-        "model.trained_parameters": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        "model.trained_parameters": sum(_size(weight) for weight in model.parameters() if weight.requires_grad),
     }
     for number, optimizer in enumerate(optimizers):
         settings[f"optimizers.{number}.class"] = type(optimizer).__name__
         groups = dict(enumerate(hyperparameters.configured(optimizer)))
         settings |= flat(groups, f"optimizers.{number}.")
     return settings
+
+
+def _size(weight: Any) -> int:
+    """Count a parameter's values. Under ZeRO-3 it is empty, and has the count in an attribute."""
+    return int(getattr(weight, "ds_numel", weight.numel()))
 
 
 def of_hugging_face(trainer: Any) -> dict[str, Any]:

@@ -37,6 +37,29 @@ def _saved_by_peft(model: Any, weights: dict[str, torch.Tensor]) -> list[torch.T
     return saved
 
 
+def describe(trainer: Any, folder: str) -> None:
+    """Add the model's config and its tokenizer to a checkpoint. The trainer leaves them out beside FSDP's shards."""
+    if any(os.path.exists(os.path.join(folder, name)) for name in ("config.json", "adapter_config.json")):
+        return
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if getattr(model, "peft_config", None):
+        model.peft_config[_active_adapter(model)].save_pretrained(folder)
+    elif isinstance(model, PreTrainedModel):
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+    if trainer.processing_class is not None:
+        trainer.processing_class.save_pretrained(folder)
+
+
+def _active_adapter(model: Any) -> str:
+    if isinstance(model, PreTrainedModel):
+        return str(model.active_adapters()[0])
+    return str(model.active_adapter)
+
+
 def load(trainer: Any, trainers_load: Any, folder: str, *arguments: Any) -> None:
     """Load a checkpoint's weights, also those of an adapter that was added with ``add_adapter``.
 

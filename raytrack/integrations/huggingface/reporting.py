@@ -26,6 +26,7 @@ from raytrack.integrations.common.surroundings import (
 )
 from raytrack.integrations.common.wrapping import override, wrap
 from raytrack.integrations.huggingface import loggers, model_files, set_aside
+from raytrack.integrations.huggingface.origin import OriginFile
 from raytrack.integrations.huggingface.outputs import Outputs
 from raytrack.integrations.huggingface.place import HOOKS, Place, randomness_of
 from raytrack.integrations.huggingface.starting_point import StartingPoint, optimizer_of, owners_of
@@ -52,6 +53,7 @@ class Reporting(TrainerCallback):
         self.steps = Steps(save_every, self.has_rollouts)
         self.start = StartingPoint(trainer, self.steps)
         self.once = Once()
+        self._origin = OriginFile(trainer)
         self._settings: dict[str, Any] = {}  # As the script gave them, before any is set aside.
         if is_command():
             self._settings = trainer_settings.of_hugging_face(trainer)
@@ -144,6 +146,9 @@ class Reporting(TrainerCallback):
     def before_evaluation(self, step: int) -> None:
         """Get ready for the evaluation that the trainer is about to make."""
 
+    def add_to_checkpoint(self, folder: str) -> None:
+        """Write what the trainer leaves out. Every rank calls it, and all have done so before the folder moves."""
+
     def score_rollouts(self) -> None:
         """Add to the open row the scores of what was generated since the last call."""
 
@@ -195,6 +200,7 @@ class Reporting(TrainerCallback):
         if self.start.has_stopped_early() or state.global_step >= state.max_steps:
             raise _NothingLeft
         self.start.follow_new_max_steps(state)
+        self.steps.model = self.trainer.model
         self.steps.begin(state.max_steps, _periods(args, state))
         if args.eval_on_start:
             self.steps.step = state.global_step
@@ -260,6 +266,10 @@ class Reporting(TrainerCallback):
         steps = self.steps
         steps.folder = os.path.join(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
         self._notice_signal(state, control)
+        if self.trainer.is_fsdp_enabled and args.should_save:
+            model_files.describe(self.trainer, steps.folder)
+        self._origin.write(steps.folder)
+        self.add_to_checkpoint(steps.folder)
         place = self.place.get()
         resuming.write(
             steps.folder, args.process_index, owners_of(self.trainer), place=place, cut_short=steps.is_cut_short

@@ -3,19 +3,22 @@
 That is the trial's own latest checkpoint. Until the trial has one, it is the base that the script names, if any.
 """
 
+import copy
 import os
 import warnings
 from contextlib import ExitStack
 from typing import Any
 
+from accelerate.scheduler import AcceleratedScheduler
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerState
 
 from raytrack import session
 from raytrack.integrations.common import resuming
+from raytrack.integrations.common.classes import is_a
 from raytrack.integrations.common.steps import Steps
 from raytrack.integrations.common.wrapping import override
-from raytrack.integrations.huggingface import model_files, set_aside
+from raytrack.integrations.huggingface import model_files, set_aside, zero
 from raytrack.state import hyperparameters
 
 
@@ -27,7 +30,8 @@ class StartingPoint:
         self.folder: str | None = None  # None for a start from scratch.
         self._saved_state: TrainerState | None = None  # Of the trial's own checkpoint.
         self._saved: resuming.Saved | None = None  # Of the same. An older one lacks it.
-        self._configured: resuming.Configured | None = None  # For a start from the script's base.
+        self._configured: resuming.Configured | None = None  # For a checkpoint that does not say what its config was.
+        self._clipping: float | None = None  # The config's, under DeepSpeed.
 
     def choose(self, resume_from_checkpoint: object, undo: ExitStack) -> None:
         """Set ``folder``, and download the trial's checkpoint if there is one."""
@@ -56,13 +60,21 @@ class StartingPoint:
 
     def create_scheduler(self, create: Any, *arguments: Any, **options: Any) -> Any:
         """Note the config's settings as the trainer makes its schedule: the last moment before the optimizer loads."""
+        trainer = self._trainer
+        if is_a(trainer.lr_scheduler, "DummyScheduler"):
+            return _schedule_for_deepspeed(trainer, *arguments, **options)
         scheduler = create(*arguments, **options)
-        hyperparameters.note(optimizer_of(self._trainer))
+        hyperparameters.note(optimizer_of(trainer))
+        if trainer.is_deepspeed_enabled:
+            self._clipping = zero.clipping(trainer.optimizer)
         if self._saved:
-            self._saved.keep_precision(owners_of(self._trainer))
-        if self.folder and self._saved_state is None:
-            self._configured = resuming.Configured([self._trainer.lr_scheduler])
+            self._saved.keep_precision({"optimizer": optimizer_of(trainer)})
+        if self._starts_from_base() or (self._saved and not self._saved.has_optimizer()):
+            self._configured = resuming.Configured([schedule_of(trainer)])
         return scheduler
+
+    def _starts_from_base(self) -> bool:
+        return self.folder is not None and self._saved_state is None
 
     def finish_loading(self, state: Any) -> None:
         """Check the weights that the trainer has loaded, and put the config's settings back in force."""
@@ -73,9 +85,14 @@ class StartingPoint:
                 model_files.load_renamed(trainer.model, self.folder)
         if self._saved:
             self._saved.check(owners_of(trainer))
-            self._saved.follow_config(owners_of(trainer), [trainer.lr_scheduler])
+            self._saved.follow_config(owners_of(trainer), [schedule_of(trainer)])
         if self._configured:
-            self._start_from_base(self._configured, state)
+            self._configured.restore([optimizer_of(trainer)])
+        if self._starts_from_base():
+            self._start_from_base(state)
+        if self.folder and trainer.is_deepspeed_enabled:
+            zero.restore_clipping(trainer.optimizer, self._clipping)
+            zero.follow_own_schedule(schedule_of(trainer))
 
     def has_stopped_early(self) -> bool:
         """Whether the trainer had chosen to stop when it saved the checkpoint."""
@@ -99,20 +116,19 @@ class StartingPoint:
             advice = "Make them part of the model's state_dict; with PEFT, name them in modules_to_save."
             self._steps.refuse(resuming.unsaved_problem(names, advice))
 
-    def _start_from_base(self, configured: resuming.Configured, state: Any) -> None:
+    def _start_from_base(self, state: Any) -> None:
         """Keep the base's weights, optimizer state and step, and take the rest from the config."""
         if state.global_step >= state.max_steps:
             self._steps.refuse(
                 f"{self.folder} is at step {state.global_step} and training ends at step {state.max_steps}, so a "
                 "trial would train nothing. Raise max_steps or num_train_epochs."
             )
-        configured.restore([optimizer_of(self._trainer)])
         self._follow_schedule()
         state.compute_steps(self._trainer.args, state.max_steps)
 
     def _follow_schedule(self) -> None:
         """Set the rate that the config's schedule has at this step. The checkpoint has that of its own schedule."""
-        schedule = self._trainer.lr_scheduler
+        schedule = schedule_of(self._trainer)
         if isinstance(schedule, LambdaLR):
             schedule.last_epoch -= 1
             with warnings.catch_warnings():
@@ -128,8 +144,26 @@ def optimizer_of(trainer: Any) -> Any:
     return optimizer
 
 
+def schedule_of(trainer: Any) -> Any:
+    """Return the trainer's schedule, without the wrapper that it has if DeepSpeed steps it."""
+    if isinstance(trainer.lr_scheduler, AcceleratedScheduler):
+        return trainer.lr_scheduler.scheduler
+    return trainer.lr_scheduler
+
+
 def owners_of(trainer: Any) -> dict[str, Any]:
     """Return by name what a checkpoint has a fingerprint of."""
-    if trainer.is_deepspeed_enabled:  # It keeps the optimizer's state in flat pieces of its own.
-        return {"model": trainer.model}
-    return {"model": trainer.model, "optimizer": optimizer_of(trainer)}
+    owners = {"model": trainer.model, "optimizer": optimizer_of(trainer)}
+    if trainer.is_deepspeed_enabled:
+        owners["deepspeed"] = zero.shards(trainer.model_wrapped, owners["optimizer"])
+    return owners
+
+
+def _schedule_for_deepspeed(trainer: Any, *arguments: Any, **options: Any) -> Any:
+    """Make the schedule for an optimizer that DeepSpeed's config names.
+
+    transformers asks a copy of the trainer for it, one without a schedule. That call reaches the original's wrapper.
+    """
+    blank = copy.copy(trainer)
+    blank.lr_scheduler = None
+    return type(trainer).create_scheduler(blank, *arguments, **options)

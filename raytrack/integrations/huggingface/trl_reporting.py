@@ -66,15 +66,8 @@ class TrlReporting(Reporting):
         is_claimed = True
         if self.trainer.args.process_index == 0:
             is_claimed = vllm_server.claim(server, undo)
-        if from_rank_zero(is_claimed):
-            return
-        one_at_a_time = "max_concurrent_trials=1"
-        if is_command():
-            one_at_a_time = "--concurrent 1"
-        self.steps.refuse(
-            f"two trials would send their weights to the one vLLM server at {server}, and sample from each "
-            f'other\'s. Use vllm_mode="colocate", a server for each trial, or {one_at_a_time}.'
-        )
+        if not from_rank_zero(is_claimed):
+            vllm_server.refuse(server)
 
     def _number_prompts(self, undo: ExitStack) -> None:
         """Have each row of the evaluation's data say which prompt it is."""
@@ -121,10 +114,8 @@ class TrlReporting(Reporting):
         super().on_step_begin(args, state, control, **objects)
         self._step_began = time.perf_counter()
 
-    def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        super().on_save(args, state, control, **objects)
-        if self.steps.leads and self.steps.folder:
-            self._reference_model.save(self.steps.folder)
+    def add_to_checkpoint(self, folder: str) -> None:
+        self._reference_model.save(folder)
 
     def _warn_of_uneven_epochs(self, loader: Any) -> None:
         if len(loader) % self.trainer.args.gradient_accumulation_steps and not self.resumes_exactly_from(1):

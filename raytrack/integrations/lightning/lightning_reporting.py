@@ -104,6 +104,7 @@ class LightningReporting:
             trainer.callback_metrics.update(self._seen_metrics)
             self.start.restore_place(self._place, self._resumed)
         periods = _validation_period(trainer)
+        self._steps.model = trainer.lightning_module
         self._steps.begin(trainer.estimated_stepping_batches, periods)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:

@@ -31,11 +31,15 @@ class Saving:
 
     def __init__(self, config: Any, steps: Steps, has_critic: bool) -> None:
         self._trainer = config.trainer
+        self._steps = steps
+        self._model = str(config.actor_rollout_ref.model.path)  # For an export, as an adapter is saved without it.
+        if os.path.isdir(self._model):
+            self._model = os.path.abspath(self._model)
         self._download = ExitStack()
         self._roles = {"actor": OmegaConf.select(config, _ROLES["actor"])}
         if has_critic:
             self._roles["critic"] = OmegaConf.select(config, _ROLES["critic"])
-        self._refuse_async_saves(steps)
+        self._refuse_async_saves()
         self._asked_for = {}  # All that a checkpoint holds if it does not list its contents.
         self._optimizers = {}
         for role, settings in self._roles.items():
@@ -60,18 +64,19 @@ class Saving:
         folder = self._folder / f"global_step_{step}"
         if not folder.is_dir():
             return None
-        (folder / _FILE).write_text(json.dumps({"step": step, "optim": self._optimizers, "contents": _STATE}))
+        record = {"step": step, "optim": self._optimizers, "contents": _STATE, "model": self._model}
+        (folder / _FILE).write_text(json.dumps(record))
         return str(folder)
 
     def close(self) -> None:
         self.release_download()
         _clear(self._folder)
 
-    def _refuse_async_saves(self, steps: Steps) -> None:
+    def _refuse_async_saves(self) -> None:
         for role, settings in self._roles.items():
             if settings.checkpoint.get("async_save"):
                 setting = f"{_ROLES[role]}.checkpoint.async_save"
-                steps.refuse(f"With {setting}=True, verl does not say when a checkpoint is whole. Leave it out.")
+                self._steps.refuse(f"With {setting}=True, verl does not say when a checkpoint is whole. Leave it out.")
 
     def _turn_off_deleting(self) -> None:
         for name in _DELETING:
@@ -92,8 +97,8 @@ class Saving:
         elif self._trainer.resume_mode == "resume_path":
             why = "it would bring back that run's learning rate"
             announce_set_aside("The optimizer in trainer.resume_from_path", why)
-            for settings in self._roles.values():
-                settings.checkpoint.load_contents = ["model"]
+            for role in self._roles:
+                self._load_only_weights(role, "trainer.resume_from_path")
 
     def _resume(self, folder: Path) -> None:
         saved = json.loads((folder / _FILE).read_text())
@@ -105,8 +110,27 @@ class Saving:
         for role, settings in self._roles.items():
             settings.checkpoint.load_contents = saved.get("contents", self._asked_for[role])
             if saved["optim"].get(role) != self._optimizers[role]:  # verl would load the old learning rate.
+                self._load_only_weights(role, f"a checkpoint with another {_ROLES[role]}.optim")
                 logger.warning(f"{_ROLES[role]}.optim has changed, so that optimizer and its schedule start afresh.")
-                settings.checkpoint.load_contents = ["model"]
+            elif _is_megatron(settings):  # By default its schedule would begin again, with the warm-up.
+                settings.optim.use_checkpoint_opt_param_scheduler = True
+
+    def _load_only_weights(self, role: str, source: str) -> None:
+        """Have verl leave the optimizer out of its load.
+
+        Megatron's optimizer has its own copy of the weights, made before the load. Its first step would put that back.
+        """
+        settings = self._roles[role]
+        if _is_megatron(settings):
+            self._steps.refuse(
+                f"With Megatron, a trial cannot start from {source}: verl would load either the old learning rate, or "
+                "weights that the first step overwrites. Export that checkpoint, and give the folder as model.path."
+            )
+        settings.checkpoint.load_contents = ["model"]
+
+
+def _is_megatron(settings: Any) -> bool:
+    return bool(settings.strategy == "megatron")
 
 
 def _clear(folder: Path) -> None:
