@@ -30,3 +30,14 @@ def drain(node: str, seconds: float) -> None:
 
 def of_group(group: Any) -> set[str]:
     return set(ray.util.placement_group_table(group).get("bundles_to_node_id", {}).values())
+
+
+def alive() -> dict[str, dict[str, float]]:
+    """Give the resources of each node that is alive, by its id."""
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def name_of(node_id: str) -> str:
+    """Name a node for a person."""
+    hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes()}
+    return f"the node {hosts[node_id]} ({node_id[:8]})"

@@ -1,7 +1,7 @@
 """Reading and setting the private state of a ``Trial``."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,31 @@ from raytrack.store.plain_ray import RESULTS
 PLAN = "raytrack_plan"
 _REASON = "raytrack_reason"
 PLACEHOLDERS = ("__ref_ph", "__fn_ph")  # Ray's stand-ins for the objects and functions in a config.
+
+
+class _RetriedByUs(Trial):
+    """Asks raytrack whether to retry. Tune decides that before it calls any callback, by ``max_failures`` alone.
+
+    Its own attributes are in ``temporary_state``, and it pickles as the stock class, so no snapshot shows it.
+    """
+
+    def handle_error(self, exc: Any = None) -> None:
+        failures = self.num_failures
+        super().handle_error(exc)
+        counts = self.num_failures > failures
+        self.temporary_state.is_retried = self.temporary_state.on_error(self, exc, counts)
+
+    def should_recover(self) -> bool:
+        return bool(self.temporary_state.is_retried)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return object.__new__, (Trial,), self.__getstate__()
+
+
+def decide_retries(trial: Trial, on_error: Callable[[Trial, BaseException | None, bool], bool]) -> None:
+    """Have ``on_error`` say whether the trial is retried. It gets the error, and whether Ray counts that."""
+    trial.temporary_state.on_error = on_error
+    trial.__class__ = _RetriedByUs
 
 
 def folder_of(trial: Trial) -> Folder:

@@ -118,6 +118,13 @@ class Diagnosed:
     problem: str | None = None
 
 
+@dataclass(frozen=True)
+class Spoilt:
+    """Training has not been finite since the report at Ray's ``step``, which voids its scores. ``None`` ends that."""
+
+    step: float | None = None
+
+
 OWN_LOOP = ""  # The ``evaluator`` of metrics that the trial itself reported after their checkpoint.
 
 
@@ -237,5 +244,7 @@ class Revalidated:
 
 CheckpointEvent = SaveBegan | Committed | Abandoned | Evicted | Deleted | FoundDamaged
 SweepEvent = SessionBegan | Revalidated
-TrialEvent = Named | Added | Started | Reported | Scored | Diagnosed | Counted | Decided | Failed | StateChanged
+TrialEvent = (
+    Named | Added | Started | Reported | Scored | Diagnosed | Spoilt | Counted | Decided | Failed | StateChanged
+)
 Event = TrialEvent | CheckpointEvent | SweepEvent

@@ -12,7 +12,7 @@ from raytrack.engine import retrying
 from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.counting import record_outcomes
 from raytrack.engine.evaluations import Evaluations
-from raytrack.engine.events import ERROR, OWN_LOOP, REFUSAL, STALL, Diagnosed, Failed, Reported, Scored, Started
+from raytrack.engine.events import ERROR, OWN_LOOP, REFUSAL, STALL, Diagnosed, Failed, Reported, Scored, Spoilt, Started
 from raytrack.engine.late_scores import without_repeated_timers
 from raytrack.engine.mailbox import Brief, LateScore, Note, Post, Receipt
 from raytrack.engine.ports import Clock, Storage, Trial, is_over
@@ -107,8 +107,7 @@ class Ledger:
         name = self._name_of_new_save(trial, result, note)
         if name is None:
             return None
-        self.engine.save_began(trial_key, name, now, note.in_flight, note.scored_later)
-        self.diagnose(trial, name)
+        self.save_began(trial, name, note.in_flight, note.scored_later)
         began = self[trial].saving[name]
         if not note.in_flight:
             self.received(trial, note.receipt or Receipt(name))
@@ -127,18 +126,24 @@ class Ledger:
             if not health.streak.is_certain:
                 health.streak = divergence.of_weights(problem, _own_step(began.metrics))
             self.engine.record(trial.key, Diagnosed(receipt.name, problem))
+            self._spoil_from(trial, began.step)
         self.engine.save_uploaded(trial.key, receipt.name, receipt.manifest, at=self._clock.time())
 
     def diverged(self, trial: Trial, result: Row) -> Decision | None:
         """Take each result before it is ``reported``, and return a stop if training has stayed non-finite."""
         health = self._health[trial.key]
         health.streak = divergence.observe(health.streak, result, _own_step(result))
-        while health.spoilt and not health.streak.spoils_saves:
-            self._reinstate(trial, health.spoilt.pop(0))
+        if health.streak.spoils_saves:
+            self._spoil_from(trial, step_of(result))
+        elif self[trial].spoilt_from is not None:
+            self.engine.record(trial.key, Spoilt(None))
+            while health.spoilt:
+                self._reinstate(trial, health.spoilt.pop(0))
         return health.streak.verdict
 
-    def diagnose(self, trial: Trial, name: str) -> None:
-        """Set aside a save that has just begun, if training is not finite now. A recovery takes that back."""
+    def save_began(self, trial: Trial, name: str, in_background: bool = False, scored_later: bool = False) -> None:
+        """Record that the last report has a save. It is set aside if training is not finite, until that recovers."""
+        self.engine.save_began(trial.key, name, self._clock.time(), in_background, scored_later)
         health = self._health[trial.key]
         if health.streak.spoils_saves:
             health.spoilt.append(name)
@@ -146,7 +151,7 @@ class Ledger:
 
     def stalled(self, trial: Trial, silent: float, log: str | None = None) -> None:
         """Hear that the attempt is about to be killed for its silence. The failure that follows is that stall."""
-        stall = Failed(f"It made no progress for {silent:,.0f} s.", 0.0, kind=STALL, log=log, silent=silent)
+        stall = Failed(f"Stalled: no progress for {silent:.0f} s.", 0.0, kind=STALL, log=log, silent=silent)
         self._health[trial.key].stall = stall
 
     def failed(self, trial: Trial, failure: Failed, retries: int | None = None, alive: Collection[str] = ()) -> Failed:
@@ -215,6 +220,7 @@ class Ledger:
         else:
             self.set_state(trial, trial.state)
         self.engine.attempt_ended(trial.key)
+        self._health.pop(trial.key, None)
         if trial.state in ("queued", "failed"):
             self.engine.attempt_failed(trial.key)
         self.prepare(trial)
@@ -237,6 +243,11 @@ class Ledger:
                 f"The {len(unscored)} checkpoints that lack theirs are kept."
             )
 
+    def _spoil_from(self, trial: Trial, step: float) -> None:
+        earlier = self[trial].spoilt_from
+        if earlier is None or step < earlier:
+            self.engine.record(trial.key, Spoilt(step))
+
     def _reinstate(self, trial: Trial, name: str) -> None:
         """Take back a save's diagnosis, as training has recovered. The evaluators passed over its commit."""
         self.engine.record(trial.key, Diagnosed(name, None))
@@ -250,7 +261,9 @@ class Ledger:
         stall = health.stall
         health.stall = None
         if stall is not None:
-            return replace(stall, time=failure.time, log=stall.log or failure.log, final=failure.final)
+            if "no progress" not in failure.error:  # It is only the error of a process that was killed.
+                failure = replace(failure, error=stall.error, trace="")
+            return replace(failure, kind=STALL, log=stall.log or failure.log, silent=stall.silent)
         state = self[trial]
         # What was refused may be a checkpoint in doubt, and the next attempt would then take an earlier one.
         if failure.kind == REFUSAL and state.latest and state.latest.doubt and state.latest_undoubted:
@@ -278,7 +291,7 @@ class Ledger:
         """Have the engine list a class's last saves. Tune drops them when it halts a sweep, but they may be whole."""
         state = self[trial]
         if state.unsaved:
-            self.engine.save_began(trial.key, state.next_name, self._clock.time())
+            self.save_began(trial, state.next_name)
         for name in state.saving:
             self.engine.save_uploaded(trial.key, name, None, finished=False)
 

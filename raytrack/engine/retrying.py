@@ -1,4 +1,4 @@
-"""Whether a failed trial is tried again, and which nodes to keep away from. ``ledger.py`` asks, and journals the answer.
+"""Whether a failed trial is tried again, and which nodes to avoid. ``ledger.py`` asks, and journals the answer.
 
 Both follow from the journals alone, so they outlast the driver. ``retries`` is Ray's ``max_failures``, where -1 is no
 limit. It is the user's budget for the trial's own failures. A stall and a lost node have budgets of their own: Ray's

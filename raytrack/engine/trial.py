@@ -24,6 +24,7 @@ from raytrack.engine.events import (
     Reported,
     SaveBegan,
     Scored,
+    Spoilt,
     Started,
     StateChanged,
 )
@@ -106,6 +107,7 @@ class TrialState:
         self.decisions: list[Decided] = []
         self.failures: list[Failed] = []
         self.stop: Decided | None = None  # The decision that ended the present attempt.
+        self.spoilt_from: float | None = None  # Ray's step, from which its training has not been finite.
         self.saving: dict[str, Checkpoint] = {}
         self.checkpoints: dict[str, Checkpoint] = {}  # The committed ones.
         self.discarded: dict[str, Life] = {}  # Evicted or abandoned, and not yet known to be gone.
@@ -232,6 +234,8 @@ class TrialState:
                 checkpoint.metrics = merged(checkpoint.metrics, event.metrics)
             case Diagnosed():
                 self._diagnose(event)
+            case Spoilt():
+                self.spoilt_from = event.step
             case Counted():
                 self.counted.add(event.metric)
                 if event.prompts:
@@ -306,6 +310,7 @@ class TrialState:
         self.started_at = event.time
         self.last_seen = event.time
         self.stop = None
+        self.spoilt_from = None
         self.done = False
         self.unsaved = False
         self._index_at_start = self.last_index

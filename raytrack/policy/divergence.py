@@ -124,6 +124,15 @@ def is_suspicious(metrics: Mapping[Any, Any]) -> bool:
     return readings.has_bad_loss or readings.has_nan_norm
 
 
+def voids_score(metrics: Mapping[Any, Any], score: float) -> bool:
+    """Tell whether a report shows by itself that its score is no result. A NaN loss that is logged as 0 would lead."""
+    weights_finite = metrics.get(WEIGHTS_FINITE)
+    if weights_finite is not None:
+        return weights_finite is False
+    readings = _read(metrics)
+    return readings.has_nan_norm and readings.loss == score == 0
+
+
 def _with_hidden_loss(before: Streak, readings: _Readings, step: float | None) -> Streak:
     problem = f"{readings.norm_name} was nan"
     if readings.loss is not None:

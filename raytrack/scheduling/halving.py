@@ -115,7 +115,8 @@ class Halving(Judge):
         if not completed or trial.id not in self._carried_on:
             return
         t = self.time_of(trial, trial.last)
-        if t == self._carried_on.pop(trial.id):
+        ended_at = self._carried_on.pop(trial.id)
+        if t is not None and t == ended_at:
             self._once.warn(
                 "no further",
                 f"Trial {trial.id} was to go on to max_t={self._max_t:g}, but its loop ended at {t:g} again. Let "

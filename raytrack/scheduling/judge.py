@@ -20,6 +20,7 @@ from raytrack.inside.notes import LOGGED_STEP
 from raytrack.metrics.checks import sign_of
 from raytrack.metrics.lookup import MISSING, as_score, find, score, sibling
 from raytrack.metrics.watch import Need
+from raytrack.policy.divergence import voids_score
 from raytrack.policy.objective import Objective
 from raytrack.policy.plan import ValidationPlan
 from raytrack.policy.stop_rule import Decision, Progress, StopRule
@@ -236,6 +237,8 @@ class Judge:
                 f"Stop on {sibling(self._name, 'accuracy')!r}, or draw more rollouts for each prompt."
             )
         validation = as_score(value)
+        if validation is not None and voids_score(metrics, validation):
+            validation = None
         error = self._standard_error(metrics, validation)
 
         past = self._progress.setdefault(trial.id, deque(maxlen=_DEEPEST_ROLLBACK))

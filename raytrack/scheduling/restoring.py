@@ -21,6 +21,7 @@ class Resume:
     reruns_finished: bool = False
     continues_halted: bool = True  # False if what halted the sweep would halt it again.
     ran_without_us: bool = False  # Plain Ray has run the sweep since the journals were written.
+    reruns_failed: bool = True
 
 
 def restore(driver: Driver, judge: Judge | None, trial: Trial, rows: list[Row], how: Resume, crashed_at: float) -> None:
@@ -39,6 +40,8 @@ def restore(driver: Driver, judge: Judge | None, trial: Trial, rows: list[Row], 
         trial.put_in("queued")
     elif ended and not is_over(trial) and not how.reruns_finished:
         trial.put_in("finished")
+    elif journal.state == "failed" and not (is_over(trial) or how.reruns_failed or how.ran_without_us):
+        trial.put_in("failed")
     # Before the replay, which may put the trial in line as paused.
     new_state = _state_to_journal(trial, journal, ended, extended, how)
 

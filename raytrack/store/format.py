@@ -50,6 +50,7 @@ _KINDS = {
     "abandon": _Kind(events.Abandoned, {"name": str, "reason": str, "cut_short": bool}, {}),
     "evict": _Kind(events.Evicted, {"name": str}, {}),
     "diagnosis": _Kind(events.Diagnosed, {"name": str}, {"problem": str}),
+    "spoilt": _Kind(events.Spoilt, {}, {"step": _NUMBER}),
     "evaluation": _Kind(events.Scored, {"name": str, "evaluator": str, "metrics": dict}, {"problem": str}),
     "outcomes": _Kind(
         events.Counted,

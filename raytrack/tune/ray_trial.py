@@ -57,10 +57,10 @@ class RayTrial:
 
     def put_in(self, state: str) -> None:
         tune = self._controller.tune
-        if state == "finished":  # ``stop_trial`` would call callbacks that are not yet set up.
+        if state in ("finished", "failed"):  # ``stop_trial`` would call callbacks that are not yet set up.
             tune.scheduler_alg.on_trial_remove(tune, self.ray)
             tune.search_alg.restored.add(self.id)
-            tune.search_alg.on_trial_complete(self.id)
+            tune.search_alg.on_trial_complete(self.id, error=state == "failed")
         self._controller.set_status(self.ray, _STATUS[state])
 
     def number_saves(self, last_index: int) -> None:

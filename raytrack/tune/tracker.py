@@ -8,7 +8,6 @@ import secrets
 import time
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import ray
 from ray.tune.experiment import Trial
@@ -23,7 +22,6 @@ from raytrack.engine import ports
 from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.evaluations import Evaluations
 from raytrack.engine.events import Abandoned, Added, Committed, Decided, Event, Named, Scored, Started
-from raytrack.engine.failures import last_failure
 from raytrack.engine.ledger import Ledger
 from raytrack.engine.mailbox import Brief
 from raytrack.engine.pins import Pins, Place
@@ -38,9 +36,11 @@ from raytrack.store.lease import Lease, LeaseLost
 from raytrack.store.reconcile import reconcile
 from raytrack.store.requests import Requests
 from raytrack.store.writer import Writer
+from raytrack.tune import outputs
 from raytrack.tune.additions import Additions
 from raytrack.tune.clones import Clones, source_of
 from raytrack.tune.evaluators import Evaluator, EvaluatorTasks
+from raytrack.tune.failing import Failing
 from raytrack.tune.notices import Notices, Source
 from raytrack.tune.resume import trials as resuming
 from raytrack.tune.resume.opening import open_session
@@ -84,6 +84,7 @@ class Tracker:
         terms = self._terms(evaluated=bool(evaluators))
         evaluations = Evaluations(backlogs, self._engine, self._tasks)
         self._ledger = Ledger(self._engine, self, evaluations, KeyValuePost(), terms, time)
+        self._failing = Failing(run, self._ledger)
 
         run.tracker = self
         run.driver.ledger = self._ledger
@@ -136,6 +137,7 @@ class Tracker:
             self._check_shared(trial)
         self._run.controller.forget_hold(trial)
         self._files.name_trial(trial.trial_id)
+        outputs.keep_of(trial)
 
         self._choose_resume_point(tracked, manager)
         source = source_of(manager, self._engine)
@@ -151,7 +153,8 @@ class Tracker:
         if reason and not state.started_at:
             self._engine.record(tracked.key, Decided("try", "search", reason, time=time.time()))
         gpus = trial.placement_group_factory.required_resources.get("GPU", 0)
-        start = Started(step, trial.config, time.time(), source, gpus, self._held_since.pop(trial, None))
+        held_since = self._held_since.pop(trial, None)
+        start = Started(step, trial.config, time.time(), source, gpus, held_since, self._failing.started(trial))
         progress: float | None = 0  # In the units of the scheduler's ``time_attr``.
         if self._run.judge and resume_point:
             progress = self._run.judge.time_of(tracked, resume_point.metrics)
@@ -199,10 +202,8 @@ class Tracker:
         trials.manager_of(trial).resume_from_own()
 
     def failed(self, trial: Trial) -> None:
-        """Journal the trial's error. Ray gives it to no callback, but has just added it to a local file."""
-        with suppress(OSError):
-            text = Path(trial.error_file or "").read_text(errors="replace")
-            self._engine.record(key_of(trial), last_failure(text, time.time()))
+        """Store the trial's failure at once, as the count of its retries rests on that."""
+        self.flush(key_of(trial))
 
     def flush(self, key: str) -> None:
         with suppress(LeaseLost):  # Ray would take it for a fault of the trial's. The step's end raises it.
@@ -211,7 +212,9 @@ class Tracker:
     def step(self) -> None:
         """Take requests, and carry out the engine's commands. The driver calls it at the end of its own step."""
         self._lease.raise_if_lost()
-        starting = [trial for trial in self._run.controller.holders() if trial.status == Trial.PENDING]
+        holders = self._run.controller.holders()
+        starting = {trial: group for trial, group in holders.items() if trial.status == Trial.PENDING}
+        self._failing.step(starting)
         self._held_since = {trial: self._held_since.get(trial) or time.time() for trial in starting}
         self._note_saves_of_classes()
         self._requests.poll()
@@ -226,7 +229,7 @@ class Tracker:
             if tracked.is_class and tracked.saving:
                 state = self._ledger[tracked]
                 if state.unsaved:
-                    self._engine.save_began(tracked.key, state.next_name, time.time())
+                    self._ledger.save_began(tracked, state.next_name)
 
     def step_ended(self) -> None:
         try:
@@ -369,13 +372,14 @@ class Tracker:
         objective = self._opening.retention.objective
         on_register = partial(self._registered, self._driver.trials[trial.trial_id])
         trials.set_manager(trial, TrackedManager(config, folder, state, objective, on_register, self._clones.paths))
+        self._failing.watch(trial)
         return state
 
     def _registered(self, tracked: ports.Trial, name: str, metrics: Row) -> None:
         """Commit a checkpoint that Ray has handed to the trial's manager."""
         state = self._ledger[tracked]
         if index_of(name) > state.last_index:
-            self._engine.save_began(tracked.key, name, time.time())
+            self._ledger.save_began(tracked, name)
         if name in state.saving and tracked.is_class:
             state.saving[name].metrics = without_config(metrics)  # With buffered results, a later step's.
         self._engine.save_uploaded(tracked.key, name, None, at=time.time())

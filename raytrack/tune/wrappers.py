@@ -18,6 +18,7 @@ from raytrack._ray import search
 from raytrack._ray.post import NOTE
 from raytrack._ray.search import metrics_of_stopper, stoppers_in
 from raytrack.metrics.lookup import MISSING, as_score, find
+from raytrack.policy.divergence import DIVERGED
 
 if TYPE_CHECKING:
     from raytrack.tune.run import TuneRun
@@ -256,7 +257,10 @@ class SearchWrapper(_Wrapper):
                 self.inner.on_trial_result(trial_id, resolved)
 
     def on_trial_complete(self, trial_id: str, result: Result | None = None, error: bool = False) -> None:
-        """A trial counts with its last validation, wherever it ended."""
+        """A trial counts with its last validation, wherever it ended. One that diverged counts as failed."""
+        if self._run.driver.stops.get(trial_id) == DIVERGED:
+            result = None
+            error = True
         if result is not None:
             self.remember(trial_id, result, self._run.trials[trial_id].last_result)
         scores = self._last_scored.pop(trial_id, None)

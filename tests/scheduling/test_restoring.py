@@ -59,3 +59,8 @@ def test_a_trial_that_made_its_last_report_does_not_run_again_for_a_stale_snapsh
 @pytest.mark.parametrize(("goes_on", "expected"), [(True, ("queued", "queued")), (False, ("finished", "halted"))])
 def test_a_halted_trial_goes_on_unless_it_would_be_halted_again(goes_on, expected):
     assert restored("finished", HALTED, continues_halted=goes_on) == expected
+
+
+@pytest.mark.parametrize(("reruns", "state"), [(True, "queued"), (False, "failed")])
+def test_a_final_failure_outlasts_a_stale_snapshot_unless_the_resume_reruns_such_trials(reruns, state):
+    assert restored("queued", [*RUNNING, StateChanged("failed", 3)], reruns_failed=reruns) == (state, state)

@@ -83,6 +83,20 @@ def test_format_3_opens_whole(tmp_path, said):
     assert not experiment.verify() and not said()
 
 
+def test_format_4_opens_whole(tmp_path, said):
+    experiment = raytrack.load(shutil.copytree(FIXTURES / "format4", tmp_path / "format4"))
+    best = experiment.best("score")
+    assert (best.trial_id, best.global_step) == ("diverged", 10)
+    diverged, stalled = (trial.state for trial in open_sweep(experiment).trials)
+    assert [checkpoint.diverged for checkpoint in diverged.checkpoints.values()] == [None, "loss was nan"]
+    assert diverged.spoilt_from == 2
+    (stall,) = stalled.failures
+    assert (stall.kind, stall.step, stall.global_step, stall.reports, stall.saved) == ("stall", 1, 10, 1, 10)
+    assert (stall.log, stall.silent, stall.final) == ("output_1.log", 600, "fail_fast is set")
+    assert stall.nodes == stalled.stays[0].nodes == ["ab12"]
+    assert not experiment.verify() and not said()
+
+
 def test_format_2_resumes_from_before_its_unfinished_save(tmp_path):
     trial = shutil.copytree(FIXTURES / "format2/crashed", tmp_path / "crashed")
     loop = Loop(local(trial), by("val/score", per_trial=1)).start()

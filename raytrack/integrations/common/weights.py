@@ -18,7 +18,8 @@ def finding(model: Any, row: Mapping[str, Any], step: int, saves: bool) -> dict[
         return {}
     from raytrack.state.finite import has_diverged  # It loads torch, which verl's driver may do without.
 
-    diverged = has_diverged(weight for weight in model.parameters() if weight.requires_grad)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    diverged = has_diverged(getattr(weight, "ds_tensor", weight) for weight in trained)  # ZeRO-3 has its shard there.
     if diverged:
         return {WEIGHTS_FINITE: False}
     if suspicious and diverged is not None:
