@@ -16,7 +16,7 @@ from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease
 from raytrack.store.location import JOURNAL, SWEEP
 from raytrack.store.settings import objectives_in, retention_fields
-from raytrack.tune.resume.extending import apply_changes, describe
+from raytrack.tune.resume.comparing import describe_scheduler
 from raytrack.tune.resume.modes import settle_score_order
 from raytrack.tune.resume.rebuild import rebuild
 from raytrack.tune.resume.settings import Settings
@@ -58,7 +58,7 @@ def open_session(run: TuneRun, lease: Lease, keep_overall: int | None, evaluator
         rebuild(run, snapshot, settings, sessions)
     replaced = []
     if run.resumed:
-        apply_changes(run, settings, sessions)
+        settings.apply(sessions)
         replaced = _replaced(run, snapshot, previous)
 
     settle_score_order(run, previous)
@@ -68,7 +68,7 @@ def open_session(run: TuneRun, lease: Lease, keep_overall: int | None, evaluator
     session = SessionBegan(
         time=time.time(),
         retention=retention_fields(retention),
-        scheduler=describe(run.scheduler),
+        scheduler=describe_scheduler(run.scheduler),
         metric=metric,
         mode=mode,
         trials=run.search.total_samples,

@@ -1,25 +1,23 @@
 """Apply the arguments of a resumed ``tune.run``. Ray keeps those of the first run, and ignores the new ones.
 
-An argument that is left at its default counts as unchanged, as Ray's docs let a resume leave them all out.
+``rules.py`` says what may change. ``open_session`` applies it before it stores anything, so a refusal changes nothing.
 """
 
-import copy
-from typing import Any
+from dataclasses import asdict
 
-from ray.tune import CheckpointConfig
 from ray.tune.experiment import Trial
-from ray.tune.search.sample import Domain
-from ray.tune.stopper import NoopStopper
 
 from raytrack._log import logger
 from raytrack._ray import search, trials
-from raytrack.engine.events import SessionBegan
+from raytrack.engine.events import SessionBegan, Started
 from raytrack.engine.rows import Row
+from raytrack.engine.trial import TrialState
 from raytrack.metrics.shape import flatten, is_plain
-from raytrack.tune.resume import constants, grids, stoppers
+from raytrack.results.stored_sweep import is_by_command
+from raytrack.results.stored_trial import StoredTrial
+from raytrack.tune.resume import comparing, grids, rules
 from raytrack.tune.run import Restart, TuneRun
-
-_FIXED = ("restore", "export_formats", "log_to_file")
+from raytrack.tune.schedulers.halving import PassKHalvingScheduler, PlannedScheduler
 
 
 class Settings:
@@ -38,7 +36,7 @@ class Settings:
             self.given = self._experiment.spec
         self.stopper: str | None = None  # The description of the one in force.
         if self._experiment and self._experiment.stopper:
-            self.stopper = stoppers.describe(self._experiment.stopper)
+            self.stopper = comparing.describe_stopper(self._experiment.stopper)
         elif previous and run.resume_config:
             self.stopper = previous.stopper
         self._applied = False
@@ -56,46 +54,27 @@ class Settings:
             return None
         return space
 
-    def apply(self, samples: bool = True) -> None:
+    def apply(self, sessions: list[SessionBegan]) -> None:
         """Bring the restored sweep and its trials under the resume's settings, or refuse them.
 
-        Call it once Ray's snapshot is restored. With ``samples=False``, ``num_samples`` is left to the caller.
+        Call it once Ray's snapshot is restored.
         """
-        run = self._run
-        controller = self._run.controller
-        old = self.in_force
-        new = self.given
-        if not new:
-            return
-        space = grids.grown(old["config"], new["config"])
-        self._check_space(space, new["config"])
-        if samples:
-            self._set_samples(old, new["num_samples"])
-        if _shown_space(space) != _shown_space(old["config"]):
-            self._grow(old, space)
-        for name in _FIXED:
-            if new[name] and new[name] != (None, None) and new[name] != old[name]:
-                raise refusal(name, old[name], new[name])
-        for name in ("max_failures", "stop", "resources_per_trial"):
-            if new[name] and new[name] != old[name]:
-                logger.info(f"This resume changes {name} from {old[name]!r} to {new[name]!r}.")
-                old[name] = new[name]
-        complete = isinstance(run.resume_config, Restart)
-        old["checkpoint_config"] = _merged(controller.checkpoint_config, new["checkpoint_config"], complete)
-        self._set_stopper()
+        scheduler = self._run.scheduler
+        before = _last_scheduler(sessions)
+        if before is not None and "budget" in before and isinstance(scheduler, PlannedScheduler):
+            self._apply_arguments(with_samples=False)
+            self._extend_plan(scheduler, before)
+        else:
+            self._apply_arguments(with_samples=True)
 
-        controller.set_arguments(
-            old["checkpoint_config"], run.arguments["fail_fast"], run.arguments["max_concurrent_trials"]
-        )
-        limit = run.arguments["max_concurrent_trials"]
-        if limit:
-            limiter = run.search.limiter or run.search.inner
-            limiter.max_concurrent = limit
-        if not run.halts:
-            search.reopen(run.search.inner)
-        self._applied = True
-        for trial in run.trials.values():
-            self.apply_to(trial)
+        now = comparing.describe_scheduler(scheduler)
+        if before is None or "max_t" not in now:
+            return
+        if isinstance(scheduler, PassKHalvingScheduler):
+            self._check_halving(scheduler, before, now)
+        else:
+            ended = [trial for trial in self._run.trials.values() if trial.is_finished()]
+            rules.check_rays_max_t(before, now, [trial.last_result for trial in ended])
 
     def apply_to(self, trial: Trial) -> None:
         """Set a trial's own copy of the settings. Ray's generator has the old ones for the rest of a grid, too."""
@@ -113,103 +92,123 @@ class Settings:
         if self._applied and resources:
             trial.update_resources(resources)
 
+    def _apply_arguments(self, with_samples: bool) -> None:
+        run = self._run
+        spec = self.in_force
+        if not self.given:
+            return
+        space = rules.space(spec["config"], self.given["config"])
+        self._check_objects()
+        if with_samples:
+            self._set_samples(spec)
+        if comparing.describe_space(space) != comparing.describe_space(spec["config"]):
+            self._grow(spec, space)
+        for name, value in rules.replacements(spec, self.given).items():
+            _say_changed(name, spec[name], value)
+            spec[name] = value
+        self._set_checkpoint_config(spec)
+        if rules.replaces_stopper(run.controller.stopper.inner, self._experiment.stopper, self._previous):
+            logger.info("This resume changes the stopper or time_budget_s. The new one starts afresh.")
+            run.wrap_stopper(self._experiment.stopper)
+
+        limit = run.arguments["max_concurrent_trials"]
+        run.controller.set_arguments(spec["checkpoint_config"], run.arguments["fail_fast"], limit)
+        if limit:
+            limiter = run.search.limiter or run.search.inner
+            limiter.max_concurrent = limit
+        if not run.halts:
+            search.reopen(run.search.inner)
+        self._applied = True
+        for trial in run.trials.values():
+            self.apply_to(trial)
+
+    def _check_objects(self) -> None:
+        """Compare the constant objects of the first trial that has begun with what they were then."""
+        names = comparing.objects_in(self.given["config"])
+        if not names:
+            return
+        for trial in self._run.search.made.values():
+            events = StoredTrial(trials.folder_of(trial)).all_events()
+            starts = [event for event in events if isinstance(event, Started)]
+            if starts:
+                rules.check_objects(names, starts[0].config, starts[-1].config, trial.config)
+                return
+
+    def _set_samples(self, spec: Row) -> None:
+        before = spec["num_samples"]
+        samples = rules.samples(before, self.given["num_samples"])
+        if samples == before:
+            return
+        if not search.set_samples(self._run.search.inner, spec, samples):
+            raise rules.refusal("num_samples", before, samples)
+        _say_changed("num_samples", before, samples)
+
     def _grow(self, spec: Row, space: Row) -> None:
-        obstacle = grids.obstacle(self._run, {**spec, "config": space})
-        if obstacle:
-            raise ValueError(
-                f"a resume cannot change this sweep's grid, as {obstacle}. Resume with the old values, and use "
-                "`raytrack add`. Nothing was changed."
-            )
+        rules.check_growth(grids.obstacle(self._run, {**spec, "config": space}))
         before = self._run.search.total_samples
         spec["config"] = space
         grids.run_the_rest(self._run, spec)
         logger.info(f"This resume grows the grid from {before} to {self._run.search.total_samples} trials.")
 
-    def _check_space(self, old: Row, new: Row) -> None:
-        """Refuse any difference between the two search spaces. A changed distribution is named before a constant."""
-        if not new:
-            return
-        before = _shown_space(old)
-        now = _shown_space(new)
-        changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
-        for name in changed:
-            is_distribution = any(str(side.get(name)).startswith("tune.") for side in (before, now))
-            if is_distribution or name.endswith("grid_search"):
-                raise refusal(
-                    f"the search space of {name.removesuffix('/grid_search')!r}", before.get(name), now.get(name)
-                )
-        if changed:
-            name = changed[0]
-            raise refusal(f"the config's {name!r}", before.get(name, "nothing"), now.get(name, "nothing"))
-        change = next(constants.changed_objects(self._run, new), None)
-        if change:
-            raise refusal(f"the config's {change.name!r}", change.before, change.now)
+    def _set_checkpoint_config(self, spec: Row) -> None:
+        old = self._run.controller.checkpoint_config
+        given = self.given["checkpoint_config"]
+        config = rules.checkpoint_config(old, given, is_restart=isinstance(self._run.resume_config, Restart))
+        if config.num_to_keep and not given.num_to_keep:
+            logger.info(f"num_to_keep={config.num_to_keep} of the earlier run stays in force.")
+        for name, value in vars(config).items():
+            if value != vars(old).get(name, value):
+                _say_changed(name, vars(old)[name], value)
+        spec["checkpoint_config"] = config
 
-    def _set_samples(self, old: Row, samples: int) -> None:
-        before = old["num_samples"]
-        if samples in (1, before):
-            return
-        if samples < before or not search.set_samples(self._run.search.inner, old, samples):
-            raise refusal("num_samples", before, samples)
-        logger.info(f"This resume changes num_samples from {before} to {samples}.")
+    def _extend_plan(self, scheduler: PlannedScheduler, before: Row) -> None:
+        """Have ``plan_sweep``'s scheduler go on from the stored plan. It then says how many trials there are."""
+        samples = rules.samples_of_plan(before["trials"], self.given.get("num_samples", 1), scheduler.trials)
+        scheduler.continue_from(before, samples)
+        search.set_samples(self._run.search.inner, self.in_force, scheduler.trials)
+        for trial in self._run.trials.values():
+            trials.send_plan(trial, asdict(scheduler.plan()))
 
-    def _set_stopper(self) -> None:
-        """Replace the stopper only if it has changed, so that it keeps what it has seen, or a budget has spent."""
+    def _check_halving(self, scheduler: PassKHalvingScheduler, before: Row, now: Row) -> None:
         run = self._run
-        stopper = self._experiment.stopper
-        stored = run.controller.stopper.inner
-        if stopper is None or stopper is stored:
+        changed = rules.changed_settings(before, now)
+        if not changed:
             return
-        if self._previous and self._previous.stopper:
-            changed = self._previous.stopper != self.stopper
-        else:
-            changed = isinstance(stored, NoopStopper) or stoppers.limits(stored) != stoppers.limits(stopper)
-        if changed:
-            logger.info("This resume changes the stopper or time_budget_s. The new one starts afresh.")
-            run.wrap_stopper(stopper)
+        words = rules.OF_A_TUNER
+        if is_by_command(run.folder):
+            words = rules.OF_THE_COMMAND
+        folders = [trials.folder_of(trial) for trial in run.trials.values()]
+        states = [stored.state for stored in run.folder.each(StoredTrial, folders)]
+
+        rules.check_rungs(before, now, states, words)
+        if now["max_t"] > before["max_t"]:
+            leaders = [state for state in states if scheduler.outgrows(state)]
+            if self._is_over(states):
+                rules.check_some_go_on(before, now, leaders, words)
+            for state in leaders:
+                if state.latest is None:
+                    logger.warning(
+                        f"Trial {state.trial_id} has no checkpoint, so it cannot go on to the new {words.max_t}."
+                    )
+        for name in changed:
+            _say_changed(f"the scheduler's {name}", before[name], now[name])
+
+    def _is_over(self, states: list[TrialState]) -> bool:
+        """Whether every trial has been made, and has finished."""
+        if self._run.search.total_samples > len(self._run.search.made):
+            return False
+        return all(state.state == "finished" for state in states)
 
 
-def _merged(old: CheckpointConfig, new: CheckpointConfig, complete: bool) -> CheckpointConfig:
-    """Return the checkpoint config of a resume, and log what changes. A ``complete`` one takes nothing of the old."""
-    config = copy.copy(new)
-    if not complete:
-        config = _laid_over(old, new)
-    for name, value in vars(config).items():
-        if value != vars(old).get(name, value):
-            logger.info(f"This resume changes {name} from {vars(old)[name]!r} to {value!r}.")
-    return config
+def _last_scheduler(sessions: list[SessionBegan]) -> Row | None:
+    """Find the newest scheduler with a ``max_t``, since the sweep's last fresh start."""
+    for session in reversed(sessions):
+        if "max_t" in session.scheduler:
+            return session.scheduler
+        if not session.resumed:
+            break
+    return None
 
 
-def _laid_over(old: CheckpointConfig, new: CheckpointConfig) -> CheckpointConfig:
-    """Lay what ``new`` sets over ``old``. A score with no limit lifts the limit; a limit alone keeps the score."""
-    config = copy.copy(old)
-    if new.checkpoint_score_attribute or new.checkpoint_score_order == "min":
-        config.checkpoint_score_order = new.checkpoint_score_order
-    if new.checkpoint_score_attribute or new.num_to_keep:
-        config.num_to_keep = new.num_to_keep
-    elif old.num_to_keep:
-        logger.info(f"num_to_keep={old.num_to_keep} of the earlier run stays in force.")
-    for name in ("checkpoint_score_attribute", "checkpoint_frequency", "checkpoint_at_end"):
-        setattr(config, name, getattr(new, name) or getattr(old, name))
-    return config
-
-
-def refusal(name: str, old: object, new: object) -> ValueError:
-    return ValueError(
-        f"a resume cannot change {name} from {old!s:.200} to {new!s:.200}. Resume with the old value, or start an "
-        "experiment of another name. Nothing was changed."
-    )
-
-
-def _shown_space(space: Row) -> dict[str, str]:
-    return {name: _shown(value) for name, value in flatten(space).items()}
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, Domain):
-        return f"tune.{type(value).__name__}{value.domain_str}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_shown, value))}]"
-    if isinstance(value, dict):
-        return str(sorted(_shown_space(value).items()))
-    return constants.shown(value)
+def _say_changed(name: str, old: object, new: object) -> None:
+    logger.info(f"This resume changes {name} from {old!r} to {new!r}.")
