@@ -105,7 +105,8 @@ def _resume_of(run: TuneRun, ran_without_us: bool) -> Resume:
     reruns = config.finished != ResumeConfig.ResumeType.SKIP
     # Ray calls a trial terminated when the whole sweep stops. It goes on if the sweep would not stop now.
     goes_on = config.unfinished == ResumeConfig.ResumeType.RESUME and not run.halts
-    return Resume(reruns, goes_on, ran_without_us)
+    reruns_failed = config.errored != ResumeConfig.ResumeType.SKIP
+    return Resume(reruns, goes_on, ran_without_us, reruns_failed=reruns_failed)
 
 
 def _objectives(run: TuneRun, previous: SessionBegan | None) -> Objectives:

@@ -6,7 +6,7 @@ An argument that is left at its default counts as unchanged, as Ray's docs let a
     num_samples               May grow. A plan's may also shrink, to what its budget pays for.
     The checkpoint config     What is given is laid over the old one. Under ``fit_or_resume`` it replaces that.
     The stopper               One that differs replaces the old one, and starts afresh.
-    ``REPLACED``              The new value counts.
+    ``REPLACED``              The new value counts. Under ``fit_or_resume``, so does a ``max_failures`` of 0.
     ``FIXED``                 Never.
     raytrack's halving        Anything until a rung is judged. Then neither the rungs nor what they go by.
                               A sweep that is over takes a larger ``max_t`` only if some trial can go on.
@@ -106,12 +106,15 @@ def samples_of_plan(old: int, new: int, paid_for: int) -> int | None:
     return new
 
 
-def replacements(old: Row, new: Row) -> Row:
+def replacements(old: Row, new: Row, is_restart: bool) -> Row:
     """Return the entries of a spec that take a new value. Raises if one of those that are ``FIXED`` would."""
     for name in FIXED:
         if new[name] and new[name] != (None, None) and new[name] != old[name]:
             raise refusal(name, old[name], new[name])
-    return {name: new[name] for name in REPLACED if new[name] and new[name] != old[name]}
+    given = [name for name in REPLACED if new[name]]
+    if is_restart:
+        given.append("max_failures")  # Its 0 cannot be told from Ray's default, but the same script has said it.
+    return {name: new[name] for name in given if new[name] != old[name]}
 
 
 def checkpoint_config(old: CheckpointConfig, new: CheckpointConfig, is_restart: bool) -> CheckpointConfig:

@@ -30,6 +30,7 @@ class Settings:
             )
         self._run = run
         self._previous = previous
+        self._is_restart = isinstance(run.resume_config, Restart)
         self._experiment = experiments[0]
         self.given: Row = {}  # The spec that this call of ``tune.run`` was given.
         if self._experiment:
@@ -103,7 +104,7 @@ class Settings:
             self._set_samples(spec)
         if comparing.describe_space(space) != comparing.describe_space(spec["config"]):
             self._grow(spec, space)
-        for name, value in rules.replacements(spec, self.given).items():
+        for name, value in rules.replacements(spec, self.given, self._is_restart).items():
             _say_changed(name, spec[name], value)
             spec[name] = value
         self._set_checkpoint_config(spec)
@@ -153,7 +154,7 @@ class Settings:
     def _set_checkpoint_config(self, spec: Row) -> None:
         old = self._run.controller.checkpoint_config
         given = self.given["checkpoint_config"]
-        config = rules.checkpoint_config(old, given, is_restart=isinstance(self._run.resume_config, Restart))
+        config = rules.checkpoint_config(old, given, self._is_restart)
         if config.num_to_keep and not given.num_to_keep:
             logger.info(f"num_to_keep={config.num_to_keep} of the earlier run stays in force.")
         for name, value in vars(config).items():
