@@ -133,10 +133,23 @@ class Controller:
 
     def carry_out(self, trial: Trial, action: str) -> None:
         """Act on a trial whose last result Tune has done nothing about, and which has saved since."""
-        self.forget_hold(trial)
         if action == TrialScheduler.STOP and trial.status == Trial.RUNNING:
+            trial.temporary_state.saving_to = None  # An urgent stop does not wait for a save that hangs.
             trial.run_metadata.last_result["done"] = True
+        self.forget_hold(trial)
         self.tune._execute_action(trial, action, after_save=True)
+
+    def fail(self, trial: Trial, error: Exception) -> None:
+        """Fail a running trial's attempt, as if its present call had raised. Tune then waits for its actor to end."""
+        self.tune._trial_task_failure(trial, error)
+
+    def actor_of(self, trial: Trial) -> Any:
+        """Return the trial's actor, which may still be starting, or ``None``."""
+        live = self.tune._actor_manager._live_actors_to_ray_actors_resources
+        for tracked, owner in self.tune._actor_to_trial.items():
+            if owner is trial and tracked in live:
+                return live[tracked][0]
+        return None
 
     def has_workers(self, trial: Trial) -> bool:
         """Whether the trial's actor had workers at its last answer. Each call may ask it again.

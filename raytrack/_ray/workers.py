@@ -25,6 +25,8 @@ class WorkersTrainable(FunctionTrainable):
     """A function trainable that is told when to end its workers. A plain function's thread is only abandoned."""
 
     _handles_checkpoint_freq = False
+    ends_when_stalled = True  # It reads the watchdog's verdict in its brief, and writes the stacks itself.
+    stamp: str | None = None  # By which the watchdog knows the attempt's processes.
 
     def run(self, config: dict[str, Any]) -> None:
         raise NotImplementedError

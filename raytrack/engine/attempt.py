@@ -6,7 +6,7 @@ r"""The life of an attempt: one run of a trial, from getting its actor to losing
 
 After each report the attempt stands still until it gets an order. A pause or a stop is ordered only once the saves
 in flight have arrived. Each phase that waits for something has a deadline, and the table says what follows it.
-``driver.py`` gives each attempt its inputs, and carries out the orders.
+``driver.py`` gives each attempt its inputs, and carries out the orders. While it is not held, the watchdog times it.
 """
 
 import math
@@ -17,6 +17,7 @@ from typing import Any
 
 from raytrack.engine.life import IllegalMove
 from raytrack.engine.mailbox import SAVE_SECONDS, Inbox, LateScore, Note
+from raytrack.engine.watch import Watch
 
 
 class Phase(Enum):
@@ -68,6 +69,7 @@ DEADLINES = {  # In seconds.
     Phase.MOVING: SAVE_SECONDS,
     Phase.STOPPING: SAVE_SECONDS,
 }
+HURRIED_SECONDS = 30.0  # The most that any wait gets after an urgent stop, which must free the place within a minute.
 HELD_FOR_SAVES = (Phase.PAUSING, Phase.MOVING, Phase.STOPPING)
 HELD = (Phase.WAITING, *HELD_FOR_SAVES)
 _REPORTS = (Input.REPORT, Input.SAVE, Input.LAST, Input.WAIT, Input.PAUSE)
@@ -143,6 +145,23 @@ class Attempt:
     has_saved: bool = False  # Some report of this attempt was pausable.
     unanswered: bool = False  # Its last report has had no order yet.
     groups: list[Any] | None = None  # The placement groups that end with it, if it has made a handle.
+    watch: Watch | None = None  # There is none without ``TrackingCallback``.
+    is_stepping: bool = True  # Tune waits for its next report, and can give its actor no other call.
+    is_hurried: bool = False  # Its stop is urgent.
+    is_killed: bool = False
+
+    @property
+    def stall(self) -> str | None:
+        """The watchdog's verdict, if the attempt has stalled."""
+        if self.watch is None:
+            return None
+        return self.watch.stall
+
+    def hurry(self, now: float) -> None:
+        """Cut short the present wait, and any that follows."""
+        self.is_hurried = True
+        if self.deadline is not None:
+            self.deadline = min(self.deadline, now + HURRIED_SECONDS)
 
     def note_report(self, note: Note, tune_can_pause: bool) -> None:
         """Remember what the newest report says of its save, until the driver answers it."""
@@ -164,6 +183,7 @@ class Attempt:
             self.owed = note.name
         self.unstored = False
         self.unanswered = True
+        self.is_stepping = False
 
     def owes_score_of_this_report(self) -> bool:
         """Tell whether the report that awaits its answer began a save that the loop will score later."""
@@ -183,6 +203,10 @@ class Attempt:
             if phase in DEADLINES:
                 self.deadline = now + DEADLINES[phase]
         self.phase = phase
+        if self.is_hurried:
+            self.hurry(now)
+        if order is Order.CONTINUE:
+            self.is_stepping = True
         return order
 
     def _starts_a_new_wait(self, phase: Phase) -> bool:

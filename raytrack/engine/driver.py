@@ -4,18 +4,20 @@ Tune's hooks call it, and so does the simulation. For each result the calls are 
 ``answer``, then ``reported``. Tune asks no scheduler about a result that meets the sweep's own stop criteria.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, replace
 from typing import Protocol
 
 from raytrack._log import logger
 from raytrack.engine.attempt import DEADLINES, HELD, HELD_FOR_SAVES, Attempt, Input, Order, Phase
-from raytrack.engine.events import Committed, Decided, Event, Started
+from raytrack.engine.events import KILLED, LOST, Committed, Decided, Event, Failed, Started
 from raytrack.engine.ledger import Ledger
 from raytrack.engine.mailbox import Inbox, LateScore, Note, Owned, Receipt, Refusal
 from raytrack.engine.ports import Clock, Trial, Tune, is_over
+from raytrack.engine.retrying import stalls_at
 from raytrack.engine.rows import Row, global_step_of, step_of
 from raytrack.engine.trial import NEED_THEIR_SAVE
+from raytrack.engine.watchdog import STACKS_SECONDS, Watchdog
 from raytrack.passk.outcomes import Outcomes
 from raytrack.policy.stop_rule import Decision
 
@@ -53,6 +55,7 @@ class Driver:
         self.tune = tune
         self.clock = clock
         self.ledger: Ledger | None = None
+        self.watchdog: Watchdog | None = None
         self.rungs: Rungs | None = None
         self.trials: dict[str, Trial] = {}
         self.attempts: dict[str, Attempt] = {}
@@ -68,6 +71,12 @@ class Driver:
         """Tell ``listener`` of each commit, late score and decision, with all the metrics of the step in question."""
         self._listeners.append(listener)
 
+    def watch_with(self, watchdog: Watchdog) -> None:
+        """Have this watchdog time the attempts and evaluations that begin from now on."""
+        assert self.ledger is not None
+        self.watchdog = watchdog
+        self.ledger.evaluations.watch_with(watchdog)
+
     # An attempt's start, and its results.
 
     def started(self, trial: Trial, start: Started, t: float | None, address: str) -> None:
@@ -81,6 +90,9 @@ class Driver:
             _, name = brief.resumed
             attempt.steps[name] = start.step
         self.attempts[trial.id] = attempt
+        if self.watchdog:
+            attempt.watch = self.watchdog.begin()
+            self.watchdog.processes.watch(trial, attempt.watch.stamp)
         if trial.id in self.stops:
             self._take(trial, Input.HALT)
 
@@ -95,10 +107,12 @@ class Driver:
             attempt.inbox.receive(note.mail)
             self._open_letters(trial)
         attempt.note_report(note, pausable)
+        self._progress(attempt)
 
     def answer(self, trial: Trial, verdict: Input | None, result: Row) -> Order:
         """Return the order that follows that result. The scheduler's ``verdict`` is WAIT, PAUSE, STOP or none."""
         attempt = self.attempts[trial.id]
+        self._stop_if_diverged(trial, result)
         if verdict is Input.STOP:
             self._take(trial, Input.STOP)
         if verdict is None or verdict is Input.STOP:
@@ -120,6 +134,19 @@ class Driver:
         began = self.ledger.reported(trial, result, note, outcomes)
         if began and note.name:
             attempt.steps[began.name] = began.step
+        if self.watchdog and attempt.watch:
+            self.watchdog.reported(attempt.watch, note.last, self._is_scored(attempt, result))
+
+    def _is_scored(self, attempt: Attempt, result: Row) -> bool:
+        return attempt.inbox is not None and attempt.inbox.brief.keeping.objective.score(result) is not None
+
+    def _stop_if_diverged(self, trial: Trial, result: Row) -> None:
+        if self.ledger is None:
+            return
+        stop = self.ledger.diverged(trial, result)
+        if stop and trial.id not in self.stops:
+            logger.warning(f"Stopping trial {trial.id}, which {stop.reason}.")
+            self.decide(trial, stop, result)
 
     # What schedulers, users and the cluster ask for.
 
@@ -146,16 +173,24 @@ class Driver:
             if attempt.report is not Input.LAST:
                 attempt.report = Input.REPORT  # As a ``SAVE``, this very report would end the wait for its score.
         elif cause in _URGENT_CAUSES:
-            self._take(trial, Input.HALT)
+            self._hurry(trial)
         else:
             self._take(trial, Input.STOP)
 
     def request_stop(self, trial: Trial, reason: str) -> None:
-        """Stop a trial for a user, unless it is ending already."""
-        if is_over(trial) or trial.id in self.stops:
+        """Stop a trial for a user. One that is ending already keeps its reason, and gets no more time."""
+        if is_over(trial):
+            return
+        if trial.id in self.stops:
+            if trial.id in self.attempts:
+                self._hurry(trial)
             return
         logger.info(f"Stopping trial {trial.id}: {reason}.")
         self.decide(trial, Decision("stop", "user", reason), trial.last)
+
+    def _hurry(self, trial: Trial) -> None:
+        self._take(trial, Input.HALT)
+        self.attempts[trial.id].hurry(self.clock.monotonic())
 
     def need_save(self, trial: Trial) -> None:
         """Ask the trial's loop for a checkpoint."""
@@ -192,10 +227,13 @@ class Driver:
     def step(self) -> None:
         """Take in scores and mail, move on the attempts that wait, and let storage catch up."""
         self.take_scores()
+        looks = self.watchdog is not None and self.watchdog.is_due()
         for trial in [self.trials[trial_id] for trial_id in self.attempts]:
             if trial.state == "running":
                 self._fetch_if_due(trial)
                 self._advance(trial)
+            if trial.state == "running" and looks:
+                self._look_at(trial)
             # A time budget or a stopper's stop_all ends trials without completing them. Their actors may still write.
             if trial.state != "running" and not self._is_halted(trial):
                 self.end(trial)
@@ -203,6 +241,9 @@ class Driver:
         if self.ledger:
             self.ledger.storage.step()
             self.take_commits()
+        if self.watchdog and looks:
+            watches = {trial_id: attempt.watch for trial_id, attempt in self.attempts.items() if attempt.watch}
+            self.watchdog.write_if_due(watches)
         if self._refusal:
             raise ValueError(f"{self._refusal} The sweep is stopped, and can be resumed.")
 
@@ -210,9 +251,25 @@ class Driver:
         """Stop the trials that are to end and have no actor, as no report of theirs will come."""
         for trial in [self.trials[trial_id] for trial_id in self._unstopped]:
             if trial.state in ("queued", "paused") and trial.id not in self.attempts:
-                trial.carry_out(Order.STOP)
+                self._stop_unstarted(trial)
             if is_over(trial):
                 self._unstopped.pop(trial.id)
+
+    def _stop_unstarted(self, trial: Trial) -> None:
+        """Stop a trial that has no attempt. It may have an actor, which hangs as it is made."""
+        is_killed = False
+        if self.watchdog and self.stops[trial.id] in _URGENT_CAUSES:
+            is_killed = self.watchdog.processes.kill(trial)
+        trial.carry_out(Order.STOP)
+        if is_killed:
+            self.tune.release(())
+
+    def kill_halted(self) -> None:
+        """Kill the attempts that Tune has just ended with the whole sweep, if they are in the middle of a step."""
+        for trial_id, attempt in self.attempts.items():
+            trial = self.trials[trial_id]
+            if attempt.is_stepping and not attempt.is_killed and self._is_halted(trial):
+                self._kill(trial)
 
     def take_scores(self, timeout: float = 0) -> None:
         """Publish the evaluators' new scores. All are journalled before any is acted on, as a scheduler may raise."""
@@ -230,7 +287,11 @@ class Driver:
             event = Committed(
                 checkpoint.name, checkpoint.metrics, checkpoint.time, scored_later=checkpoint.scored_later
             )
-            self._publish(self._trial_at(trial_key), event, checkpoint.metrics)
+            trial = self._trial_at(trial_key)
+            attempt = self.attempts.get(trial.id)
+            if self.watchdog and attempt and attempt.watch:
+                self.watchdog.saved(attempt.watch)
+            self._publish(trial, event, checkpoint.metrics)
 
     # An attempt's end.
 
@@ -240,8 +301,20 @@ class Driver:
         attempt = self.attempts.get(trial.id)
         if attempt and attempt.phase is not Phase.STOPPED:
             self.wait_for_saves([trial.id], grace_seconds)
+        if self.watchdog and attempt and self.stops.get(trial.id, "max_t") == "max_t":
+            self.watchdog.validated()
         self.ledger.set_state(trial, "finished")
         self.ledger.storage.flush(trial.key)
+
+    def failed(self, trial: Trial, failure: Failed, retries: int | None = None, alive: Collection[str] = ()) -> Failed:
+        """Journal an attempt's failure before Tune acts on it. The trial is tried again unless that is ``final``."""
+        assert self.ledger is not None
+        attempt = self.attempts.get(trial.id)
+        if attempt is not None:
+            self._fetch(trial)  # A checkpoint that has just arrived is progress.
+            if attempt.notice and failure.kind == KILLED:
+                failure = replace(failure, kind=LOST)
+        return self.ledger.failed(trial, failure, retries, alive)
 
     def wait_for_saves(self, trial_ids: list[str], seconds: float) -> None:
         """Block until these trials' saves arrive. Tune is about to end them, and offers no way to put that off."""
@@ -265,11 +338,17 @@ class Driver:
             self._join_late_scores(trial)
             self.ledger.warn_of_owed_scores(trial)
 
+        if self._may_hang(attempt) and not (attempt.is_killed or stays_running):
+            self._kill(trial)
+        if self.watchdog and attempt.watch:
+            self.watchdog.forget(attempt.watch)
+            self.watchdog.processes.forget(trial)
+
         del self.attempts[trial.id]
         if attempt.inbox:
             attempt.inbox.close()
         # The actors that it started end only with its process, and a node that is about to go must not be reused.
-        if attempt.groups is not None or attempt.notice:
+        if attempt.groups is not None or attempt.notice or attempt.is_killed:
             self.tune.release(attempt.groups or ())
 
         if self._stop_lost_its_save(trial, attempt):
@@ -288,6 +367,21 @@ class Driver:
                 self.ledger.set_state(trial, "halted")
             else:
                 self.ledger.set_state(trial, trial.state)
+
+    def _may_hang(self, attempt: Attempt) -> bool:
+        """Tell whether the actor of an attempt that has ended may never get to Tune's call to stop."""
+        if attempt.is_hurried or attempt.stall:
+            return True
+        return attempt.is_stepping and attempt.phase is Phase.STOPPED
+
+    def _kill(self, trial: Trial) -> None:
+        if self.watchdog is None:
+            return
+        attempt = self.attempts[trial.id]
+        attempt.is_killed = True
+        if attempt.inbox:
+            attempt.inbox.tell(killed=True)
+        self.watchdog.processes.kill(trial)
 
     def _still_saving(self, trial_ids: list[str]) -> list[str]:
         return [trial_id for trial_id in trial_ids if self.attempts[trial_id].saves]
@@ -311,6 +405,44 @@ class Driver:
         for listener in self._listeners:
             listener(trial, event, metrics)
 
+    # An attempt's silence.
+
+    def _progress(self, attempt: Attempt) -> None:
+        if self.watchdog and attempt.watch:
+            self.watchdog.progress(attempt.watch)
+
+    def _look_at(self, trial: Trial) -> None:
+        """Time the attempt's silence. If it has stalled, have its stacks written, and then end it."""
+        attempt = self.attempts[trial.id]
+        watch = attempt.watch
+        assert self.watchdog and self.ledger and watch
+        if attempt.phase in HELD and not trial.saving:
+            self.watchdog.excuse(watch)
+            return
+        if watch.stall:
+            is_overdue = self.clock.monotonic() >= watch.stalled_at + STACKS_SECONDS
+            if is_overdue or self.watchdog.processes.has_stacks(trial):
+                self._end_stalled(trial, watch.stall)
+            return
+
+        state = self.ledger[trial]
+        stalls = stalls_at(state.failures, step_of(state.last_row or {}))
+        if self.watchdog.has_stalled(watch, trial.saving or bool(attempt.saves), stalls):
+            logger.warning(f"Trial {trial.id} is ended, and its log gets its stacks. {watch.stall}")
+            self.ledger.stalled(trial, watch.silent)
+            if attempt.inbox:
+                attempt.inbox.tell(stall=watch.stall)
+            self.watchdog.processes.write_stacks(trial)
+
+    def _end_stalled(self, trial: Trial, error: str) -> None:
+        """Fail a stalled attempt. If its training is over and stored, a retry would gain nothing, and it is done."""
+        assert self.watchdog is not None
+        attempt = self.attempts[trial.id]
+        if attempt.report is Input.LAST and not (attempt.saves or attempt.unstored):
+            self._hurry(trial)
+        else:
+            self.watchdog.processes.fail(trial, error)
+
     # Giving an attempt its inputs.
 
     def _take(self, trial: Trial, happened: Input) -> Order | None:
@@ -327,7 +459,9 @@ class Driver:
         """End an attempt's wait, if what it waits for has come or its deadline has passed."""
         attempt = self.attempts[trial.id]
         now = self.clock.monotonic()
-        if attempt.deadline is None or trial.saving:
+        if attempt.deadline is None:
+            return
+        if trial.saving and not (attempt.is_hurried and now >= attempt.deadline):
             return
         if self._is_unsaved_class_at_a_rung(trial):
             attempt.unstored = True  # Until ``saved`` says otherwise. A pause would have saved it.
@@ -426,6 +560,7 @@ class Driver:
         attempt = self.attempts[trial.id]
         assert attempt.inbox is not None and self.ledger is not None
         for letter in attempt.inbox.letters(attempt.steps):
+            self._progress(attempt)
             match letter:
                 case Receipt() if letter.name in attempt.saves:  # Two ranks may each say that it failed.
                     attempt.saves.remove(letter.name)
@@ -467,6 +602,8 @@ class Driver:
                 )
         # All are journalled before any is acted on, as a scheduler may raise.
         scores = [self.ledger.join(trial, late, attempt.steps[late.name]) for late in ready]
+        if scores and self.watchdog:
+            self.watchdog.validated()
         for joined in scores:
             if joined.scored.name == attempt.owed:
                 self._take(trial, Input.SCORED)

@@ -28,6 +28,7 @@ class Receipt:
     name: str
     manifest: Files | None = None
     failure: str | None = None
+    not_finite: str | None = None  # The name of a weight in it that has diverged.
 
 
 @dataclass(frozen=True)
@@ -112,10 +113,23 @@ class Brief:
     taken: int = 0  # How many letters the driver has.
 
 
+@dataclass(frozen=True)
+class Sign:
+    """The newest sign of progress from an attempt or an evaluation. It is not acknowledged, as the next will do."""
+
+    number: int
+    doing: str  # One of the activities of ``inside/signs.py``.
+    node: str = ""
+
+
+def sign_address(stamp: str) -> str:
+    return f"signs/{stamp}"
+
+
 class Post(Protocol):
     """A place for one message under each address. Any call may fail with an ``OSError``."""
 
-    def put(self, address: str, message: Brief | Mail) -> None: ...
+    def put(self, address: str, message: Brief | Mail | Sign) -> None: ...
 
     def get(self, address: str) -> Any: ...
 

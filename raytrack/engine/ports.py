@@ -1,6 +1,6 @@
 """What the driver needs of the world. Ray, storage and the clock are behind these, and so is the simulation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from raytrack.engine.attempt import Order
@@ -87,6 +87,30 @@ class Tune(Protocol):
         """Remove these placement groups, and end the actors that wait to be reused."""
 
 
+class Processes(Protocol):
+    """Reaches the processes of attempts and evaluations that hang. No call waits."""
+
+    def watch(self, trial: Trial, stamp: str) -> None:
+        """Have the processes of a new attempt post their signs under this stamp."""
+
+    def write_stacks(self, trial: Trial) -> None:
+        """Begin to write the stacks of a stalled attempt to its trial's log."""
+
+    def has_stacks(self, trial: Trial) -> bool:
+        """Tell whether that is done. A command's trial never says so, but ends its attempt itself."""
+
+    def fail(self, trial: Trial, error: str) -> None:
+        """Have Tune take the attempt as failed, in the middle of its step."""
+
+    def kill(self, trial: Trial) -> bool:
+        """Kill what is left of the trial's actor and its processes in a moment. Returns whether it has any."""
+
+    def forget(self, trial: Trial) -> None: ...
+
+    def kill_evaluation(self, trial_key: str, stamp: str, node: str, cancel: Callable[[], None]) -> None:
+        """Write an evaluation's stacks to that trial's log, kill its processes, and then ``cancel`` its task."""
+
+
 class Storage(Protocol):
     """Carries out the engine's commands."""
 
@@ -98,7 +122,8 @@ class Storage(Protocol):
 class Tasks(Protocol):
     """Runs the evaluators."""
 
-    def submit(self, evaluator: str, trial_key: str, checkpoint: Checkpoint) -> Any: ...
+    def submit(self, evaluator: str, trial_key: str, checkpoint: Checkpoint, stamp: str | None) -> Any:
+        """Start an evaluation. With a ``stamp`` it posts a sign as it begins, and then its signs of progress."""
 
     def finished(self, tasks: list[Any], timeout: float) -> list[Any]: ...
 

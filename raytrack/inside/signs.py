@@ -66,14 +66,14 @@ def give_for(source: Hashable, doing: str) -> None:
 def exits() -> None:
     """Say that this process's script has ended well."""
     pulse.exits_at = pulse.count
-    _send_now()
+    send_now()
 
 
 @contextmanager
 def closing_down() -> Iterator[None]:
     """Mark a call that comes when a script's work is done, and that may never return."""
     pulse.activities[closing_down] = EXIT
-    _send_now()
+    send_now()
     try:
         yield
     finally:
@@ -111,8 +111,8 @@ def _forward(send: Callable[[str], None], count: int) -> None:
         time.sleep(_FORWARD_SECONDS)
 
 
-def _send_now() -> None:
-    """Do not wait for the thread, which may get no further turn."""
+def send_now() -> None:
+    """Pass a sign on at once, as the thread may get no further turn."""
     if pulse.send is not None:
         with suppress(OSError):
             pulse.send(pulse.doing())

@@ -38,6 +38,7 @@ class StateJob:
     """Writes a staged state. It is a ``Job`` of ``saves.py``."""
 
     can_wait = True
+    not_finite: str | None = None
 
     def __init__(self, save: Save) -> None:
         self._save = save
@@ -47,10 +48,12 @@ class StateJob:
         world = 1
         if ranks:
             world = ranks.size
-        written = self._save.staged.write(folder.filesystem, folder.path, rank, world, partial(gather, ranks))
+        staged = self._save.staged
+        written = staged.write(folder.filesystem, folder.path, rank, world, partial(gather, ranks))
         manifest: Files = {}
-        for files in gather(ranks, written):
+        for files, not_finite in gather(ranks, (written, staged.not_finite)):
             manifest.update(files)
+            self.not_finite = self.not_finite or not_finite
         problem = None
         if rank == 0:
             problem = self._complete(folder, manifest)

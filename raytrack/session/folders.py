@@ -21,6 +21,8 @@ class FolderJob:
     Every rank makes one together, on the loop's thread. By then a moved folder is gone, and its name is free again.
     """
 
+    not_finite: str | None = None
+
     def __init__(self, save: Save, target: Folder, ranks: Ranks | None) -> None:
         source = None
         files: Files = {}

@@ -25,6 +25,7 @@ class Job(Protocol):
     """One rank's work for one checkpoint: a ``FolderJob`` or a ``StateJob``."""
 
     can_wait: bool  # Its source is ours, so the loop need not wait for it.
+    not_finite: str | None  # After a write: a weight that has diverged.
 
     def write(self, folder: Folder, ranks: Ranks | None) -> Files:
         """Write the files, and return the whole manifest. All ranks call it together, and all raise if one does."""
@@ -114,7 +115,7 @@ class Saves:
                 return Receipt(name, failure="the folder that was reported has no files")
             stored = True
             self._link.stored(name)
-            return Receipt(name, manifest)
+            return Receipt(name, manifest, not_finite=job.not_finite)
         except RanksApart:
             raise
         except Exception as error:  # A user's own filesystem can raise anything.

@@ -1,6 +1,8 @@
 """``TrackingCallback``, and the two calls that add it to a ``Tuner``. The callback's work is in ``tracker.py``."""
 
 import re
+import secrets
+import time
 from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any
@@ -10,7 +12,9 @@ from ray.tune import Callback, ResultGrid, Tuner
 from ray.tune.experiment import Trial
 
 from raytrack import _ray
+from raytrack._ray.post import KeyValuePost
 from raytrack._ray.tuners import TunerParts
+from raytrack.engine.watchdog import Watchdog
 from raytrack.metrics.checks import whole_number
 from raytrack.store import snapshots
 from raytrack.store.folder import Folder
@@ -18,9 +22,11 @@ from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease
 from raytrack.store.location import JOURNAL, SWEEP, locate
 from raytrack.store.probe import require_fit
+from raytrack.store.silences import WatchFile
 from raytrack.tune.evaluators import Evaluator, as_evaluators
+from raytrack.tune.killing import Killer
 from raytrack.tune.notices import Source, check_source
-from raytrack.tune.run import Restart, current_run
+from raytrack.tune.run import Restart, TuneRun, current_run
 from raytrack.tune.signals import note_users_handlers
 from raytrack.tune.tracker import Tracker
 
@@ -51,7 +57,8 @@ class TrackingCallback(Callback):
     runs on the main thread. Your own handler still runs if you install it after any ``ray.init`` of your own, and
     before you make the callback.
 
-    For ``notices``, ``AWS_EC2_METADATA_SERVICE_ENDPOINT`` and ``GCE_METADATA_HOST`` name another metadata address.
+    For ``notices``, ``AWS_EC2_METADATA_SERVICE_ENDPOINT``, ``GCE_METADATA_HOST`` and
+    ``AZURE_POD_IDENTITY_AUTHORITY_HOST`` name another metadata address.
 
     Args:
         keep_overall: Keep the best this many checkpoints of the whole sweep, and each unfinished trial's
@@ -59,13 +66,19 @@ class TrackingCallback(Callback):
         evaluators: Functions, or ``Evaluator`` objects, that score each checkpoint while training goes on.
         grace_seconds: After a SIGTERM, a SIGUSR1 or Ctrl-C, the driver lets trials save, and ends within this time.
             Saves in flight get as long when the sweep is halted.
-        notices: Where each node that the sweep uses learns of its preemption: ``"aws"``, ``"gcp"``, or a function that
-            is called on the node every second and gives the seconds left, or ``None``. Without it, none is asked.
+        notices: Where each node that the sweep uses learns of its preemption: ``"aws"``, ``"gcp"``, ``"azure"``, or a
+            function that is called on the node every second and gives the seconds left, or ``None``. Without it, none
+            is asked.
+        stall_seconds: An attempt or an evaluation that makes no progress for this long is killed and started again,
+            whatever ``max_failures`` is. By default the time is learnt, and 0 turns that off. A class is not watched
+            during its ``setup``.
     """
 
     _tracker: Tracker
     _grace_seconds = 30.0
     _notices: Source = None
+    _killer: Killer
+    stall_seconds: float | None = None
 
     def __init__(
         self,
@@ -74,6 +87,7 @@ class TrackingCallback(Callback):
         *,
         grace_seconds: float = 30,
         notices: Source = None,
+        stall_seconds: float | None = None,
     ) -> None:
         if keep_overall is not None:
             keep_overall = whole_number("keep_overall", keep_overall)
@@ -81,9 +95,14 @@ class TrackingCallback(Callback):
         if not isinstance(evaluators, Iterable):
             evaluators = [evaluators]
         self._evaluators = as_evaluators(evaluators)
-        if isinstance(grace_seconds, bool) or not (isinstance(grace_seconds, Real) and grace_seconds >= 0):
+        if not _is_seconds(grace_seconds):
             raise ValueError(f"grace_seconds must be a number of seconds, got {grace_seconds!r}")
+        if stall_seconds is not None and not _is_seconds(stall_seconds):
+            raise ValueError(
+                f"stall_seconds must be a number of seconds, 0 for no limit, or None to learn it; got {stall_seconds!r}"
+            )
         check_source(notices)
+        self.stall_seconds = stall_seconds
         self._grace_seconds = grace_seconds
         self._notices = notices
         note_users_handlers()
@@ -93,7 +112,7 @@ class TrackingCallback(Callback):
         note_users_handlers()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_tracker"}
+        return {name: value for name, value in vars(self).items() if name not in ("_tracker", "_killer", "_driver")}
 
     def options(self) -> tuple[int | None, list[Evaluator], float, Source]:
         return self._keep_overall, self._evaluators, self._grace_seconds, self._notices
@@ -110,6 +129,14 @@ class TrackingCallback(Callback):
         except BaseException:
             lease.release()
             raise
+        self._watch(run)
+
+    def _watch(self, run: TuneRun) -> None:
+        self._driver = run.driver
+        self._killer = Killer(run)
+        token = secrets.token_hex(4)
+        watchdog = Watchdog(self.stall_seconds, token, KeyValuePost(), self._killer, WatchFile(run.folder), time)
+        run.driver.watch_with(watchdog)
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         self._tracker.started(trial)
@@ -129,10 +156,18 @@ class TrackingCallback(Callback):
     on_trial_recover = on_trial_error
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        self._driver.kill_halted()
         self._tracker.step_ended()
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
-        self._tracker.finish()
+        try:
+            self._tracker.finish()
+        finally:
+            self._killer.close()
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and float(value) >= 0
 
 
 def restore(path: str, trainable: Any, *, callback: TrackingCallback | None = None, **options: Any) -> Tuner:

@@ -10,11 +10,12 @@ import ray
 from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.rows import Row
 from raytrack.engine.trial import Checkpoint
+from raytrack.inside import signs
 from raytrack.metrics.checks import whole_number
 from raytrack.metrics.plain import plain
 from raytrack.results.checkpoint import TrackedCheckpoint, tracked
 from raytrack.store.folder import Folder
-from raytrack.tune import tasks
+from raytrack.tune import tasks, watching
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Evaluator:
     finish before the sweep returns. ``eval/queue_seconds`` is how long the checkpoint waited, and
     ``eval/staleness_steps`` is how far the trial had moved on when the score came. A searcher gets only the scores that
     arrive before the trial ends. Resources that no live node has are an error, also on a cluster that could scale up.
+
+    An evaluation that raises or stalls is run again. It fails when it has the same error twice, or at its third error
+    or stall. A ``Timer`` in it shows the watchdog its progress.
 
     Args:
         function: It runs as a Ray task, while training goes on.
@@ -76,10 +80,10 @@ class EvaluatorTasks:
         for name, evaluator in self._evaluators.items():
             tasks.check_feasible(f"The evaluator {name!r}", {"CPU": 1, **evaluator.resources})
 
-    def submit(self, evaluator: str, key: str, checkpoint: Checkpoint) -> Any:
+    def submit(self, evaluator: str, key: str, checkpoint: Checkpoint, stamp: str | None) -> Any:
         chosen = self._evaluators[evaluator]
         saved = tracked(self._experiment / key, self._engine[key].trial_id, checkpoint)
-        return tasks.submit(partial(_evaluate, chosen.function), chosen.resources, saved)
+        return tasks.submit(partial(_evaluate, chosen.function, stamp), chosen.resources, saved)
 
     def finished(self, tasks: list[Any], timeout: float) -> list[Any]:
         return list(ray.wait(tasks, num_returns=len(tasks), timeout=timeout)[0])
@@ -92,11 +96,17 @@ class EvaluatorTasks:
             return f"{type(cause).__name__}: {cause}"
 
     def cancel(self, task: Any) -> None:
-        ray.cancel(task)
+        ray.cancel(task, force=True)  # Otherwise it is only interrupted, which native code ignores.
 
 
-def _evaluate(function: Callable[[TrackedCheckpoint], Any], checkpoint: TrackedCheckpoint) -> Row:
-    metrics = plain(function(checkpoint))
+def _evaluate(function: Callable[[TrackedCheckpoint], Any], stamp: str | None, checkpoint: TrackedCheckpoint) -> Row:
+    if stamp:
+        watching.join(stamp)
+        signs.send_now()
+    try:
+        metrics = plain(function(checkpoint))
+    finally:
+        signs.stop_forwarding()
     if taken := metrics.keys() & {"training_iteration", "trial_id", "config", "done"}:
         raise ValueError(f"{min(taken)!r} is one of Ray's own names, and cannot be an evaluator's")
     return metrics

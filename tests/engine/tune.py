@@ -125,7 +125,7 @@ class Tune:
     def release(self, groups):
         pass
 
-    def submit(self, evaluator, key, checkpoint):
+    def submit(self, evaluator, key, checkpoint, stamp):
         self.tasks[key, checkpoint.name, checkpoint.step] = None
         return key, checkpoint.name, checkpoint.step
 

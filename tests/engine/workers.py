@@ -72,6 +72,8 @@ class Ranks:
 class Staged:
     """A rank's share of a checkpoint."""
 
+    not_finite = None
+
     def __init__(self, actor, step, score):
         self.actor, self.step, self.score, self.slowness = actor, step, score, actor.world.upload_seconds()
 

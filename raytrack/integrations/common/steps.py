@@ -11,6 +11,7 @@ from typing import Any
 from raytrack import session
 from raytrack.engine.rows import GLOBAL_STEP
 from raytrack.inside import signs
+from raytrack.integrations.common import weights
 from raytrack.integrations.common.ranking import Ranking
 from raytrack.integrations.common.surroundings import active_wandb_run, from_all_ranks, from_rank_zero, is_command
 from raytrack.integrations.common.validation_terms import Agreement, Terms
@@ -55,6 +56,7 @@ class Steps:
         if isinstance(self._loop, TrialLoop):
             self.storage = self._loop.link.folder
         self.timer = Timer()
+        self.model: Any = None  # The trainer's, if its weights are in this process.
         self.is_cut_short = False  # By a signal. All ranks agree on it.
         self.has_logged_training = False  # Whether the trainer has shown every name that it logs while it trains.
 
@@ -254,6 +256,7 @@ class Steps:
         step = self.step
         row = self._row()
         folder = self._written_folder()
+        row |= weights.finding(self.model, row, step, saves=folder is not None)
         if self.leads:
             self._check_row(row)
             self._settle_terms()

@@ -1,13 +1,14 @@
 """A ``TorchTrainer`` as a Tune trainable."""
 
 import inspect
+import os
 import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,13 @@ from ray.tune import PlacementGroupFactory
 from raytrack import _ranks
 from raytrack._log import logger
 from raytrack._ray import train_api, workers
+from raytrack.inside import signs
 from raytrack.session import loop
-from raytrack.session.links import check_shared
+from raytrack.session.links import check_shared, when_killed
 from raytrack.session.remote import Address, RemoteLink, Server
 from raytrack.session.trial_loop import TrialLoop
 from raytrack.store.folder import Folder
+from raytrack.tune import outputs, watching
 from raytrack.tune.train import rays_report
 
 _GRACE_SECONDS = 3.0
@@ -85,7 +88,7 @@ def as_trainable(
             if inspect.signature(train_loop).parameters:
                 arguments.append(config)
             users_loop = partial(train_loop, *arguments, **self.parameters)
-            work = partial(_work, users_loop, address, report_timeout)
+            work = partial(_work, users_loop, address, report_timeout, self.stamp)
             return workers.torch_trainer(lambda: work(), scaling_config, folder, trainer_options, self.worker_names)
 
         @classmethod
@@ -101,14 +104,19 @@ def as_trainable(
     return Trainable
 
 
-def _work(train_loop: Callable[[], Any], address: Address, timeout: float) -> None:
+def _work(train_loop: Callable[[], Any], address: Address, timeout: float, stamp: str | None) -> None:
     """Run the user's loop on a worker, linked to the trial's own process."""
     link = RemoteLink(address)
+    rank = int(os.environ["RANK"])
+    if stamp:
+        watching.offer_stacks(stamp)
+        signs.forward(partial(link.sign, rank))
     check_shared(link, f"A worker on {socket.gethostname()}")
     trial_loop = TrialLoop(link, threading.current_thread(), timeout)
     loop.of_this_process = trial_loop
     train_api.redirect(rays_report.report, trial_loop.checkpoint)
-    trial_loop.run(train_loop)
+    with outputs.kept(link.folder, f"rank{rank}"):
+        trial_loop.run(train_loop)
 
 
 @dataclass(frozen=True)
@@ -116,14 +124,17 @@ class _Fit:
     """One call of the trainer's ``fit``."""
 
     server: Server
+    worker_names: list[str]
     ended: threading.Event
+    is_over: threading.Event = field(default_factory=threading.Event)  # Its workers have been told to end.
 
 
 class _TorchTrial(workers.WorkersTrainable):
     """Serves its link to the workers while the trainer runs."""
 
-    _fit: _Fit | None = None  # None once the workers have been told to end.
+    _fit: _Fit | None = None
     count: int
+    ends_when_stalled = False
 
     def trainer(self, config: dict[str, Any], address: Address, folder: Folder) -> Any:
         raise NotImplementedError
@@ -135,35 +146,37 @@ class _TorchTrial(workers.WorkersTrainable):
         self.worker_names = [f"raytrack-worker-{rank}-{secrets.token_hex(8)}" for rank in range(self.count)]
         server = Server(trial_loop.link, ray.util.get_node_ip_address())
         ended = threading.Event()
-        fit = _Fit(server, ended)
+        fit = _Fit(server, self.worker_names, ended)
         self._fit = fit
+        when_killed(trial_loop.link, partial(self._end, fit))
         try:
             self.trainer(config, server.address, trial_loop.link.folder).fit()
         except BaseException as error:
-            if self._fit is fit:
+            if not fit.is_over.is_set():
                 raise workers.for_tune(error) from None
         finally:
             server.close()
             ended.set()
-        if self._fit is not fit:
+        if fit.is_over.is_set():
             trial_loop.end()
 
     @property
     def has_workers(self) -> bool:
-        return self._fit is not None and not self._fit.ended.is_set()
+        return self._fit is not None and not (self._fit.ended.is_set() or self._fit.is_over.is_set())
 
     def end_workers(self) -> None:
+        if self._fit is not None:
+            self._end(self._fit)
+
+    def _end(self, fit: _Fit) -> None:
         """Let the workers end at their next report, and after a moment end them by force."""
-        if self._fit is None:
-            return
-        fit = self._fit
-        self._fit = None
+        fit.is_over.set()
         fit.server.close()
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
         patience = _GRACE_SECONDS
         # Not the controller: it has to live to withdraw its request from the autoscaler.
         while not fit.ended.wait(patience) and time.monotonic() < deadline:
             patience = 0.5
-            for name in self.worker_names:
+            for name in fit.worker_names:
                 with suppress(ValueError):  # It has ended, or has yet to be made.
                     ray.kill(ray.get_actor(name))
