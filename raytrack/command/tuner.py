@@ -11,6 +11,7 @@ from ray import tune
 
 import raytrack
 from raytrack._log import logger
+from raytrack.command import room
 from raytrack.command.process.program import Program
 from raytrack.command.process.trainable import trainable_of
 from raytrack.command.storage import Storage
@@ -60,11 +61,14 @@ class Sweep:
         """Make the ``Tuner``. It joins the Ray at ``RAY_ADDRESS``, or starts one."""
         file = self.file
         flags = file.flags
-        callbacks = [raytrack.TrackingCallback(notices=flags.notices, grace_seconds=flags.grace_seconds)]
-        callbacks += wandb_callbacks(file.wandb)
-        program = trainable_of(Program(file.command, os.getcwd(), file.takeover, file.wandb))
+        tracking = raytrack.TrackingCallback(
+            notices=flags.notices, grace_seconds=flags.grace_seconds, stall_seconds=flags.stall_seconds
+        )
+        callbacks = [tracking, *wandb_callbacks(file.wandb)]
+        program = Program(file.command, os.getcwd(), file.takeover, file.wandb)
+        trainable = trainable_of(program, flags.nodes, checks_room=False)
         return tune.Tuner(
-            tune.with_resources(program, self._resources()),
+            tune.with_resources(trainable, self._resources()),
             param_space=search.param_space(file.parameters, self.schedule.whole_grid),
             tune_config=tune.TuneConfig(
                 max_concurrent_trials=flags.concurrent, reuse_actors=True, **self.schedule.tune_arguments
@@ -81,22 +85,16 @@ class Sweep:
         )
 
     def _resources(self) -> dict[str, float]:
-        """Connect to Ray, and return what a trial needs. A Ray that we start cannot grow, so it must have that."""
+        """Connect to Ray, and return what a trial needs on each of its nodes."""
         flags = self.file.flags
-        started_ray = _connect_to_ray()
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cluster = room.look(is_ours=_connect_to_ray())
         gpus = flags.gpus
         if gpus is None:
-            gpus = 0
-            if any("GPU" in node for node in nodes):
-                gpus = 1
-
+            gpus = room.default_gpus(cluster, flags.cpus)
         needed = {"CPU": flags.cpus, "GPU": gpus}
-        if not any(_has_room(node, needed) for node in nodes):
-            problem = f"A trial needs {flags.cpus:g} CPUs and {gpus:g} GPUs on one node, and no node has that many."
-            if started_ray:
-                raise ValueError(f"{problem} Lower --cpus or --gpus, or set RAY_ADDRESS.")
-            logger.warning(f"{problem} The sweep waits for one to join.")
+        warning = room.check(cluster, needed, flags.nodes)
+        if warning:
+            logger.warning(warning)
         return needed
 
 
@@ -111,10 +109,6 @@ def _connect_to_ray() -> bool:
         return False
     ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
     return True
-
-
-def _has_room(node: dict[str, float], needed: dict[str, float]) -> bool:
-    return all(node.get(resource, 0) >= amount for resource, amount in needed.items())
 
 
 def _identity(config: dict[str, Any]) -> str:

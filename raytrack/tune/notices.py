@@ -28,7 +28,9 @@ _LINGER_SECONDS = 30.0  # After that an unused node is left alone, so that the a
 
 def check_source(source: Source) -> None:
     if not (source is None or callable(source) or (isinstance(source, str) and source in CLOUDS)):
-        raise ValueError(f"notices must be 'aws', 'gcp' or a function that gives the seconds left; got {source!r}")
+        raise ValueError(
+            f"notices must be 'aws', 'gcp', 'azure' or a function that gives the seconds left; got {source!r}"
+        )
 
 
 class _Watcher:
@@ -73,6 +75,7 @@ class Notices:
         self._run = run
         self._signals = signals
         self._ask = _question_of(source)
+        self._may_go_at_once = isinstance(source, str) and bool(CLOUDS[source].condition)
         if source is not None:
             _ray.require("notices of drained nodes")
         self._sees_drains = _ray.has("notices of drained nodes")
@@ -162,7 +165,9 @@ class Notices:
         if node == self._own_node:
             self._signals.end_as_on_sigterm("a preemption notice", seconds_left)
             return
-        logger.info(f"Node {node[:8]} has a preemption notice, with {seconds_left:.0f} s left.")
+        logger.info(f"Node {node[:8]} has a preemption notice, with up to {seconds_left:.0f} s left.")
+        if self._may_go_at_once:
+            seconds_left = 0.0  # Ray takes a node's death for a preemption only after the drain's deadline.
         try:
             nodes.drain(node, seconds_left)
         except Exception as error:  # Ray's errors have no base class in common.

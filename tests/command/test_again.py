@@ -12,10 +12,10 @@ import pytest
 from click.testing import CliRunner
 
 import raytrack
+from raytrack import _masking as masking
 from raytrack.cli import main
 from raytrack.cli.wording import reworded
 from raytrack.command.memory import named_files
-from raytrack.command.process import masking
 from raytrack.command.tuner import Sweep
 from raytrack.engine.events import Committed, Decided, Named, Reported, SessionBegan, Started, StateChanged
 from raytrack.store.journal import Journal

@@ -9,6 +9,7 @@ from pathlib import Path
 from pyarrow.fs import LocalFileSystem
 
 from raytrack.command.process import takeover
+from raytrack.command.process.other_nodes import Follower, OtherNodes
 from raytrack.command.process.program import Program
 from raytrack.command.process.words import Command
 from raytrack.engine.mailbox import Brief
@@ -24,18 +25,20 @@ class Trial:
 
     def __init__(self, root, folder=None, stop_at=None, metric=None, trial_id="t1", wandb=None):
         self.root, self.folder = root, folder or Folder(LocalFileSystem(), str(root / "trial"))
-        self.brief = Brief("stamp", keeping=Keeping(Objective(metric)))
+        self.brief = Brief("stamp", claim=__file__, keeping=Keeping(Objective(metric)))
         self.id, self.wandb, self.stop_at, self.over = trial_id, wandb, stop_at, threading.Event()
         self.rows, self.notes, self.letters, self.saves, self.latest = [], [], [], [], None
 
-    def run(self, script=None, command=("${interpreter}", "train.py", "${args}"), config=None, gpus=(), **trainer):
-        """A ``script`` becomes train.py, with ``session`` imported."""
+    def run(
+        self, script=None, command=("${interpreter}", "train.py", "${args}"), config=None, gpus=(), others=(), **trainer
+    ):
+        """A ``script`` becomes train.py, with ``session`` imported. ``others`` are the lines to further nodes."""
         if script:
             self.write("train.py", "from raytrack import session\n" + textwrap.dedent(script))
         name = trainer.pop("trainer", None)
         settings = takeover.settings(name, **trainer)
-        program = Program(Command(command, trainer=name), str(self.root), settings, self.wandb)
-        program.run(self.id, config or {}, self, list(gpus), self.over)
+        program = Program(Command(command, trainer=name, nodes=1 + len(others)), str(self.root), settings, self.wandb)
+        program.run(self.id, config or {}, self, list(gpus), self.over, OtherNodes(lines=others))
         return self.rows
 
     def write(self, name, text):
@@ -73,6 +76,16 @@ class Trial:
     def news(self):
         """A refusal ends the sweep."""
         return None if any(hasattr(letter, "reason") for letter in self.letters) else self.brief
+
+
+class Node:
+    """A further node of a ``Trial``, whose follower is in this process."""
+
+    def __init__(self, gpus=()):
+        self.follower = Follower("127.0.0.1", list(gpus))
+
+    def call(self, seconds, method, *arguments):
+        return getattr(self.follower, method)(*arguments)
 
 
 def installed(name):

@@ -1,11 +1,8 @@
-"""``notices=``. The clouds' metadata services are stand-ins on loopback, written from the providers' docs."""
+"""``notices=``. The clouds' metadata services are the stand-ins of ``test_metadata.py``."""
 
-import json
 import os
 import signal
 import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import ray
@@ -13,67 +10,32 @@ from ray import tune
 from ray.cluster_utils import Cluster
 
 from raytrack import TrackingCallback
-from raytrack.tune import metadata, notices
+from raytrack.tune import notices
+from tests.conftest import slow
 from tests.loops import eventually, in_another_driver, note, notes, report, sweep
+from tests.tune.test_metadata import service  # noqa: F401
 from tests.tune.test_notices import At, asking, each_step_once
 
 pytestmark = pytest.mark.ray
 
 
-class Metadata(BaseHTTPRequestHandler):
-    def do_PUT(self):
-        asked = self.path == "/latest/api/token" and self.headers["X-aws-ec2-metadata-token-ttl-seconds"]
-        self.answer(200 if asked else 400, "secret")
-
-    def do_GET(self):
-        doomed = self.server.doomed()
-        if self.path == "/computeMetadata/v1/instance/preempted":
-            self.answer(200 if self.headers["Metadata-Flavor"] == "Google" else 403, str(doomed).upper())
-        elif self.headers["X-aws-ec2-metadata-token"] != "secret":
-            self.answer(401, "")
-        else:
-            when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + 120))
-            found = doomed and self.path == "/latest/meta-data/spot/instance-action"
-            self.answer(200 if found else 404, json.dumps({"action": "terminate", "time": when}))
-
-    def answer(self, status, text):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def service(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Metadata) as server:
-        server.doomed = (tmp_path / "doomed").exists
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-def test_each_cloud_gives_the_seconds_left_and_is_not_asked_through_a_proxy(tmp_path, service, monkeypatch):
-    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
-    assert (metadata.aws(f"http://{service}/"), metadata.gcp(service)) == (None, None)
-    (tmp_path / "doomed").touch()
-    assert 100 < metadata.aws(f"http://{service}") <= 120 and metadata.gcp(service) == 30
-
-
-@pytest.mark.parametrize("source", ["azure", True, 30])
+@pytest.mark.parametrize("source", ["oracle", True, 30])
 def test_another_source_is_refused(source):
     with pytest.raises(ValueError, match="notices must be"):
         TrackingCallback(notices=source)
 
 
-@pytest.mark.parametrize("cloud", ["aws", pytest.param("gcp", marks=pytest.mark.slow)])
-def test_a_notice_for_the_drivers_node_ends_the_sweep_as_sigterm_does(tmp_path, cluster, service, cloud):
+@pytest.mark.parametrize("cloud", ["aws", *slow("gcp", "azure")])
+def test_a_notice_for_the_drivers_node_ends_the_sweep_as_sigterm_does(tmp_path, cluster, service, cloud):  # noqa: F811
     def run(notices):
         callbacks = [TrackingCallback(notices=notices), At(5, tmp_path / "sent", (tmp_path / "doomed").touch)]
         return sweep(asking(tmp_path / "log", 3), tmp_path, 1, callbacks, resume="AUTO")
 
-    endpoints = {"AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{service}", "GCE_METADATA_HOST": service}
+    endpoints = {
+        "AWS_EC2_METADATA_SERVICE_ENDPOINT": service.url,
+        "GCE_METADATA_HOST": service.host,
+        "AZURE_POD_IDENTITY_AUTHORITY_HOST": service.url,
+    }
     assert in_another_driver(lambda: run(cloud), endpoints).wait(100) == 128 + signal.SIGTERM
     run(None)
     assert each_step_once(tmp_path / "log")

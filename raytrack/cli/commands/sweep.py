@@ -13,6 +13,7 @@ from click.core import ParameterSource
 
 from raytrack._log import printable
 from raytrack.cli.commands.options import COUNT
+from raytrack.cli.exporting_advice import export_lines
 from raytrack.cli.progress import conclude, error_lines, showing
 from raytrack.cli.terminal import show, show_json
 from raytrack.cli.wording import log_reworded, reworded
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from raytrack.command.tuner import Sweep
 
 _AMOUNT = click.FloatRange(min=0)
+_CLOUD = click.Choice(["aws", "gcp", "azure"])
 _REMEMBERED = click.Choice([name.replace("_", "-") for name in REMEMBERED])
 
 
@@ -39,8 +41,9 @@ _REMEMBERED = click.Choice([name.replace("_", "-") for name in REMEMBERED])
 @click.argument("file", type=click.Path(exists=True, dir_okay=False))
 @click.option("--storage", default=Flags.storage, metavar="DIR", help="A folder or URI that all nodes share.")
 @click.option("--name", help="A sweep of this name is resumed.  [default: the file's name key, else its own name]")
-@click.option("--cpus", type=_AMOUNT, default=Flags.cpus, help="Of a trial.")
-@click.option("--gpus", type=_AMOUNT, help="Of a trial, on one node.  [default: 1 if the cluster has any]")
+@click.option("--cpus", type=_AMOUNT, default=Flags.cpus, help="Of a trial, on each of its nodes.")
+@click.option("--gpus", type=_AMOUNT, help="Of a trial, on each of its nodes.  [default: 1 if the cluster has any]")
+@click.option("--nodes", type=COUNT, default=Flags.nodes, help="Of a trial. The command runs on each.")
 @click.option("--concurrent", type=COUNT, help="The most trials at once.  [default: as many as fit]")
 @click.option("--keep", type=COUNT, default=Flags.keep, help="The best checkpoints to keep of each trial.")
 @click.option("--retries", type=click.IntRange(min=0), default=Flags.retries, help="Of a trial that fails.")
@@ -51,8 +54,13 @@ _REMEMBERED = click.Choice([name.replace("_", "-") for name in REMEMBERED])
 @click.option("--k", type=COUNT, help="With --trainer trl or verl: the k of pass@k.")
 @click.option("--reward", help="With --trainer trl or verl: the reward that decides a pass.")
 @click.option("--threshold", type=float, help="With --trainer trl or verl: the least reward that passes.")
-@click.option("--notices", type=click.Choice(["aws", "gcp"]), help="Save when this cloud is about to take a machine.")
+@click.option("--notices", type=_CLOUD, help="Save when this cloud is about to take a machine.")
 @click.option("--grace-seconds", type=_AMOUNT, default=Flags.grace_seconds, help="From a SIGTERM or Ctrl-C to the end.")
+@click.option(
+    "--stall-seconds",
+    type=_AMOUNT,
+    help="Restart a trial that makes no progress for this long. By default the time is learnt, and 0 turns it off.",
+)
 @click.option("--accept-changes", is_flag=True, help="Resume although the program or its files have changed.")
 @click.option("--forget", type=_REMEMBERED, multiple=True, metavar="FLAG", help="Drop a stored flag, such as trainer.")
 @click.option("--rehearse", is_flag=True, help="Only try the first config for a few steps, and say what is wrong.")
@@ -174,6 +182,7 @@ def _run(planned: "Sweep", claim: "Claim") -> None:
         show(f"The sweep in {_where(planned)} had already finished, so nothing ran. For a new one, give a new --name.")
     show(*version_lines(stored))
     conclude(stored, planned.storage.scheme, errors, planned.file.needs_winner)
+    show(*export_lines(stored, planned.file.flags.storage))
 
 
 def _fit(planned: "Sweep", verdict: Verdict) -> list[Exception]:

@@ -7,6 +7,7 @@
 | No checkpoint, score or finisher | Everything                                                                  |
 | No score                         | The metric, its goal, and how a pass is scored                              |
 | Anything                         | The other flags and the number of trials. With ``--accept-changes``, inputs |
+|                                  | and ``--nodes``                                                             |
 """
 
 import json
@@ -102,9 +103,10 @@ class _Comparison:
         scoring = self._scoring_changes()
         if scoring and self._has_scores:
             raise self._refusal(f"{scoring[0]}, as the scores so far would not compare with the new ones")
-        if self._input_changes and not self._wanted.accepts_changes:
+        unaccepted = self._input_changes + self._size_changes()
+        if unaccepted and not self._wanted.accepts_changes:
             raise ValueError(
-                f"{_listed(self._input_changes)} changed since {self._stored.folder.path} last ran, so its trials "
+                f"{_listed(unaccepted)} changed since {self._stored.folder.path} last ran, so its trials "
                 "would not compare. Give --accept-changes to resume all the same, or another --name to start afresh. "
                 f"{_UNCHANGED}"
             )
@@ -190,6 +192,12 @@ class _Comparison:
             return [f"run_cap from {session.samples} to {self._wanted.trials}, as it can only grow"]
         if self._has_compared_trials() and _rungs_differ(session.scheduler, self._wanted.shape):
             return ["the rungs that --first-rung or early_terminate set, as trials have been compared there"]
+        return []
+
+    def _size_changes(self) -> list[str]:
+        """Name ``--nodes`` if it has changed. The same command then has another number of ranks, and another batch."""
+        if self._before.flags.get("nodes", 1) != self._now.flags["nodes"]:
+            return [spelt("nodes")]
         return []
 
     def _has_compared_trials(self) -> bool:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from raytrack._log import logger
+from raytrack._masking import is_secret_option
 from raytrack.command.memory import again, aside, inputs, named_files, record
 from raytrack.command.memory.again import Action, Verdict, Wanted
 from raytrack.command.memory.inputs import Version
 from raytrack.command.memory.record import Record, Search
-from raytrack.command.process.masking import is_secret_option
 from raytrack.command.sweep_file.entries import Entry
 from raytrack.command.sweep_file.flags import remembered
 from raytrack.command.sweep_file.parameters import Parameter

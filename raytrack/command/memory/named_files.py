@@ -11,7 +11,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from raytrack.command.process.masking import masked
+from raytrack._masking import masked
 
 _SCRIPTS = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".env")
 _CONFIGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")

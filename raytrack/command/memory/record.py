@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from raytrack._masking import masked_words
 from raytrack.command.memory.inputs import Version
-from raytrack.command.process.masking import masked_words
 from raytrack.command.sweep_file.entries import Entry
 from raytrack.command.sweep_file.flags import SCORING, Flags, remembered
 from raytrack.engine.events import SessionBegan, Started

@@ -26,7 +26,8 @@ _USES_ARGUMENTS = re.compile(
     r"\$\{?[@*#1-9]|\$\{!|\bgetopts\b|\bfor \w+\s*(;|\n|do\b)|BASH_ARGV|^\s*(source|\.) ", re.M
 )
 # Launchers and libraries set these anew in each run.
-_INCIDENTAL = ("TORCH", "MASTER_", "PET_", "WANDB_SERVICE", "KMP_", "__KMP", "OMP_", "RAY_", "_", "OLDPWD", "SHLVL")
+_OF_LAUNCHERS = ("TORCH", "MASTER_", "PET_", "CUDA_VISIBLE_DEVICES")
+_INCIDENTAL = (*_OF_LAUNCHERS, "WANDB_SERVICE", "KMP_", "__KMP", "OMP_", "RAY_", "_", "OLDPWD", "SHLVL")
 
 
 @dataclass

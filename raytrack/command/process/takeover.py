@@ -1,4 +1,4 @@
-"""What the start-up hook takes over in a program: W&B, and with ``trainer=`` a trainer's ``train`` or ``fit``."""
+"""What the start-up hook takes over in a program: W&B, its launcher, and with ``trainer=`` a trainer's ``train``."""
 
 import dataclasses
 import inspect
@@ -10,7 +10,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from raytrack.command.process import launchers
 from raytrack.inside import notes, process
+from raytrack.inside.placement import Placement
+from raytrack.integrations.verl import sockets
 from raytrack.metrics.checks import whole_number
 from raytrack.session import loop
 
@@ -31,6 +34,9 @@ _HUGGING_FACE = {
     "transformers.utils.hub": {"PushToHubMixin.push_to_hub": _SKIP_PUSH},
     "transformers.hf_argparser": _PARSE,
     "trl.scripts._hf_argparser": _PARSE,
+    "trl.generation.vllm_client": {
+        "VLLMClient.init_communicator": "raytrack.integrations.huggingface.vllm_server.connect"
+    },
 }
 _METHODS = {
     "trl": _HUGGING_FACE,
@@ -42,8 +48,28 @@ _METHODS = {
     "verl": {
         "verl.trainer.constants_ppo": {"get_ppo_ray_runtime_env": f"{__name__}.launch_verl"},
         "verl.trainer.ppo.v1": {"get_trainer_cls": f"{__name__}.verl_trainer"},
+        **sockets.HOOKS,
     },
 }
+# How the variables begin that say which node, job or cluster a Ray is. With the sweep's, verl's Ray would count the
+# whole node's GPUs, keep its state in the sweep's Redis, or hold its GPUs for a drain when it is told to end.
+_OF_THE_SWEEPS_RAY = (
+    "RAY_OVERRIDE_",
+    "RAY_REDIS_",
+    "RAY_EXTERNAL_STORAGE_",
+    "RAY_GCS_STORAGE",
+    "RAY_CLOUD_INSTANCE_",
+    "RAY_NODE_",
+    "RAY_RAYLET_",
+    "RAY_JOB_",
+    "RAY_CLUSTER_",
+    "RAY_API_SERVER_ADDRESS",
+    "RAY_DASHBOARD_ADDRESS",
+    "RAY_ENABLE_AUTOSCALER_",
+    "RAY_ENABLE_K8S_",
+    "RAY_GRACEFUL_SHUTDOWN_",
+    "RAY_RUNTIME_ENV_HOOK",
+)
 _TRAINED = "trained"  # A file in the attempt's scratch folder, once a training has run to its end.
 _has_trained = False
 
@@ -66,20 +92,32 @@ def settings(trainer: str | None, **options: Any) -> dict[str, Any] | None:
     return {"trainer": trainer, "options": scoring}
 
 
-def variables(takeover: dict[str, Any] | None, scratch: str, unspelt: dict[str, Any]) -> dict[str, str]:
+def variables(
+    takeover: dict[str, Any] | None, scratch: str, unspelt: dict[str, Any], place: Placement
+) -> dict[str, str]:
     """Make the environment variables that put the start-up hook in a program.
 
     ``takeover`` is what ``settings`` gave. ``unspelt`` has the swept values for which the command has no words.
     """
     path = filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
-    environment = {"PYTHONPATH": os.pathsep.join(path), _HOOKS: json.dumps(_WANDB)}
+    hooks = _WANDB | launchers.hooks(place.nodes)
+    environment = {"PYTHONPATH": os.pathsep.join(path), _HOOKS: json.dumps(hooks)}
     if takeover is None:
         return environment
     environment[_VARIABLE] = json.dumps(takeover | {"unspelt": unspelt})
-    environment[_HOOKS] = json.dumps(_WANDB | _METHODS[takeover["trainer"]])
+    environment[_HOOKS] = json.dumps(hooks | _METHODS[takeover["trainer"]])
     if takeover["trainer"] == "verl":  # It starts a Ray, which must not join the sweep's, nor leave its files there.
         environment |= {"RAY_ADDRESS": "local", "RAY_TMPDIR": scratch}
+        if place.nodes > 1:  # Each node might make up a token of its own.
+            environment["RAY_AUTH_TOKEN"] = place.key
     return environment
+
+
+def not_inherited(takeover: dict[str, Any] | None) -> list[str]:
+    """Name the variables of this node that a program with a Ray of its own must not get."""
+    if takeover is None or takeover["trainer"] != "verl":
+        return []
+    return [name for name in os.environ if name.upper().startswith(_OF_THE_SWEEPS_RAY)]
 
 
 def parse_arguments(parse: Callable[..., Any], parser: Any, *arguments: Any, **options: Any) -> Any:
@@ -100,8 +138,9 @@ def launch_verl(runtime_env: Callable[..., Any], config: Any = None) -> Any:
 
 
 def verl_trainer(registered: Callable[[str], type], name: str) -> type:
-    from raytrack.integrations.verl import trainer
+    from raytrack.integrations.verl import nodes, trainer
 
+    nodes.gather()
     return trainer.reporting(registered(name), json.loads(os.environ[_VARIABLE])["options"])
 
 

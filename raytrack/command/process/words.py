@@ -9,7 +9,9 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from raytrack.command.process import masking, spelling
+from raytrack import _masking as masking
+from raytrack.command.process import spelling
+from raytrack.command.process.launchers import require_nodes
 from raytrack.command.process.spelling import Parser, as_json
 
 _WITH_HYPHENS = ("${args}", "${args_no_equals}", "${args_no_boolean_flags}")
@@ -19,8 +21,7 @@ _MACROS = (*_FOR_THE_CONFIG, "${env}", "${interpreter}")
 _VARIABLE = re.compile(r"\$\{envvar:(\w+)\}")
 _SHORTEST_SECRET = 6  # A shorter one would be found in ordinary output.
 VERL = "verl.trainer.main_ppo"
-_NODES = re.compile(r"--(nnodes|num[-_]machines|num_nodes)[= ](\d+:)?(?![01]\b)\d+")
-ONE_NODE = "a program's trial runs on one node. For several, use raytrack.as_trainable"
+_NODES = re.compile(r"--(?:nnodes|num[-_]machines|num_nodes)[= ](?:(?P<least>\d+):)?(?P<most>\d+)")
 
 
 class Command:
@@ -37,7 +38,12 @@ class Command:
     """
 
     def __init__(
-        self, words: Sequence[Any], whole: Collection[str] = (), trainer: str | None = None, as_wandb: bool = False
+        self,
+        words: Sequence[Any],
+        whole: Collection[str] = (),
+        trainer: str | None = None,
+        as_wandb: bool = False,
+        nodes: int = 1,
     ) -> None:
         if not isinstance(words, list | tuple) or not words:
             raise TypeError(
@@ -56,7 +62,7 @@ class Command:
             self._option_parser = Parser.PLAIN
             self._override_parser = Parser.PLAIN
         _refuse_options_for_verl(self._words)
-        _refuse_several_nodes(self._words)
+        _refuse_other_node_count(self._words, nodes)
 
     @property
     def passes_config(self) -> bool:
@@ -163,10 +169,11 @@ def _refuse_options_for_verl(words: list[str]) -> None:
             raise ValueError(f"{word} gives --name, and verl takes name=value. Use ${{args_no_hyphens}}.")
 
 
-def _refuse_several_nodes(words: list[str]) -> None:
-    option = _NODES.search(" ".join(words))
-    if option:
-        raise ValueError(f"the command has {option[0]}, but {ONE_NODE}")
+def _refuse_other_node_count(words: list[str], nodes: int) -> None:
+    """Refuse at once what the launcher's hook would refuse in the first trial."""
+    for option in _NODES.finditer(" ".join(words)):
+        most = int(option["most"])
+        require_nodes(option[0], int(option["least"] or most), most, nodes)
 
 
 def _variable(macro: re.Match[str]) -> str:

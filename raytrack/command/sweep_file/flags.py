@@ -22,6 +22,7 @@ class Flags:
     name: str | None = None
     cpus: float = 1
     gpus: float | None = None
+    nodes: int = 1
     concurrent: int | None = None
     keep: int = 2
     retries: int = 3
@@ -34,6 +35,7 @@ class Flags:
     threshold: float | None = None
     notices: str | None = None
     grace_seconds: float = 30
+    stall_seconds: float | None = None
     rehearse: bool = False
     dry_run: bool = False
     accept_changes: bool = False

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from raytrack.inside import placement
 from raytrack.integrations.common.classes import is_a
 from raytrack.integrations.common.steps import Steps
 from raytrack.integrations.common.surroundings import announce_set_aside, from_all_ranks, is_command
@@ -32,8 +33,11 @@ def start_processes(trainer: Any) -> None:
 def _launch(trainer: Any) -> None:
     """Have Lightning run the script again for each further device. Those processes come here too, and start none."""
     strategy = trainer.strategy
-    if trainer.num_nodes > 1:
-        loop.current().refuse(f"the trainer has num_nodes={trainer.num_nodes}, and a command's trial runs on one node.")
+    if trainer.num_nodes > placement.current().nodes:
+        loop.current().refuse(
+            f"the trainer has num_nodes={trainer.num_nodes}, but a trial runs on one node. "
+            f"Give --nodes {trainer.num_nodes}."
+        )
     spawns = getattr(strategy, "_start_method", "popen") != "popen"
     if spawns:
         strategy._start_method = "popen"

@@ -1,4 +1,4 @@
-"""Give each attempt a Ray of its own, on the trial's GPUs.
+"""Give each attempt a Ray of its own, on the trial's GPUs. ``nodes.py`` brings the trial's other nodes into it.
 
 verl's actors, placement groups and queue have fixed names, and it takes GPUs wherever it finds them. In a Ray of their
 own they meet no other trial's, Tune's count of GPUs stays right, and they all end with the program's process tree.
@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf, open_dict
 
-from raytrack._ray import jobs
+from raytrack.inside import placement
 from raytrack.integrations.verl import lacks
 from raytrack.session import loop
 from raytrack.session.program import GPUS
@@ -40,31 +40,36 @@ _MISSING = object()
 
 
 def prepare(config: Any) -> None:
-    """Check the config, and change its ``ray_kwargs.ray_init``, with which verl is about to call ``ray.init``."""
+    """Check the config, and change its ``ray_kwargs.ray_init``, with which verl is about to call ``ray.init``.
+
+    On any node but the first it does not return.
+    """
+    place = placement.current()
     assigned = os.environ[GPUS]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible != assigned:
-        loop.current().refuse(
-            f"The command sets CUDA_VISIBLE_DEVICES={visible}, and Tune has given the trial the GPUs "
-            f"{assigned or 'none'}. Trials would share GPUs, so leave that out."
-        )
+    os.environ["CUDA_VISIBLE_DEVICES"] = assigned  # A script may have named only some.
     gpus = len([device for device in assigned.split(",") if device])
-    problem = next(problems(config, gpus), None)
+    problem = next(problems(config, gpus, place.nodes), None)
     if problem:
         loop.current().refuse(problem)
     options = config.ray_kwargs.ray_init
+    cpus = options.get("num_cpus") or _CPUS
+    os.environ.update({LAUNCHED: "1", "RAY_enable_worker_prestart": "0"})
+    if place.node > 0:
+        from raytrack.integrations.verl import nodes
+
+        nodes.follow(gpus, cpus)
+
     with open_dict(options):
-        options.update(address="local", num_gpus=gpus, num_cpus=options.get("num_cpus") or _CPUS)
+        options.update(address="local", num_gpus=gpus, num_cpus=cpus)
         options.setdefault("include_dashboard", False)
+        if place.nodes > 1:
+            options.update(_node_ip_address=place.address)
     path = OmegaConf.select(options, "runtime_env.env_vars.PYTHONPATH")
     if path:  # It would hide our startup folder.
         options.runtime_env.env_vars.PYTHONPATH = os.pathsep.join([path, os.environ["PYTHONPATH"]])
-    os.environ.update({LAUNCHED: "1", "RAY_enable_worker_prestart": "0"})
-    # verl names vLLM's socket in /tmp by the job's id, which must therefore be the only one on this node.
-    jobs.number_next_job(os.getpid())
 
 
-def problems(config: Any, gpus: int) -> Iterator[str]:
+def problems(config: Any, gpus: int, nodes: int = 1) -> Iterator[str]:
     """Yield the reasons why this config cannot be a trial. Take only the first, as a check needs those before."""
     for setting in _REQUIRED_SETTINGS:
         if config is None or OmegaConf.select(config, setting, default=_MISSING) is _MISSING:
@@ -78,12 +83,22 @@ def problems(config: Any, gpus: int) -> Iterator[str]:
         yield "Each trial starts a Ray of its own for verl. Leave ray_kwargs.ray_init.address out."
     pools = _pools(config)
     for name, pool in pools.items():
-        if pool.nnodes > 1:
-            yield f"The command has {name}.nnodes={pool.nnodes}, but a trial of verl runs on one node."
-    wanted = sum(pool.n_gpus_per_node for pool in pools.values())
-    if wanted != gpus:
-        asked = " and ".join(f"{name}.n_gpus_per_node={pool.n_gpus_per_node}" for name, pool in pools.items())
-        yield f"verl asks for {wanted} GPUs, with {asked}, and the trial has {gpus}. Change that, or --gpus."
+        if pool.nnodes > nodes:
+            yield f"The command has {name}.nnodes={pool.nnodes}, but {_size(nodes)}. Give --nodes {pool.nnodes}."
+    wanted = sum(pool.n_gpus_per_node * max(1, pool.nnodes) for pool in pools.values())
+    if wanted != gpus * nodes or any(pool.n_gpus_per_node > gpus for pool in pools.values()):
+        settings = [f"{name}.n_gpus_per_node={pool.n_gpus_per_node}" for name, pool in pools.items()]
+        held = f"{gpus}. Change that, or --gpus."
+        if nodes > 1:
+            settings += [f"{name}.nnodes={pool.nnodes}" for name, pool in pools.items()]
+            held = f"{gpus} on each of {nodes} nodes. Change that, or --gpus and --nodes."
+        yield f"verl asks for {wanted} GPUs, with {' and '.join(settings)}, and the trial has {held}"
+
+
+def _size(nodes: int) -> str:
+    if nodes == 1:
+        return "a trial runs on one node"
+    return f"a trial runs on {nodes} nodes"
 
 
 def _pools(config: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from raytrack import session
 from raytrack._log import logger
 from raytrack.integrations.common.steps import Steps
 from raytrack.integrations.common.surroundings import announce_set_aside
+from raytrack.integrations.verl import nodes
 
 _FILE = "raytrack.json"
 _STATE = ["model", "optimizer", "extra"]  # The last has the schedule and the random state.
@@ -106,6 +107,7 @@ class Saving:
         self._folder.mkdir(parents=True)
         link.symlink_to(folder.absolute())
         self._download.callback(link.unlink)
+        self._download.enter_context(nodes.lent(session.get_checkpoint(), link))
         self._trainer.update(resume_mode="resume_path", resume_from_path=str(link), val_before_train=False)
         for role, settings in self._roles.items():
             settings.checkpoint.load_contents = saved.get("contents", self._asked_for[role])

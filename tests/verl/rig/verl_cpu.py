@@ -1,8 +1,11 @@
 """Lets verl's real trainer, FSDP engine and checkpoints run on a CPU. Only vLLM is replaced, by a plain sampler."""
 
 import contextlib
+import importlib
+import os
 import socket
 import sys
+import types
 
 import ray
 import torch
@@ -65,6 +68,14 @@ torch.distributed.init_process_group = lambda backend=None, **options: _init("gl
 from verl.workers.rollout import base, replica  # noqa: E402
 
 
+def weight_transfer():
+    """verl's module that sends weights to vLLM, without its package's own code, which needs vLLM."""
+    name = "verl.workers.rollout.vllm_rollout"
+    package = sys.modules.setdefault(name, types.ModuleType(name))
+    package.__path__ = [os.path.join(os.path.dirname(base.__file__), "vllm_rollout")]
+    return importlib.import_module(f"{name}.bucketed_weight_transfer")
+
+
 class Server:
     """Its actor and its socket are named as vLLM's are, so two trials that would collide there collide here."""
 
@@ -74,7 +85,8 @@ class Server:
         import transformers
 
         self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.bind(f"\0rl-colocate-zmq-{ray.get_runtime_context().get_job_id()}-replica-{rank}")
+        handle = f"ipc:///tmp/rl-colocate-zmq-{ray.get_runtime_context().get_job_id()}-replica-{rank}-rank-0.sock"
+        self.socket.bind("\0" + weight_transfer().BucketedWeightReceiver(handle, "cpu").zmq_handle)
         self.model, self.length, self.step = transformers.AutoModelForCausalLM.from_pretrained(path).eval(), length, 0
 
     def load(self, weights, step):
