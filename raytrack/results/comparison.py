@@ -10,9 +10,13 @@ import pyarrow.compute as pc
 from raytrack._log import logger
 from raytrack.metrics.checks import whole_number
 from raytrack.passk.estimators import pass_at_k
+from raytrack.passk.gain import Counts
 from raytrack.passk.paired import paired_interval
 from raytrack.results.checkpoint import TrackedCheckpoint
-from raytrack.results.stored_sweep import is_by_command
+from raytrack.results.choices import Contest, Pick, fresh_point
+from raytrack.results.curves import point_of
+from raytrack.results.pairs import objective_of
+from raytrack.results.stored_sweep import StoredSweep, is_by_command
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import outcomes, settings
 from raytrack.store.folder import Folder
@@ -33,6 +37,7 @@ class Comparison:
         never_solved: Those that neither solved.
         only_a: Those that only ``a`` was validated on. They count in none of the figures.
         only_b: The same for ``b``.
+        choices: How many pairs this one could have been picked from by its scores. The interval allows for that.
     """
 
     difference: float
@@ -45,6 +50,7 @@ class Comparison:
     never_solved: list[Any] = field(repr=False)
     only_a: list[Any] = field(repr=False)
     only_b: list[Any] = field(repr=False)
+    choices: int = 1
 
     @property
     def tied(self) -> bool:
@@ -58,11 +64,14 @@ class Comparison:
             verdict = "the first is better"
         else:
             verdict = "the second is better"
-        return (
+        text = (
             f"pass@{self.k} differs by {self.difference:+.3f} (95% interval {self.low:+.3f} to {self.high:+.3f}) on "
             f"{self.prompts:,} prompts: {verdict}. {len(self.gained):,} gained, {len(self.lost):,} lost, "
-            f"{len(self.never_solved):,} solved by neither. {_left_out(self)}"
-        ).rstrip()
+            f"{len(self.never_solved):,} solved by neither."
+        )
+        if self.choices > 1:
+            text += f" The interval allows for picking the best of {self.choices:,} comparisons."
+        return f"{text} {_left_out(self)}".rstrip()
 
 
 def compare(a: TrackedCheckpoint, b: TrackedCheckpoint, metric: str = "val", k: int | None = None) -> Comparison:
@@ -70,8 +79,9 @@ def compare(a: TrackedCheckpoint, b: TrackedCheckpoint, metric: str = "val", k: 
 
     Both need outcomes, which ``score_rollouts(..., keep_outcomes=True)`` keeps. Prompts are paired by their ids.
 
-    The interval is Student's on the per-prompt differences, widened where few prompts differ. The side with more
-    rollouts has an advantage in ``gained`` and ``lost``, but not in the difference.
+    The interval is Student's on the per-prompt differences, widened where few prompts differ. It is wider again for a
+    checkpoint that outscored many others of its sweep, as that is partly luck. The side with more rollouts has an
+    advantage in ``gained`` and ``lost``, but not in the difference.
 
     Args:
         a: A checkpoint from ``Experiment.best`` or ``Experiment.checkpoints``.
@@ -95,25 +105,66 @@ def compare(a: TrackedCheckpoint, b: TrackedCheckpoint, metric: str = "val", k: 
     second, second_k = _outcomes_of(b, metric)
     if k is None:
         k = min((reported for reported in (first_k, second_k) if reported), default=None)
-    comparison = paired(first, second, k)
+    comparison = paired(first, second, k, _choices(a, b, metric))
     left_out = _left_out(comparison)
     if left_out:
         logger.warning(left_out)
     return comparison
 
 
+def _choices(a: TrackedCheckpoint, b: TrackedCheckpoint, metric: str) -> int:
+    """Count the pairs that these two could have been picked from."""
+    experiment_a = _folder_of(a).parent.parent
+    experiment_b = _folder_of(b).parent.parent
+    if experiment_a.path == experiment_b.path:
+        contest, picks = _picks_in(experiment_a, [a, b], metric)
+        if len(picks) == 2:
+            return contest.choices_of_pair(*picks)
+        return max([1, *(contest.choices(pick.point) for pick in picks)])
+
+    choices = 1
+    for experiment, checkpoint in ((experiment_a, a), (experiment_b, b)):
+        contest, picks = _picks_in(experiment, [checkpoint], metric)
+        for pick in picks:
+            choices = max(choices, contest.choices(pick.point))
+    return choices
+
+
+def _picks_in(experiment: Folder, checkpoints: list[TrackedCheckpoint], metric: str) -> tuple[Contest, list[Pick]]:
+    """Read the scores of a sweep, and find among them those of its checkpoints that have one."""
+    picks = []
+    if metric == settings.REVALIDATE:
+        finalists = settings.finalists(experiment)[-1]
+        by_step = {(finalist.trial_id, finalist.step): finalist for finalist in finalists}
+        for checkpoint in checkpoints:
+            picks.append(Pick(checkpoint.trial_id, fresh_point(by_step[checkpoint.trial_id, checkpoint.step])))
+        return Contest.of_finalists(finalists), picks
+
+    sweep = StoredSweep.for_leaderboard(experiment, None)
+    objective = objective_of(sweep, metric)
+    for checkpoint in checkpoints:
+        point = point_of(checkpoint.metrics, str(objective.metric))
+        if point is not None:
+            picks.append(Pick(checkpoint.trial_id, point))
+    return Contest.of_sweep(sweep, objective), picks
+
+
+def _folder_of(checkpoint: TrackedCheckpoint) -> Folder:
+    return Folder(checkpoint.filesystem, checkpoint.path)
+
+
 def _outcomes_of(checkpoint: TrackedCheckpoint, metric: str) -> tuple[pa.Table, int | None]:
     """Read a checkpoint's outcomes, and the k that they were scored at."""
-    trial_path, _, name = checkpoint.path.rpartition("/")
-    experiment = Folder(checkpoint.filesystem, trial_path.rpartition("/")[0])
+    folder = _folder_of(checkpoint)
+    experiment = folder.parent.parent
     if metric == settings.REVALIDATE:
         fresh, k = settings.fresh_outcomes(experiment)
         table = outcomes.at(fresh, checkpoint.trial_id, checkpoint.step)
         advice = "Only finalists have these."
     else:
-        trial = StoredTrial(Folder(checkpoint.filesystem, trial_path))
+        trial = StoredTrial(folder.parent)
         metric = outcomes.group_of(metric, trial.state.counted)
-        table = trial.outcomes(metric, checkpoint.step, name)
+        table = trial.outcomes(metric, checkpoint.step, folder.name)
         advice = outcomes.advice(metric, trial.state.counted)
         if not trial.state.counted and is_by_command(experiment):
             advice = "Sweeps under --trainer trl and verl keep them."
@@ -123,15 +174,29 @@ def _outcomes_of(checkpoint: TrackedCheckpoint, metric: str) -> tuple[pa.Table, 
     return table, k or None
 
 
-def paired(a: pa.Table, b: pa.Table, k: int | None) -> Comparison:
+def counts_of(table: pa.Table) -> Counts:
+    return Counts(table["n"].to_numpy(), table["passes"].to_numpy())
+
+
+def on_shared_prompts(a: pa.Table, b: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """Cut two tables of outcomes down to the prompts that both have, in the first one's order."""
+    a, b = _with_ids_alike(a, b)
+    rows_in_b = pc.index_in(a["prompt_id"].combine_chunks(), b["prompt_id"].combine_chunks())
+    return a.filter(rows_in_b.is_valid()), b.take(rows_in_b.drop_null())
+
+
+def _with_ids_alike(a: pa.Table, b: pa.Table) -> tuple[pa.Table, pa.Table]:
+    if a["prompt_id"].type == b["prompt_id"].type:
+        return a, b
+    return outcomes.with_text_ids(a), outcomes.with_text_ids(b)
+
+
+def paired(a: pa.Table, b: pa.Table, k: int | None, choices: int = 1) -> Comparison:
     """Compare the outcomes of two validations. Without ``k``, it is the largest that the rollouts allow."""
-    if a["prompt_id"].type != b["prompt_id"].type:
-        a = outcomes.with_text_ids(a)
-        b = outcomes.with_text_ids(b)
+    a, b = _with_ids_alike(a, b)
     ids_a = a["prompt_id"].combine_chunks()
     ids_b = b["prompt_id"].combine_chunks()
-    rows_in_b = pc.index_in(ids_a, ids_b)
-    only_a = ids_a.filter(rows_in_b.is_null())
+    only_a = ids_a.filter(pc.invert(pc.is_in(ids_a, ids_b)))
     only_b = ids_b.filter(pc.invert(pc.is_in(ids_b, ids_a)))
     if len(only_a) == len(ids_a):
         raise ValueError(
@@ -139,9 +204,7 @@ def paired(a: pa.Table, b: pa.Table, k: int | None) -> Comparison:
             f"{ids_b[0].as_py()!r:.60}. Validate both on the same prompts, under the same ids."
         )
 
-    # From here on, both tables have the same prompts in the same order.
-    a = a.filter(rows_in_b.is_valid())
-    b = b.take(rows_in_b.drop_null())
+    a, b = on_shared_prompts(a, b)
     rollouts = np.array([a["n"].to_numpy(), b["n"].to_numpy()])
     passes = np.array([a["passes"].to_numpy(), b["passes"].to_numpy()])
     fewest = int(rollouts.min())
@@ -155,7 +218,7 @@ def paired(a: pa.Table, b: pa.Table, k: int | None) -> Comparison:
 
     scores_a, scores_b = pass_at_k(rollouts, passes, k)
     differences = scores_a - scores_b
-    low, high = paired_interval(differences)
+    low, high = paired_interval(differences, choices)
     solved_by_a, solved_by_b = passes > 0
 
     def ids_where(mask: np.ndarray) -> list[Any]:
@@ -172,6 +235,7 @@ def paired(a: pa.Table, b: pa.Table, k: int | None) -> Comparison:
         never_solved=ids_where(~solved_by_a & ~solved_by_b),
         only_a=only_a.to_pylist(),
         only_b=only_b.to_pylist(),
+        choices=choices,
     )
 
 

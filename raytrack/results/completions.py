@@ -29,9 +29,9 @@ class SideBySide:
 
 def of_checkpoint(checkpoint: TrackedCheckpoint, metric: str) -> pa.Table:
     """Read the completions of the validation that was reported with a checkpoint."""
-    trial_path, _, name = checkpoint.path.rpartition("/")
-    trial = StoredTrial(Folder(checkpoint.filesystem, trial_path))
-    return trial.completions(outcomes.group_of(metric, trial.state.counted), checkpoint.step, name)
+    folder = Folder(checkpoint.filesystem, checkpoint.path)
+    trial = StoredTrial(folder.parent)
+    return trial.completions(outcomes.group_of(metric, trial.state.counted), checkpoint.step, folder.name)
 
 
 def side_by_side(a: pa.Table, b: pa.Table, prompt_ids: list[Any]) -> list[SideBySide]:

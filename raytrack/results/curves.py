@@ -28,12 +28,13 @@ class Point(AtStep):
     score: float
     low: float | None
     high: float | None
+    rollouts: float | None = None  # How many it was scored on.
 
 
 def curve_columns(metric: str) -> list[str]:
-    """Name the columns that ``point_of`` reads."""
-    beside = [sibling(metric, leaf) for leaf in ("pass_k_low", "pass_k_high", "k")]
-    return [metric, f"{metric}_low", f"{metric}_high", *beside, GLOBAL_STEP]
+    """Name the columns that the leaderboard reads."""
+    beside = [sibling(metric, leaf) for leaf in ("pass_k_low", "pass_k_high", "k", "rollouts", "prompts")]
+    return [metric, f"{metric}_low", f"{metric}_high", f"{metric}_se", *beside, GLOBAL_STEP]
 
 
 def point_of(row: Row, metric: str) -> Point | None:
@@ -45,11 +46,13 @@ def point_of(row: Row, metric: str) -> Point | None:
     # The interval that score_rollouts gives is also that of pass@<k> for the largest k.
     if "pass@" in metric and metric == sibling(metric, f"pass@{find(sibling(metric, 'k'), row)}"):
         stem = sibling(metric, "pass_k")
-    return Point(step_of(row), global_step_of(row), value, score(f"{stem}_low", row), score(f"{stem}_high", row))
+    low = score(f"{stem}_low", row)
+    high = score(f"{stem}_high", row)
+    return Point(step_of(row), global_step_of(row), value, low, high, score(sibling(metric, "rollouts"), row))
 
 
 def curve_of(trial: StoredTrial, metric: str) -> list[Point]:
-    """List the scores of the reports that stand, oldest first."""
+    """List the scores of the reports that stand, oldest first. Those of a model that had diverged do not."""
     table = trial.history(curve_columns(metric))
     if metric in table.column_names and is_number(table[metric].type):
         rows = table.filter(table[metric].is_valid()).to_pylist()
@@ -58,4 +61,8 @@ def curve_of(trial: StoredTrial, metric: str) -> list[Point]:
     else:
         rows = []
     points = [point_of(row, metric) for row in rows]
-    return [point for point in points if point is not None]
+    curve = [point for point in points if point is not None]
+    spoilt_from = trial.state.spoilt_from
+    if spoilt_from is None:
+        return curve
+    return [point for point in curve if point.step < spoilt_from]

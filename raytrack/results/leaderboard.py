@@ -10,11 +10,13 @@ from raytrack.metrics.lookup import suggest
 from raytrack.metrics.shape import flatten
 from raytrack.policy.objective import Objective, rank
 from raytrack.results import winner
+from raytrack.results.choices import Contest, Pick
 from raytrack.results.curves import AtStep, Point, curve_of
+from raytrack.results.expected import Expected, expected_of_leader
 from raytrack.results.failures import SharedError, shared_errors
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
-from raytrack.results.ties import is_inside_interval, paired_or_none, validation_of
+from raytrack.results.ties import PromptOutcomes, paired_or_none, tied_by_intervals, validation_of
 from raytrack.results.time_left import time_left
 from raytrack.results.verdicts import Verdicts
 from raytrack.results.winner import Standing
@@ -43,7 +45,7 @@ class BoardEntry(AtStep):
     best: Point | None  # What it is ranked by: its best checkpoint's score, or without one its best validation.
     last: Point | None
     tied: bool = False  # With the leader.
-    paired: bool = False  # Whether their outcomes decided that, and not the leader's interval.
+    paired: bool = False  # Whether their outcomes decided that, and not their intervals.
     curve: list[Point] = field(default_factory=list)
     fork_of: str | None = None  # The checkpoint that it began at, as ``raytrack add --from`` names it.
     checkpoint: str | None = field(default=None, compare=False)  # The path of the one that scored ``best``.
@@ -61,9 +63,11 @@ class Leaderboard:
     seconds_left: float | None
     trials: list[BoardEntry]
     dead: bool = False
+    interrupted: bool = False  # Its driver left in good order, before the end.
     errors: list[SharedError] = field(default_factory=list)
     by_command: bool = False  # Whether ``raytrack sweep`` began it.
     ranked: bool = True  # False for a sweep file that names no metric, while its trials report no default one.
+    expected: Expected | None = None  # What the leader should score on fresh rollouts, if that can be told.
 
     @property
     def leader(self) -> BoardEntry | None:
@@ -123,18 +127,23 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
         curves = {trial: curve_of(trial, name) for trial in sweep.trials}
     standings = winner.standings(sweep, objective, curves)
     entries = _entries(sweep, standings, curves, objective.mode)
-    _mark_ties(sweep, standings, entries, name)
 
     states = Counter(entry.state for entry in entries)
     if sweep.unstarted and not sweep.finished:
         states["queued"] += sweep.unstarted
     board = Leaderboard(sweep.folder.path, name, objective.mode, sweep.finished, dict(states), None, entries)
-    board.dead = sweep.driver_is_gone
+    if board.leader:
+        contest = contest_of(board)
+        leading_validation = validation_of(standings[0], name)
+        _mark_ties(sweep, board, contest, standings, leading_validation)
+        board.expected = expected_of_leader(sweep, contest, standings[0], leading_validation, name)
+    board.interrupted = sweep.was_interrupted
+    board.dead = sweep.driver_is_gone and not board.interrupted
     board.errors = errors
     board.by_command = sweep.by_command
     if sweep.finished:
         board.seconds_left = 0.0
-    elif not board.dead:
+    elif not sweep.driver_is_gone:
         board.seconds_left = time_left(sweep)
 
     if board.leader is None:
@@ -142,6 +151,11 @@ def leaderboard(sweep: StoredSweep, metric: str | None = None, mode: str | None 
         if board.ranked and entries and not unreported:
             _check_name(sweep, name, bool(errors))
     return board
+
+
+def contest_of(board: Leaderboard) -> Contest:
+    """Gather the validations that the leader was chosen from."""
+    return Contest({entry.trial_id: entry.curve for entry in board.trials}, board.mode)
 
 
 def _lacks_a_metric(sweep: StoredSweep, objective: Objective) -> bool:
@@ -204,25 +218,29 @@ def _varied_names(configs: list[Row]) -> list[str]:
     return varied
 
 
-def _mark_ties(sweep: StoredSweep, standings: list[Standing], entries: list[BoardEntry], metric: str) -> None:
-    """Mark the trials that cannot be told from the leader."""
-    if len(entries) < 2:
-        return
-    leading_score = entries[0].best
-    if leading_score is None:
-        return
-    leading_validation = validation_of(standings[0], metric)
+def _mark_ties(
+    sweep: StoredSweep,
+    board: Leaderboard,
+    contest: Contest,
+    standings: list[Standing],
+    leading_validation: PromptOutcomes | None,
+) -> None:
+    """Mark the trials that cannot be told from the leader, after allowing for its having been chosen."""
+    leader = board.trials[0]
 
     def mark(place: int) -> None:
-        entry = entries[place]
-        entry.tied = is_inside_interval(leading_score, entry.best)
-        if leading_validation and entry.best and _is_near(leading_score, entry.best):
-            comparison = paired_or_none(leading_validation, validation_of(standings[place], metric))
+        entry = board.trials[place]
+        if leader.best is None or entry.best is None:
+            return
+        choices = contest.choices_of_pair(Pick(leader.trial_id, leader.best), Pick(entry.trial_id, entry.best))
+        entry.tied = tied_by_intervals(leader.best, entry.best, choices)
+        if leading_validation and (entry.tied or _is_near(leader.best, entry.best)):
+            comparison = paired_or_none(leading_validation, validation_of(standings[place], board.metric), choices)
             if comparison is not None:
                 entry.tied = comparison.tied
                 entry.paired = True
 
-    list(sweep.folder.each(mark, range(1, len(entries))))
+    list(sweep.folder.each(mark, range(1, len(board.trials))))
 
 
 def _is_near(leader: Point, other: Point) -> bool:

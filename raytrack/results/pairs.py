@@ -38,7 +38,7 @@ def chosen(paths: Sequence[str], metric: str) -> list[TrackedCheckpoint]:
     if len(paths) == 3:
         return [_best(sweep, metric, find_trial(sweep, wanted).state.trial_id) for wanted in paths[1:]]
     winner = _best(sweep, metric)
-    second = runner_up(sweep, _objective(sweep, metric), winner.trial_id)
+    second = runner_up(sweep, objective_of(sweep, metric), winner.trial_id)
     if second is None:
         raise ValueError(f"only trial {winner.trial_id} has a scored checkpoint; name a second path to compare it with")
     return [winner, second.checkpoint]
@@ -47,7 +47,7 @@ def chosen(paths: Sequence[str], metric: str) -> list[TrackedCheckpoint]:
 def _checkpoint_in(folder: Folder, metric: str) -> TrackedCheckpoint:
     """Find the checkpoint that a folder is, or the best one of a trial's or a sweep's folder."""
     if CHECKPOINT_NAME.fullmatch(folder.name):
-        for checkpoint in _sweep_of_one(_parent(folder)).whole():
+        for checkpoint in _sweep_of_one(folder.parent).whole():
             if checkpoint.path == folder.path:
                 return checkpoint
         raise ValueError(f"{folder.path} is not one of its trial's whole checkpoints")
@@ -59,14 +59,10 @@ def _checkpoint_in(folder: Folder, metric: str) -> TrackedCheckpoint:
 
 def _sweep_of_one(trial_folder: Folder) -> StoredSweep:
     """Open a trial's sweep, without reading its other trials."""
-    return StoredSweep(_parent(trial_folder), [trial_folder.name])
+    return StoredSweep(trial_folder.parent, [trial_folder.name])
 
 
-def _parent(folder: Folder) -> Folder:
-    return Folder(folder.filesystem, folder.path.rpartition("/")[0])
-
-
-def _objective(sweep: StoredSweep, metric: str) -> Objective:
+def objective_of(sweep: StoredSweep, metric: str) -> Objective:
     """Choose what to rank by: the sweep's own score if it was reported under ``metric``, else a pass@k."""
     objective = sweep.objectives.choose()
     if metric == REVALIDATE and sweep.finalists:
@@ -79,4 +75,4 @@ def _objective(sweep: StoredSweep, metric: str) -> Objective:
 
 
 def _best(sweep: StoredSweep, metric: str, trial_id: str | None = None) -> TrackedCheckpoint:
-    return best_checkpoint(sweep, _objective(sweep, metric), trial_id)
+    return best_checkpoint(sweep, objective_of(sweep, metric), trial_id)

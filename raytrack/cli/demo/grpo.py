@@ -9,13 +9,14 @@ from torch import Tensor
 
 import raytrack
 from raytrack import reduce, session
-from raytrack.cli.demo.model import Policy, draw_prompts, is_sorted, pretrained
+from raytrack.cli.demo.model import Policy, as_text, draw_prompts, is_sorted, pretrained
 
 STEPS = 300
 PROMPTS, GROUP = 16, 8  # Of each training step, over all ranks.
 K = 8
 VALIDATE_EVERY = 30
 VALIDATION_PROMPTS = draw_prompts(128, torch.Generator().manual_seed(1234))
+VALIDATION_IDS = [f"Sort {text}" for text in as_text(VALIDATION_PROMPTS)]
 
 
 def train(config: dict[str, Any]) -> None:
@@ -49,9 +50,7 @@ def train(config: dict[str, Any]) -> None:
             continue
 
         with timer("evaluate"):
-            share = torch.arange(rank, len(VALIDATION_PROMPTS), ranks)
-            passed = attempt(policy, VALIDATION_PROMPTS[share], rollouts)
-            metrics["val"] = reduce.rollouts(passed, prompt_ids=share, k=K, keep_outcomes=True)
+            metrics["val"] = validate(policy, rollouts, rank, ranks)
 
         with tempfile.TemporaryDirectory() as folder:
             with timer("save"):
@@ -71,6 +70,14 @@ def start(lr: float, seed: int) -> tuple[Policy, torch.optim.Optimizer, int]:
     policy.load_state_dict(state["policy"])
     optimizer.load_state_dict(state["optimizer"])
     return policy, optimizer, state["step"]
+
+
+def validate(policy: Policy, rollouts: int, rank: int = 0, ranks: int = 1) -> Any:
+    """Score this rank's share of the validation prompts. The texts go with it, for the report to show."""
+    prompts = VALIDATION_PROMPTS[rank::ranks].to(device()).repeat_interleave(rollouts, 0)
+    answers = policy.sample(prompts)
+    passed = is_sorted(prompts, answers).view(-1, rollouts)
+    return reduce.rollouts(passed, prompt_ids=VALIDATION_IDS[rank::ranks], k=K, completions=as_text(answers))
 
 
 def attempt(policy: Policy, prompts: Tensor, rollouts: int) -> Tensor:

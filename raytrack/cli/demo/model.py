@@ -17,6 +17,11 @@ def is_sorted(prompts: Tensor, answers: Tensor) -> Tensor:
     return (answers == prompts.sort().values).all(-1)
 
 
+def as_text(digits: Tensor) -> list[str]:
+    """Write each prompt or answer out, for the report."""
+    return [" ".join(map(str, row)) for row in digits.tolist()]
+
+
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()

@@ -75,5 +75,7 @@ def run(storage_path: str, name: str, workers: int, steps: int, say: Callable[[s
     if not open_sweep(analysis).finished:
         raise KeyboardInterrupt
     say("Validating the best checkpoints again, on fresh rollouts.")
-    winner = raytrack.revalidate(analysis, grpo.fresh_rollouts, METRIC, resources=resources)
+    winner = raytrack.revalidate(
+        analysis, grpo.fresh_rollouts, METRIC, resources=resources, prompt_ids=grpo.VALIDATION_IDS
+    )
     return open_sweep(analysis), winner

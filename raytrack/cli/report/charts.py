@@ -20,9 +20,9 @@ from raytrack._log import printable
 from raytrack.cli.phrases import cell, time_unit
 from raytrack.engine.costs import TimedAttempt
 from raytrack.results.advice import as_numbers, is_logarithmic
-from raytrack.results.answer import TrainingEffect
 from raytrack.results.leaderboard import BoardEntry, Leaderboard
 from raytrack.results.phases import PhaseTime
+from raytrack.results.training_effect import TrainingEffect
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 GREY = "#a0a7b0"
@@ -114,9 +114,11 @@ def _draw_curve(axes: Axes, entry: BoardEntry, place: int, pen: _Pen) -> None:
         low = [point.low or 0 for point in points]
         high = [point.high or 0 for point in points]
         # matplotlib 3.6.0 on numpy 1.24.0 fails without ``where``.
-        axes.fill_between(steps, low, high, where=[True] * len(steps), color=pen.colour, alpha=0.1, lw=0)
+        band = axes.fill_between(steps, low, high, where=[True] * len(steps), color=pen.colour, alpha=0.1, lw=0)
+        band.set_gid(f"marks-{place}")
     if entry.stopped_early:
-        axes.plot(steps[-1], scores[-1], "x", ms=pen.cross_size, mew=1.2, color=pen.colour, alpha=pen.alpha)
+        (cross,) = axes.plot(steps[-1], scores[-1], "x", ms=pen.cross_size, mew=1.2, color=pen.colour, alpha=pen.alpha)
+        cross.set_gid(f"marks-{place}")
 
 
 @matplotlib.rc_context(STYLE)
@@ -132,7 +134,10 @@ def training(reported: TrainingCurves) -> str:
         pen = _pen(place, len(reported.trials))
         parts = np.array_split(points, min(len(points), pen.most_points // 3))
         steps, values = np.array([part.mean(0) for part in parts]).T
-        axes.plot(steps, values, color=pen.colour, gid=f"trial-{place}", lw=pen.width, alpha=pen.alpha)
+        marker = None
+        if len(steps) == 1:
+            marker = "."
+        axes.plot(steps, values, marker=marker, color=pen.colour, gid=f"trial-{place}", lw=pen.width, alpha=pen.alpha)
     axes.xaxis.set_major_locator(_whole_numbers())
     axes.set(xlabel="step", ylabel=_label(reported.metric))
     return _svg(figure)
@@ -313,12 +318,16 @@ def _phase_colour(name: str) -> str:
 
 
 def titled(svg: str, titles: list[str]) -> str:
-    """Name each trial's curve, so that a browser shows the name even without the page's script."""
+    """Name each trial's curve, so that a browser shows the name even without the page's script.
+
+    Its band and its cross get its place too, so that the filter can hide them with it.
+    """
 
     def with_title(match: re.Match[str]) -> str:
         place = int(match[1])
         return f'<g data-trial="{place}"><title>{html.escape(titles[place])}</title>'
 
+    svg = re.sub(r'<g id="marks-(\d+)">', r'<g data-marks="\1">', svg)
     return re.sub(r'<g id="trial-(\d+)">', with_title, svg)
 
 

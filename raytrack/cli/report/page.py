@@ -12,15 +12,16 @@ from jinja2 import Environment, PackageLoader, Template
 from raytrack._log import printable
 from raytrack.cli import phrases
 from raytrack.cli.cost import ShownBill
+from raytrack.cli.exporting_advice import export_command
 from raytrack.cli.report import charts
 from raytrack.cli.report.charts import Series, TrainingCurves
-from raytrack.engine.rows import GLOBAL_STEP, Row
-from raytrack.metrics.shape import flatten
+from raytrack.cli.report.trial_table import in_full, named, trial_table
+from raytrack.engine.rows import GLOBAL_STEP
 from raytrack.policy import importance
 from raytrack.results.advice import Advice, advise
 from raytrack.results.answer import Answer, answer, finalist_ties, reported_k
 from raytrack.results.costs import bill
-from raytrack.results.leaderboard import BoardEntry, Leaderboard, leaderboard
+from raytrack.results.leaderboard import Leaderboard, leaderboard
 from raytrack.results.phases import phases
 from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
@@ -30,7 +31,6 @@ from raytrack.store.table import is_number
 
 # What shows a trial's training, in order of preference. After these, anything under ``train``.
 _TRAINING = ["train/pass@1", "train/accuracy", "train/reward", "reward", "train/loss", "train_loss", "loss"]
-_MOST_NAMED = 6
 
 
 @dataclass
@@ -58,8 +58,9 @@ def render(
     seeds = by_config(sweep, board, seed)
     advice = advise(board, seeds.keys)
     parameters = list(dict.fromkeys([*advice.parameters, *board.varied]))
-    titles = [_title(entry, parameters) for entry in board.trials]
-    scored = [entry for entry in board.trials if entry.curve]
+    origins = _origins(sweep)
+    configs = [trial.state.config for trial in sweep.trials]
+    table = trial_table(board, parameters, origins, configs, len(charts.COLOURS))
     script = (files("raytrack.cli.report") / "report.js").read_text()
 
     page = _template(parameters).render(
@@ -73,17 +74,17 @@ def render(
         has_rungs=_has_rungs(sweep),
         phrases=phrases,
         colour=charts.colour,
-        leaders=scored[: len(charts.COLOURS)],
-        parameters=parameters,
-        titles=titles,
-        origins=_origins(sweep),
+        table=table,
+        origins=origins,
+        export_command=export_command(sweep, metric=metric, mode=mode),
+        recovered=_recovered(sweep),
         finalists=sweep.newest_finalists,
         finalist_ties=finalist_ties(sweep),
-        entries={entry.trial_id: entry for entry in board.trials},
+        configs={entry.trial_id: entry.config for entry in board.trials},
         shown_steps=_shown_steps(board),
         fewest=importance.FEWEST_TRIALS,
         bill=ShownBill(bill(sweep, price)),
-        charts=_draw(sweep, board, result, advice, titles),
+        charts=_draw(sweep, board, result, advice, [row.title for row in table.rows]),
         script=script,
         # The page's policy lets only this script run, whatever a user's text holds.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -92,10 +93,13 @@ def render(
 
 
 def _template(parameters: list[str]) -> Template:
-    environment = Environment(loader=PackageLoader("raytrack.cli.report", ""), autoescape=True, trim_blocks=True)
+    loader = PackageLoader("raytrack.cli.report", "")
+    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["cell"] = lambda value: printable(phrases.cell(value))
-    environment.filters["named"] = partial(_named, parameters=parameters)
-    environment.filters["flat"] = flatten
+    environment.filters["named"] = partial(named, parameters=parameters)
+    environment.filters["in_full"] = in_full
+    environment.filters["counted"] = _counted
+    environment.filters["percent"] = "{:.0%}".format
     return environment.get_template("report.html.jinja")
 
 
@@ -119,18 +123,15 @@ def _draw(sweep: StoredSweep, board: Leaderboard, result: Answer | None, advice:
     return drawn
 
 
-def _named(config: Row, parameters: list[str]) -> str:
-    """Name a config by its first few ``parameters``."""
-    names = [name for name in parameters if name in config]
-    text = phrases.settings(config, names[:_MOST_NAMED], ", ")
-    if len(names) > _MOST_NAMED:
-        text += ", …"
-    return printable(text)
+def _counted(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
-def _title(entry: BoardEntry, parameters: list[str]) -> str:
-    title = f"{entry.trial_id}: {_named(entry.config, parameters)}"
-    return printable(title.removesuffix(": "))
+def _recovered(sweep: StoredSweep) -> int:
+    """Count the trials that finished although an attempt of theirs failed."""
+    return sum(trial.state.state == "finished" and bool(trial.state.failures) for trial in sweep.trials)
 
 
 def _has_rungs(sweep: StoredSweep) -> bool:
