@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from raytrack.export.source import Source
 from raytrack.results.model_origin import ORIGIN, Origin
 
 if TYPE_CHECKING:
+    from raytrack.export.merging import Merged
     from raytrack.export.tensors import Weights
 
 OWN_README = "README.checkpoint.md"  # What becomes of a README.md in a folder that is copied.
@@ -133,8 +135,8 @@ class Assembly:
             return _json_in(folder / CONFIG)
         if self._wishes.base is not None:
             raise ValueError(f"--base {self._wishes.base} cannot be read, or has no {CONFIG}")
-        if self._layout.kind is Kind.FSDP:
-            self._remarks.append(f"The checkpoint has no {CONFIG}, and does not name its base. {GIVE_BASE}")
+        if self._layout.kind is Kind.FSDP and ORIGIN not in self._source.files:
+            raise ValueError(f"the checkpoint has no {CONFIG}, and does not name its base model. {GIVE_BASE}")
         return None
 
     def _read_weights(self, config: dict[str, Any] | None) -> dict[str, "Weights"]:
@@ -221,9 +223,14 @@ class Assembly:
     def _of_adapter(self, adapter: Path) -> Made:
         candidates = self._bases()
         if not self._wishes.keep_adapter:
-            return self._merge(adapter, candidates)
+            made = self._merge(adapter, candidates)
+            if not self._origin.samples:
+                self._remarks.append(f"This checkpoint cannot show whether {made.base} has changed since training.")
+            return made
         config = dict(self._adapter_config or {})
         base = next(iter(candidates), None)
+        if len(candidates) > 1:
+            base = self._trained_on(adapter, candidates) or base
         if base is not None:  # So that it loads from any folder, and on the same commit.
             config["base_model_name_or_path"] = base.name
             config["revision"] = base.revision
@@ -234,7 +241,23 @@ class Assembly:
         (self._folder / CONFIG).unlink(missing_ok=True)  # With it, the folder would pass for a whole model.
         return Made("the adapter", "peft", base=base)
 
+    def _trained_on(self, adapter: Path, candidates: list[Base]) -> Base | None:
+        """Tell which of several commits or folders the base is, by trying the adapter on each."""
+        with suppress(ValueError):  # It cannot be merged, which may be why it is kept apart.
+            base, _ = self._on_its_base(adapter, candidates)
+            return base
+        return None
+
     def _merge(self, adapter: Path, candidates: list[Base]) -> Made:
+        base, merged = self._on_its_base(adapter, candidates)
+        self._add_small_files([base])
+        self._write_model(merged.weights, merged.config)
+        if "quantization_config" in (self._origin.config or {}):
+            self._remarks.append("The adapter was trained on a quantized base, and is merged into the full one.")
+        return self._model(merged.config, "the merged model", base)
+
+    def _on_its_base(self, adapter: Path, candidates: list[Base]) -> tuple[Base, "Merged"]:
+        """Put the adapter on the first candidate that is the model it was trained on."""
         self._source.progress.step("Loading the base model")
         from raytrack.export import merging, models
 
@@ -242,15 +265,9 @@ class Assembly:
         problems = []
         for base, folder in bases.reachable(candidates):
             try:
-                merged = merging.merge(adapter, base, _json_in(folder / CONFIG), self._origin, self._scratch)
+                return base, merging.merge(adapter, base, _json_in(folder / CONFIG), self._origin, self._scratch)
             except merging.WrongBase as problem:
                 problems.append(problem)
-                continue
-            self._add_small_files([base])
-            self._write_model(merged.weights, merged.config)
-            if "quantization_config" in (self._origin.config or {}):
-                self._remarks.append("The adapter was trained on a quantized base, and is merged into the full one.")
-            return self._model(merged.config, "the model, with its adapter merged in", base)
         if problems:
             raise problems[0]
         if not candidates:

@@ -13,6 +13,7 @@ import yaml
 
 from raytrack._log import printable
 from raytrack.command.sweep_file.flags import spelt
+from raytrack.engine.rows import Row
 from raytrack.export.assembling import Made
 from raytrack.export.provenance import Provenance, Stage, public, without_secrets
 from raytrack.metrics.shape import flatten
@@ -47,7 +48,7 @@ def card(made: Made, result: Result, provenance: Provenance, exported_with: dict
         "## Train it again",
         *_training(result, provenance),
         "## Versions",
-        *_versions(provenance, exported_with),
+        *_versions(provenance.software, exported_with),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -150,15 +151,16 @@ def _as_typed(value: Any) -> str:
     return json.dumps(value)
 
 
-def _versions(provenance: Provenance, exported_with: dict[str, str]) -> list[str]:
-    commit = "The sweep recorded no git commit."
-    if provenance.git_commit and provenance.git_dirty:
-        commit = f"The project was at git commit {_code(provenance.git_commit)}, with edits that were not committed."
-    elif provenance.git_commit:
-        commit = f"The project was at git commit {_code(provenance.git_commit)}."
-    if provenance.libraries:
-        return [f"{commit} It was trained with:", _libraries(provenance.libraries)]
-    return [f"{commit} Nor did it record its libraries. The export was made with:", _libraries(exported_with)]
+def _versions(software: Row, exported_with: dict[str, str]) -> list[str]:
+    commit = software.get("git_commit")
+    sentence = "The sweep recorded no git commit."
+    if commit and software.get("git_dirty"):
+        sentence = f"The project was at git commit {_code(commit)}, with edits that were not committed."
+    elif commit:
+        sentence = f"The project was at git commit {_code(commit)}."
+    if software.get("libraries"):
+        return [f"{sentence} The model was trained with:", _libraries(software["libraries"])]
+    return [f"{sentence} Nor did it record its libraries. The export was made with:", _libraries(exported_with)]
 
 
 def _libraries(versions: dict[str, str]) -> str:

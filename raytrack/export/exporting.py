@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytrack._log import logger
-from raytrack.command.memory.record import this_run
 from raytrack.export import bases, destination
 from raytrack.export.assembling import Assembly, Made, Wishes
 from raytrack.export.card import Result, card
@@ -14,6 +13,7 @@ from raytrack.export.source import Progress, Source
 from raytrack.results.curves import point_of
 from raytrack.results.experiment import open_sweep
 from raytrack.results.leaderboard import leaderboard
+from raytrack.store import software
 
 _MOST_TRIES = 3  # A running sweep deletes its leader's checkpoint when it has better ones.
 _EXTRAS = {
@@ -73,7 +73,7 @@ def _export(request: Request, choice: Choice, target: Path, progress: Progress) 
     with destination.filling(target) as place:
         source = Source(choice.folder, choice.trial.files(choice.checkpoint), place.scratch, progress)
         made = Assembly(source, wishes, place.model).run()
-        text = card(made, result, provenance, this_run({}).libraries)
+        text = card(made, result, provenance, software.libraries())
         (place.model / "README.md").write_text(text, encoding="utf-8", errors="backslashreplace")
     return Exported(target, choice, made, result)
 

@@ -20,7 +20,7 @@ _PICKLES = r"(pytorch_model(-\d+-of-\d+)?|adapter_model)\.bin"
 # Weights in any format, and the state of a training: its optimizer, its random numbers and its arguments.
 _NOT_BESIDE_A_MODEL = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|pkl|pickle|distcp|onnx|gguf|h5|msgpack|ot|index\.json)"
-    r"|(.*/)?(\.[^/]*|trainer_state\.json|latest|zero_to_fp32\.py|README\.md|adapter_config\.json|raytrack[^/]*)"
+    r"|(.*/)?(\.[^/]*|trainer_state\.json|latest|zero_to_\w+\.py|README\.md|adapter_config\.json|raytrack[^/]*)"
     r"|(\.[^/]*|global_step[^/]*|optimizer[^/]*|checkpoint-\d+|runs|ref|original|onnx)/.*",
     re.DOTALL,
 )

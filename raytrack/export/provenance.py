@@ -20,6 +20,7 @@ from raytrack.metrics.shape import flatten
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.results.versions import trial_versions
+from raytrack.store import software
 from raytrack.store.location import RECORD, SWEEP, without_key
 
 _VARIABLE = re.compile(r"\$\{envvar:(\w+)\}")
@@ -41,14 +42,12 @@ class Stage:
 @dataclass
 class Provenance:
     stages: list[Stage]  # The first trial first.
+    software: Row  # The fields of ``Software``, or none of them for a sweep that recorded none.
     script: str | None = None  # The shell's lines that train the first stage. A Tuner's sweep has none.
     left_out: list[str] = field(default_factory=list)  # The swept values for which the command has no words.
     flags: dict[str, Any] = field(default_factory=dict)
     projects: list[str] = field(default_factory=list)  # The folders that the sweep was run in, this trial's first.
     named_base: str = ""
-    git_commit: str | None = None
-    git_dirty: bool | None = None
-    libraries: dict[str, str] = field(default_factory=dict)
     has_changed: bool = False  # Whether the program changed while the trial ran.
 
 
@@ -57,7 +56,8 @@ def provenance_of(choice: Choice) -> Provenance:
     checkpoint = choice.checkpoint
     stages, first_trial = _stages(choice)
     if not sweep.by_command:
-        return Provenance(stages, named_base=_named_base(checkpoint.config, []))
+        run = _in_force(software.noted(sweep.folder) or [{}], checkpoint.time)
+        return Provenance(stages, run, named_base=_named_base(checkpoint.config, []))
 
     record = _record(sweep)
     version = _in_force(record["versions"], checkpoint.time)
@@ -76,14 +76,12 @@ def provenance_of(choice: Choice) -> Provenance:
     folders = [version["folder"], *(other["folder"] for other in reversed(record["versions"]))]
     return Provenance(
         stages,
+        run,
         script=speller.script(template, config, reads_wandb),
         left_out=speller.left_out(template, config),
         flags=run.get("flags") or record["flags"],
         projects=list(filter(None, dict.fromkeys(folders))),
         named_base=_named_base(checkpoint.config, template),
-        git_commit=run.get("git_commit"),
-        git_dirty=run.get("git_dirty"),
-        libraries=run.get("libraries", {}),
         has_changed=len(trial_versions(sweep).get(choice.trial.state.trial_id, [])) > 1,
     )
 

@@ -126,7 +126,7 @@ def _gathered(lazy: Any, dtype: torch.dtype) -> torch.Tensor:
         offset = lazy.offset
         for place in of_rank.split(BLOCK_BYTES // 4):
             block = type(lazy)([groups], lazy.flat_groups_offset, offset, len(place), place.shape)
-            place.copy_(block.contiguous())
+            place.copy_(block.contiguous().detach())
             offset += len(place)
             for group in groups:
                 release(group)
@@ -134,7 +134,7 @@ def _gathered(lazy: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def of_verl(source: Source, names: list[str]) -> Weights:
-    """Join the ranks' ``DTensor``s as verl's merger does. That would hold every shard at once, and round to bfloat16."""
+    """Join the ranks' ``DTensor``s as verl's merger does. That would hold all shards at once, as bfloat16."""
     folder = source.on_disk(names)
     by_rank = sorted(names, key=lambda name: int(re.findall(r"\d+", name)[-1]))
     try:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 ORIGIN = "raytrack_model.json"
+# For each frozen weight under an adapter: a stride, and the values that lie so far apart from its first.
+Samples = dict[str, tuple[int, list[float]]]
 
 
 @dataclass(frozen=True)
@@ -16,8 +18,7 @@ class Origin:
     config: dict[str, Any] | None = None
     generation_config: dict[str, Any] | None = None
     adapter: str = "default"  # The name of the adapter that is trained.
-    # Of each frozen weight under an adapter: a stride, and the values that lie so far apart from its first.
-    samples: dict[str, tuple[int, list[float]]] = field(default_factory=dict)
+    samples: Samples = field(default_factory=dict)
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Origin":

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 import raytrack
@@ -64,8 +65,13 @@ def test_the_tutorial_sweeps_trls_command_and_the_model_learns(tmp_path, own_clu
     write_the_tiny_project(tmp_path)
     Path("sweep.yaml").write_text(*blocks(TUTORIAL, "yaml"))
     run_commands(TUTORIAL, but=".*s3://")
-    best = run_code(TUTORIAL)["best"]
+    best = raytrack.load("results/sweep").best("val/pass_k")
     assert best.config["learning_rate"] > 1e-5 and best.score("val/pass_k") > 0.6
+    exported = run_code(TUTORIAL)["generate"].model
+    trained = type(exported).from_pretrained(best.path)
+    assert all(map(torch.equal, exported.parameters(), trained.parameters()))
+    command = f"trl grpo --config grpo.yaml --learning_rate={best.config['learning_rate']}\n"
+    assert blocks(Path("sweep-model/README.md"), "sh") == [command]
 
 
 @pytest.mark.ray

@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
-from raytrack.results.model_origin import ORIGIN, Origin
+from raytrack.results.model_origin import ORIGIN, Origin, Samples
 from raytrack.state.objects import local, plain_name
 
 _SAMPLES = 16
@@ -23,46 +23,54 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class OriginFile:
-    """Describes the model at its first save, and writes that into each checkpoint. Every rank may call ``write``."""
+    """Writes the same description into each checkpoint. Make it before training. Every rank may call ``write``."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self._samples: Samples = {}
+        # They are drawn now, as a trainer that merges and unmerges the adapter to generate would round the base.
+        if trainer.args.process_index == 0:
+            self._samples = frozen_samples(self._model())
 
     def write(self, folder: str) -> None:
-        if self._trainer.args.process_index == 0 and self._text:
+        if self._trainer.args.process_index == 0:
             os.makedirs(folder, exist_ok=True)
             Path(folder, ORIGIN).write_text(self._text)
 
     @cached_property
-    def _text(self) -> str | None:
-        model = self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
-        base = model
-        if hasattr(model, "get_base_model"):
-            base = model.get_base_model()
-        if not isinstance(base, PreTrainedModel):
-            return None
+    def _text(self) -> str:
         revision = (getattr(self._trainer.args, "model_init_kwargs", None) or {}).get("revision")
-        return json.dumps(asdict(describe(model, base, revision)))
+        return json.dumps(asdict(describe(self._model(), self._samples, revision)))
+
+    def _model(self) -> Any:
+        return self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
 
 
-def describe(model: Any, base: Any, revision: str | None = None) -> Origin:
-    """Describe a model. ``base`` is the transformers model in it, which is all of it unless PEFT has wrapped it."""
+def describe(model: Any, samples: Samples, revision: str | None = None) -> Origin:
+    base = _without_peft(model)
+    if not isinstance(base, PreTrainedModel):
+        return Origin()
     name = str(base.name_or_path)
     config = json.loads(base.config.to_json_string())
     config["architectures"] = [_architecture(base)]
     config["dtype"] = str(base.dtype).removeprefix("torch.")
-    found: dict[str, Any] = {"base": name, "config": config}
+    found: dict[str, Any] = {"base": name, "config": config, "samples": samples}
     if base.can_generate() and base.generation_config is not None:
         found["generation_config"] = json.loads(base.generation_config.to_json_string())
     if getattr(model, "peft_config", None):
         found["adapter"] = _active_adapter(model)
-        found["samples"] = _frozen_samples(base)
         revision = model.peft_config[found["adapter"]].revision or revision
     if os.path.isdir(name):
         found["base_folder"] = os.path.abspath(name)
     elif name:
         found["revisions"] = _cached_commits(name, revision or "main")
     return Origin(**found)
+
+
+def _without_peft(model: Any) -> Any:
+    if hasattr(model, "get_base_model"):
+        return model.get_base_model()
+    return model
 
 
 def _architecture(model: Any) -> str:
@@ -89,10 +97,12 @@ def _cached_commits(name: str, revision: str) -> list[str]:
     return sorted(commits, key=lambda commit: not commit.startswith(revision)) or [revision]
 
 
-def _frozen_samples(model: Any) -> dict[str, tuple[int, list[float]]]:
-    """Draw a few values from each frozen weight, by which the export knows the base again."""
-    samples = {}
-    for module_name, module in model.named_modules():
+def frozen_samples(model: Any) -> Samples:
+    """Draw a few values from each frozen weight under an adapter, by which the export knows the base again."""
+    samples: Samples = {}
+    if not getattr(model, "peft_config", None):
+        return samples
+    for module_name, module in _without_peft(model).named_modules():
         if hasattr(module, "quant_state"):  # Its floats are packed integers.
             continue
         for name, parameter in module.named_parameters(module_name, recurse=False):
