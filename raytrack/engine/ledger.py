@@ -120,7 +120,7 @@ class Ledger:
             self.engine.save_failed(trial.key, receipt.name, receipt.failure)
             return
         began = self[trial].saving.get(receipt.name)
-        if began and getattr(receipt, "not_finite", None):
+        if began and receipt.not_finite:
             problem = f"the weights in {receipt.not_finite} were not finite"
             health = self._health[trial.key]
             if not health.streak.is_certain:

@@ -96,7 +96,7 @@ class Failing:
             failure = replace(failure, final="fail_fast is set")
         elif trial.status != Trial.RUNNING:
             failure = replace(failure, final="Ray could not start it")
-        failure = getattr(self._run.driver, "failed", self._ledger.failed)(tracked, failure, trial.max_failures, alive)
+        failure = self._run.driver.failed(tracked, failure, trial.max_failures, alive)
 
         self._place_next_attempt(trial, retrying.nodes_to_leave(state.failures))
         self.review_nodes()  # Before Tune frees the trial's place for the next.
