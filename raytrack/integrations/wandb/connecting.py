@@ -1,17 +1,16 @@
 """Start or resume a trial's online run under the right id, through outages and deletions. ``Runs`` uses it."""
 
-import threading
 import time
 from concurrent import futures
-from functools import partial
+from concurrent.futures import Future
 from typing import Any
 
 import wandb
 
 from raytrack._log import Once
+from raytrack._threads import in_background
 from raytrack.integrations.wandb import client
 from raytrack.integrations.wandb.records import RunRecord
-from raytrack.integrations.wandb.threads import BackgroundCall
 
 
 class _Deleted(Exception):
@@ -25,7 +24,7 @@ class Connector:
         self._folder = folder
         self._slow_after = slow_after
         self._once = Once()
-        self.orphans: list[threading.Thread] = []  # The client's calls for deleted runs, which may never return.
+        self.orphans: list[Future[Any]] = []  # The client's calls for deleted runs, which may never return.
 
     def open(self, trial_id: str, record: RunRecord, options: dict[str, Any]) -> Any:
         """Return the run that the record names, or a new one. The record is kept up to date."""
@@ -41,25 +40,25 @@ class Connector:
 
     def connect(self, options: dict[str, Any]) -> Any:
         """Call ``wandb.init``. It waits out an outage, as no other run could log either. ``Runs`` has the deadline."""
-        init = BackgroundCall(partial(wandb.init, **options))
+        init = in_background(wandb.init, **options)
         began = time.monotonic()
-        while not futures.wait([init.outcome], 0.5).done:
+        while not futures.wait([init], 0.5).done:
             if self.is_deleted(options["id"]):
-                self.orphans.append(init.thread)
+                self.orphans.append(init)
                 raise _Deleted
             if time.monotonic() - began > self._slow_after:
                 self._once.warn("slow", "W&B has not answered within init_timeout. Its rows go once it does.")
-        error = init.outcome.exception()
+        error = init.exception()
         if error and client.says_deleted(str(error)):
             raise _Deleted from error
-        return init.outcome.result()
+        return init.result()
 
     def is_deleted(self, run_id: str) -> bool:
         return client.is_deleted(self._folder, run_id)
 
     def discard(self, deleted_run: Any) -> None:
         """Finish a run that was deleted, without waiting for that."""
-        self.orphans.append(BackgroundCall(deleted_run.finish).thread)
+        self.orphans.append(in_background(deleted_run.finish))
 
     def _start_or_resume(self, trial_id: str, record: RunRecord, options: dict[str, Any]) -> Any:
         """Connect to the trial's run. A new one has the trial's id, unless a trial of another sweep has taken that."""

@@ -4,9 +4,10 @@ import atexit
 import math
 import shutil
 import tempfile
-import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import wandb
 from pyarrow.fs import LocalFileSystem, copy_files
 
 from raytrack._log import Once, logger
+from raytrack._threads import in_background
 from raytrack.engine.rows import Row
 from raytrack.integrations.wandb import client
 from raytrack.integrations.wandb.connecting import Connector
@@ -33,7 +35,7 @@ _LATER = "`raytrack sync EXPERIMENT` sends what is missing"
 
 @dataclass(frozen=True)
 class _Finishing:
-    thread: threading.Thread
+    ended: Future[None]
     run: Any
 
 
@@ -46,7 +48,7 @@ class _Progress:
 class Runs:
     """Queues each request, and returns at once. Only ``wait`` and ``join`` block.
 
-    One thread logs, in order, and another uploads. A run's finish, which waits for the server, gets its own.
+    One thread logs, in order, and another makes any uploads. A run's finish waits for the server on its own.
     """
 
     def __init__(self, options: dict[str, Any], image_kwargs: dict[str, Any], video_kwargs: dict[str, Any]) -> None:
@@ -72,7 +74,7 @@ class Runs:
         self._calls_done = 0
         self._exiting = False
         self._once = Once()
-        self._calls = CallQueue("raytrack-wandb-log", self._guarded)
+        self._calls = CallQueue(self._guarded)
         self._uploader = Uploader(self._guarded)
 
     @property
@@ -128,12 +130,12 @@ class Runs:
         """Wait for all runs to finish."""
         self._calls.put(self._end)
         self._calls.close()
-        if not self.wait(self._calls.thread.is_alive, patience, limit):
+        if not self.wait(self._calls.ended.running, patience, limit):
             self.failed = True
             logger.warning(f"W&B has not finished in time. {_LATER}. The client's own files are in {self._folder}.")
         elif self._scratch and not self.failed:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        if self._connector.orphans or self._calls.thread.is_alive():
+        if self._connector.orphans or self._calls.ended.running():
             atexit.register(self._abandon)
 
     def _measure_progress(self, most_bytes: dict[str, int]) -> _Progress:
@@ -146,11 +148,11 @@ class Runs:
 
     def _still_finishing(self) -> dict[str, _Finishing]:
         known = self._finishing.copy()
-        return {trial_id: finishing for trial_id, finishing in known.items() if finishing.thread.is_alive()}
+        return {trial_id: finishing for trial_id, finishing in known.items() if finishing.ended.running()}
 
     def _abandon(self) -> None:
         """Let the process exit although the client is still waiting for the server."""
-        if any(thread.is_alive() for thread in (self._calls.thread, *self._connector.orphans)):
+        if any(call.running() for call in (self._calls.ended, *self._connector.orphans)):
             self._exiting = True
             client.kill_service()
 
@@ -170,7 +172,7 @@ class Runs:
 
     def _open_run(self, subject: Subject, earlier: int) -> None:
         if subject.trial_id in self._finishing:
-            self._finishing[subject.trial_id].thread.join()
+            futures.wait([self._finishing[subject.trial_id].ended])
         options = self._options_for(subject)
         if self.mode == "online":
             open_run = self._open_online(subject, options)
@@ -243,9 +245,8 @@ class Runs:
             open_run.catch_up(rows or 0)
         finally:
             finish = partial(self._finish, open_run, summary, failed)
-            thread = threading.Thread(target=self._guarded, args=[finish], daemon=True)
-            thread.start()
-            self._finishing = self._still_finishing() | {trial_id: _Finishing(thread, open_run.run)}
+            ended = in_background(self._guarded, finish)
+            self._finishing = self._still_finishing() | {trial_id: _Finishing(ended, open_run.run)}
             del self._open[trial_id]
 
     def _finish(self, open_run: OpenRun, summary: Row, failed: bool) -> None:
@@ -278,5 +279,4 @@ class Runs:
 
     def _end(self) -> None:
         self._uploader.close()
-        for finishing in list(self._finishing.values()):
-            finishing.thread.join()
+        futures.wait([finishing.ended for finishing in self._finishing.values()])

@@ -1,22 +1,21 @@
-"""The threads on which W&B's client is called. Unlike an executor's, a process need not wait for them at its exit."""
+"""Make calls to W&B's client in order, off the driver's thread. The process need not wait for them at its exit."""
 
 import queue
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+
+from raytrack._threads import in_background
 
 Call = Callable[[], None]
 
 
 class CallQueue:
-    """Makes calls in order, on one thread, each through ``guarded``."""
+    """Makes calls in order, on one thread, each through ``guarded``. ``ended`` is done once that thread is."""
 
-    def __init__(self, name: str, guarded: Callable[[Call], None]) -> None:
+    def __init__(self, guarded: Callable[[Call], None]) -> None:
         self._guarded = guarded
         self._calls: queue.Queue[Call | None] = queue.Queue()
-        self.thread = threading.Thread(target=self._work, name=name, daemon=True)
-        self.thread.start()
+        self.ended: Future[None] = in_background(self._work)
 
     def put(self, call: Call) -> None:
         self._calls.put(call)
@@ -31,18 +30,3 @@ class CallQueue:
     def _work(self) -> None:
         for call in iter(self._calls.get, None):
             self._guarded(call)
-
-
-class BackgroundCall:
-    """Makes one call on a thread of its own. ``outcome`` gets what it returns or raises."""
-
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self.outcome: Future[Any] = Future()
-        self.thread = threading.Thread(target=self._work, args=[call], daemon=True)
-        self.thread.start()
-
-    def _work(self, call: Callable[[], Any]) -> None:
-        try:
-            self.outcome.set_result(call())
-        except BaseException as error:
-            self.outcome.set_exception(error)

@@ -25,7 +25,8 @@ def name_of(checkpoint: Any) -> str:
 
 class Uploader:
     def __init__(self, guarded: Callable[[Call], None]) -> None:
-        self._calls = CallQueue("raytrack-wandb-upload", guarded)
+        self._guarded = guarded
+        self._calls: CallQueue | None = None  # Most sweeps upload nothing, and need no thread for it.
         self.is_copying = False  # A checkpoint, to the driver's disk.
 
     def add(self, open_run: OpenRun, checkpoint: Any, release: Release) -> None:
@@ -35,10 +36,13 @@ class Uploader:
             return
         outcome: Future[None] = Future()
         open_run.uploads.append(outcome)
+        if self._calls is None:
+            self._calls = CallQueue(self._guarded)
         self._calls.put(partial(self._upload, open_run, checkpoint, release, outcome))
 
     def close(self) -> None:
-        self._calls.close()
+        if self._calls is not None:
+            self._calls.close()
 
     def _upload(self, open_run: OpenRun, checkpoint: Any, release: Release, outcome: Future[None]) -> None:
         try:
