@@ -11,7 +11,7 @@ from raytrack.engine.events import SessionBegan
 from raytrack.policy.objective import Objective, Objectives
 from raytrack.policy.retention import Retention
 from raytrack.scheduling.restoring import Resume
-from raytrack.store import snapshots
+from raytrack.store import snapshots, software
 from raytrack.store.journal import Journal
 from raytrack.store.lease import Lease
 from raytrack.store.location import JOURNAL, SWEEP
@@ -81,6 +81,7 @@ def open_session(run: TuneRun, lease: Lease, keep_overall: int | None, evaluator
         replaced=replaced,
     )
     journal.append([session])
+    software.note(lease.folder)
     return Opening(journal, snapshot, settings, objectives, retention, replaced, _resume_of(run, ran_without_us))
 
 
