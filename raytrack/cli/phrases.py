@@ -110,9 +110,14 @@ def who_failed(error: SharedError) -> str:
 
 def error_line(error: SharedError) -> str:
     """Say all of an error in one line: who had it, at which step, its cause, and where its log is."""
-    text = f"{who_failed(error)}: {error.error}"
-    if error.log:
-        text += f" (log: {error.log})"
+    return f"{who_failed(error)}: {cause(error.error, error.log)}"
+
+
+def cause(error: str, log: str | None = None) -> str:
+    """Write an error and where its log is, to follow words that say whether it was a stall."""
+    text = error.removeprefix("Stalled: ")
+    if log:
+        text += f" (log: {log})"
     return text
 
 
@@ -174,7 +179,7 @@ def headline(board: Leaderboard, overdue_seconds: float = 0.0) -> str:
     if early:
         counts["finished"] += f" ({early} stopped early)"
     states = ", ".join(counts.values()) or "no trials yet"
-    if getattr(board, "interrupted", False):
+    if board.interrupted:
         return f"{states}. The sweep was interrupted. {how_to_resume(board.by_command)}"
     if board.dead:
         return f"{states}. The sweep is dead: no driver is running it. {how_to_resume(board.by_command)}"

@@ -19,6 +19,13 @@ from raytrack.results.leaderboard import BoardEntry, Leaderboard
 from raytrack.results.seeds import Seeds
 
 _MOST_ERRORS = 10
+_DOING = {
+    "start": " as it starts",
+    "validation": " in a validation",
+    "save": " in a save",
+    "end": " after its last step",
+    "exit": " as it exits",
+}
 
 
 @dataclass
@@ -141,7 +148,11 @@ def _silences(activity: Activity) -> list[RenderableType]:
     texts = []
     for trial_id, trial in activity.trials.items():
         if trial.overdue and trial.silent_seconds:
-            texts.append(f"Trial {trial_id} has been silent for {phrases.duration(trial.silent_seconds)}.")
+            doing = _DOING.get(trial.doing or "", "")
+            text = f"Trial {trial_id} has been silent for {phrases.duration(trial.silent_seconds)}{doing}."
+            if trial.restarted_after:
+                text += f" It is restarted after {phrases.duration(trial.restarted_after)}."
+            texts.append(text)
     return [line(text) for text in texts[:_MOST_ERRORS]]
 
 

@@ -91,7 +91,7 @@ class Record:
 
 
 class Director(FIFOScheduler):
-    _supports_buffered_results = False
+    supports_buffered_results = False
 
     def __init__(self, metrics: list[str], plan: ValidationPlan | None) -> None:
         super().__init__()

@@ -83,7 +83,9 @@ def rehearse(tuner: tune.Tuner, *, timeout: float = 900) -> Rehearsal:
     director = Director(metrics, plan)
     record = director.record
 
-    tracking = TrackingCallback(evaluators=evaluators, grace_seconds=grace_seconds, notices=notices)
+    tracking = TrackingCallback(
+        evaluators=evaluators, grace_seconds=grace_seconds, notices=notices, stall_seconds=callback.stall_seconds
+    )
     run_config = _run_config(sweep.run_config, [tracking, Deadline(record, timeout)])
     tune_config = _tune_config(sweep.tune_config, director)
     rehearsal = Rehearsal()

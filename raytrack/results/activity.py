@@ -1,18 +1,23 @@
 """What is going on in a sweep besides its scores: silent trials, retries and waiting requests. ``status`` shows it."""
 
+import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from raytrack.engine.rows import step_of
 from raytrack.engine.trial import NEVER_RESUMED, TrialState
 from raytrack.metrics.lookup import score
+from raytrack.policy.silence import Silence
 from raytrack.results.stored_sweep import StoredSweep
+from raytrack.store import silences
 from raytrack.store.requests import Requests
 
 # A trial is overdue after this many of its steps, and no sooner than after these seconds.
 _OVERDUE_STEPS = 5
 _OVERDUE_SECONDS = 10.0
 _OVERDUE_START_SECONDS = 60.0
+# The driver has listed a silence by then. A trial that has not reported for longer gives other signs of progress.
+_UNLISTED_SECONDS = 75.0
 
 
 @dataclass
@@ -22,7 +27,9 @@ class TrialActivity:
     retries: int = 0
     diverged: bool = False
     silent_seconds: float | None = None  # Since a running trial last made progress.
-    overdue: bool = False  # That is far longer than its steps take.
+    overdue: bool = False  # That is far longer than its steps take, or half of what the watchdog allows.
+    doing: str | None = None  # What it fell silent in, once the driver has said so.
+    restarted_after: float | None = None  # The silence that the watchdog allows it.
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,10 @@ class Activity:
 
 def activity_of(sweep: StoredSweep) -> Activity:
     now = time.time()
+    is_watched = sweep.tracked and not (sweep.finished or sweep.driver_is_gone)
+    listed = {}
+    if is_watched:
+        listed = silences.read(sweep.folder)
     trials = {}
     for trial in sweep.trials:
         state = trial.state
@@ -54,11 +65,26 @@ def activity_of(sweep: StoredSweep) -> Activity:
         if state.state == "failed":
             activity.retries = max(0, activity.retries - 1)
         activity.diverged = state.stop is not None and state.stop.cause == "diverged"
-        if sweep.tracked and _is_working(state) and not sweep.driver_is_gone:
-            activity.silent_seconds = max(0.0, now - state.last_seen)
-            activity.overdue = activity.silent_seconds > _patience(state)
+        if is_watched and _is_working(state):
+            activity = _with_silence(activity, state, listed.get(state.trial_id), now)
         trials[state.trial_id] = activity
     return Activity(trials, _waiting_requests(sweep))
+
+
+def _with_silence(activity: TrialActivity, state: TrialState, listed: Silence | None, now: float) -> TrialActivity:
+    """Add a trial's silence. A short one goes by its last report, and a long one by the driver's word."""
+    if listed is None or listed.since < state.last_seen - 1:
+        seconds = max(0.0, now - state.last_seen)
+        if seconds > _UNLISTED_SECONDS:
+            return activity
+        return replace(activity, silent_seconds=seconds, overdue=seconds > _patience(state))
+
+    seconds = max(0.0, now - listed.since)
+    overdue = seconds > min(_patience(state), listed.allowed / 2)
+    activity = replace(activity, silent_seconds=seconds, overdue=overdue, doing=listed.doing)
+    if math.isfinite(listed.allowed):
+        activity.restarted_after = listed.allowed
+    return activity
 
 
 def _is_working(state: TrialState) -> bool:

@@ -2,6 +2,7 @@ import itertools
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -10,6 +11,9 @@ from ray import tune
 import raytrack
 from raytrack import session
 from raytrack.rehearsal import findings
+from raytrack.rehearsal.director import Record, Take
+from raytrack.rehearsal.forecast import forecast
+from raytrack.scheduling.ladder import NO_END
 from raytrack.store.folder import Folder
 from tests.loops import Counter, eventually, note, notes
 from tests.store.faults import Faulty
@@ -130,3 +134,23 @@ def test_noise_that_two_resumes_show_too_is_no_missing_state():
     assert "never loads" in findings.compare(fresh, went_on, [fresh, fresh], None).problem
     assert "never loads" in findings.compare(fresh, went_on, [rows(7, 6, 5), rows(11, 9, 8)], False).problem
     assert findings.compare(fresh, went_on, [rows(3.001, 2, 1), rows(2.999, 2, 1)], False).problem is None
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize(
+    ("max_t", "left", "expected"),
+    [
+        (NO_END, 3590, "about 1 hours of a trial's resources, for 1 trials and the trainer's own length"),
+        (NO_END, None, "each 1,000 steps"),
+        (90, 3590, "up to 90 steps"),
+        (9000, 3590, "own length, of about 3,600 s"),
+    ],
+)
+def test_a_forecast_goes_by_the_trainers_own_length_unless_the_sweep_ends_it_sooner(max_t, left, expected):
+    rows = [{"training_iteration": step, "time/remaining_estimate": left} for step in range(1, 6)]
+    record = Record([Take(0, rows, times=[2, 4, 6, 8, 10])])
+    scheduler = raytrack.PassKHalvingScheduler(max_t=max_t, grace_period=30)
+    sweep = SimpleNamespace(
+        tune_config=tune.TuneConfig(scheduler=scheduler), run_config=tune.RunConfig(), param_space={}
+    )
+    assert expected in forecast(record, sweep, None)["The sweep"]

@@ -1,6 +1,6 @@
 """The commands, in a file for each kind of work. A new one is added to the list here."""
 
-from raytrack.cli.commands import compare, demo, kept, logs, publish, recover, spent, status, steer, sweep, why
+from raytrack.cli.commands import compare, demo, export, kept, logs, publish, recover, spent, status, steer, sweep, why
 
 # In the order in which the API page shows them.
 COMMANDS = [
@@ -8,6 +8,7 @@ COMMANDS = [
     steer.stop,
     steer.add,
     kept.best,
+    export.export,
     kept.checkpoints,
     why.why,
     logs.logs,

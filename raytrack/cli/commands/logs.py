@@ -89,7 +89,7 @@ class _Printer:
         what = "Failed"
         if failure.kind == STALL:
             what = "Stalled"
-        self._print(f"==> {what}{phrases.after_steps([failure.shown_step])}: {failure.error}")
+        self._print(f"==> {what}{phrases.after_steps([failure.shown_step])}: {phrases.cause(failure.error)}")
         if failure.trace and failure.kind != STALL and "ProgramFailed" not in failure.trace and not failure.log:
             self._print(failure.trace)
 

@@ -134,11 +134,8 @@ def _failure_line(trial: StoredTrial, alike: list[Failed]) -> str:
     if newest.kind == STALL:
         verb = "stalled"
     attempts = phrases.counted(len(alike), "attempt", "attempts")
-    text = f"{attempts} {verb}{phrases.after_steps(failure.shown_step for failure in alike)}: {newest.error}"
-    log = log_of(trial, newest)
-    if log:
-        text += f" (log: {log})"
-    return text
+    where = phrases.after_steps(failure.shown_step for failure in alike)
+    return f"{attempts} {verb}{where}: {phrases.cause(newest.error, log_of(trial, newest))}"
 
 
 def _decision_line(decision: Decided) -> str:
