@@ -7,6 +7,7 @@ import tempfile
 
 NAMES = [
     "faults",
+    "watching",
     "crash",
     "s3",
     "fingerprints",
@@ -15,9 +16,11 @@ NAMES = [
     "drains",
     "bookkeeping",
     "history",
+    "export",
     "outcomes",
     "wandb_cost",
     "trainers",
+    "stacks",
     "commands",
     "wandb_logs",
     "remaining",
