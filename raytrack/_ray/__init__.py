@@ -1,7 +1,10 @@
 """Every use of a private Ray name, and no policy. tests/tune/test_ray_assumptions.py pins what they answer.
 
-Each feature lists its names here, so a Ray that lacks one loses that feature alone. ``a.b>c`` is an attribute ``c``
-that the method ``b`` sets.
+Each feature lists its names here, so a Ray that lacks one loses that feature alone. ``a.b>c`` is an attribute or a
+local variable ``c`` that the function ``b`` sets.
+
+A name is private if it begins with an underscore, if its module does or is ``impl``, or if it is a local variable.
+tests/tune/test_listed_names.py fails on one that is not listed.
 """
 
 from importlib import import_module
@@ -15,7 +18,6 @@ TESTED = (2, 61)
 _SESSION = "ray.train._internal.session:"
 _CONTROLLER = "ray.tune.execution.tune_controller:TuneController."
 _GRID = "ray.tune.search:BasicVariantGenerator.__init__>"
-_SEARCH = "ray.tune.search:SearchGenerator.__init__>"
 _TRAIN = "ray.train.v2._internal."
 
 # By feature: where its names are, and the names.
@@ -31,10 +33,12 @@ FEATURES = {
         _CONTROLLER + "__init__>": "_actor_manager _actor_to_trial _cached_trial_decisions _callbacks _fail_fast "
         "_has_errored _max_pending_trials _metric _scheduler_alg _search_alg _stopper _storage",
         "ray.air.execution._internal.actor_manager:RayActorManager.__init__>": "_live_actors_to_ray_actors_resources",
-        "ray.tune.stopper:": "CombinedStopper.__init__>_stoppers",
+        "ray.tune.callback:": "CallbackList.__init__>_callbacks",
+        "ray.tune.stopper:": "CombinedStopper.__init__>_stoppers TrialPlateauStopper.__init__>_metric "
+        "ExperimentPlateauStopper.__init__>_metric",
+        "ray.tune:run>": "experiments experiment_interrupted_event",
         "ray.tune.schedulers:": "ResourceChangingScheduler.__init__>_base_scheduler",
         _GRID: "_iterators _live_trials",
-        _SEARCH: "_experiment",
     },
     "TrackingCallback": {
         _CONTROLLER: "_mark_trial_to_checkpoint __init__>_checkpoint_manager __init__>_trial_checkpoint_config",
@@ -44,29 +48,26 @@ FEATURES = {
         "ray.tune.impl.out_of_band_serialize_dataset:": "out_of_band_serialize_dataset",
         "ray.tune.schedulers:": "ASHAScheduler.__init__>_max_t ASHAScheduler.__init__>_time_attr "
         "ASHAScheduler.__init__>_mode HyperBandScheduler.__init__>_max_t_attr",
+        "ray.air.execution._internal.actor_manager:RayActorManager.__init__>": "_resource_manager",
+        "ray.air.execution.resources.request:": "ResourceRequest.__init__>_bound",
+        "ray.tune.impl.placeholder:": "_RefResolver.TOKEN _FunctionResolver.TOKEN",
         "ray.experimental.internal_kv:": "_internal_kv_put _internal_kv_get _internal_kv_del",
     },
     "a resume": {
         _CONTROLLER: "_requeue_restored_trials _restore_trials __init__>_resumed __init__>_reuse_actors",
         "ray.tune.stopper:": "TimeoutStopper.__init__>_timeout_seconds",
-        _GRID: "_total_samples _trial_generator",
-        _SEARCH: "_counter _finished _total_samples",
+        _GRID: "_finished _total_samples _trial_generator",
     },
     "fit_or_resume": {
         "ray.tune.tuner:Tuner.__init__>": "_local_tuner",
         "ray.tune.impl.tuner_internal:TunerInternal.__init__>": "_tune_config _tuner_kwargs",
     },
-    "a resume without Ray's snapshot": {"ray.tune.experiment.config_parser:": "_create_trial_from_spec _make_parser"},
     "a grid that has grown": {
         "ray.tune.search.basic_variant:": "_VariantIterator _TrialIterator.__init__>variants "
         "_TrialIterator.__init__>counter",
-        _GRID: "_trial_iter",
         "ray.tune.experiment:Trial.__init__>": "_Trial__unresolved_config",
     },
-    "raytrack add": {
-        "ray.tune.experiment.config_parser:": "_create_trial_from_spec _make_parser",
-        "ray.tune.experiment:Trial.__init__>": "_Trial__unresolved_config",
-    },
+    "raytrack add": {"ray.tune.experiment:Trial.__init__>": "_Trial__unresolved_config"},
     "reuse_actors": {_CONTROLLER: "_cleanup_cached_actors __init__>_actor_cache"},
     "PBT": {
         "ray.tune.schedulers.pbt:": "PopulationBasedTraining.__init__>_trial_state "
@@ -76,29 +77,45 @@ FEATURES = {
     "notices of drained nodes": {
         "ray._private.state:": "state.get_draining_nodes",
         "ray:": "_raylet.GcsClient",
+        "ray.core.generated.autoscaler_pb2:": "DRAIN_NODE_REASON_PREEMPTION",
     },
-    "verl": {"ray._private.state:": "next_job_id", "ray._private.worker:": "connect>next_job_id"},
     "as_trainable": {
-        "ray.tune.trainable:": "FunctionTrainable._trainable_func",
+        "ray.tune.trainable:": "FunctionTrainable._trainable_func FunctionTrainable._name",
         "ray.train:": "ScalingConfig._resources_per_worker_not_none",
         _TRAIN + "constants:": "get_env_vars_to_propagate",
         _TRAIN + "execution.callback:": "WorkerGroupCallback.before_worker_group_start",
         _TRAIN + "execution.controller.controller:": "TrainController.worker_group_cls",
         _TRAIN + "execution.worker_group:WorkerGroup.": "_assign_worker_ranks _create_workers _worker_cls",
+        _TRAIN + "execution.worker_group:": "Worker",
         _TRAIN + "util:": "bundle_to_remote_args",
         "ray.train.v2.api.data_parallel_trainer:": "DataParallelTrainer._initialize_and_run_controller",
     },
 }
+# Ray adds these to each actor, looks for them in what it is given, or has them only in newer versions.
+UNCHECKED = {
+    "ray.actor:": "ActorHandle.__ray_call__ ActorHandle.__ray_ready__",
+    "ray.tune.impl.tuner_internal:": "_handles_checkpoint_freq",
+    _TRAIN + "execution.train_fn_utils:": "DistributedTrainFnUtils set_train_fn_utils",
+    _TRAIN + "callbacks.placement_group_callback:": "PlacementGroupCleanerCallback",
+}
 _once = Once()
+
+
+def entries() -> set[str]:
+    """Return each listed name once, with its place."""
+    return {entry for places in (*FEATURES.values(), UNCHECKED) for entry in _entries_in(places)}
+
+
+def _entries_in(places: dict[str, str]) -> list[str]:
+    return [place + name for place, names in places.items() for name in names.split()]
 
 
 def lacking(feature: str) -> str | None:
     """Return a name that the feature needs and this Ray does not have, if there is one."""
-    for place, names in FEATURES[feature].items():
-        for name in names.split():
-            missing = _missing_part(place + name)
-            if missing:
-                return missing
+    for entry in _entries_in(FEATURES[feature]):
+        missing = _missing_part(entry)
+        if missing:
+            return missing
     return None
 
 
@@ -112,10 +129,10 @@ def _missing_part(entry: str) -> str | None:
         return f"{module}.{path}"
     if not attribute:
         return None
-    method = getattr(target, "__wrapped__", target)
-    if attribute in method.__code__.co_names:
+    code = getattr(target, "__wrapped__", target).__code__
+    if attribute in (*code.co_names, *code.co_varnames, *code.co_cellvars):
         return None
-    owner = path.rpartition(".")[0]
+    owner = path.rpartition(".")[0] or path
     return f"{module}.{owner}.{attribute}"
 
 

@@ -21,7 +21,8 @@ def start_apart() -> None:
 def _leave_group_if_rays() -> None:
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "start_ray_process" and frame.f_locals.get("fate_share"):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "ray" and frame.f_code.co_name == "init":
             os.setpgid(0, 0)
             return
         frame = frame.f_back

@@ -14,8 +14,10 @@ def spec_of(search: Any) -> dict[str, Any] | None:
     """Return the spec that a generator makes trials from, as a resume has restored it."""
     if isinstance(search, BasicVariantGenerator) and search._iterators:
         return search._iterators[-1].unresolved_spec
-    if isinstance(search, SearchGenerator) and search._experiment:
-        return search._experiment.spec
+    if isinstance(search, SearchGenerator):
+        experiment = search.get_state()["experiment"]
+        if experiment:
+            return experiment.spec
     return None
 
 
@@ -28,7 +30,7 @@ def set_samples(search: Any, spec: dict[str, Any], samples: int) -> bool:
         search._iterators[-1].num_samples_left += samples - before
         search._total_samples = search._total_samples // before * samples
     elif isinstance(search, SearchGenerator):
-        search._total_samples = samples
+        _change_state(search, total_samples=samples)
     else:
         return False
     spec["num_samples"] = samples
@@ -55,9 +57,8 @@ def set_variants(search: BasicVariantGenerator, made: list[Trial], rest: list[An
     iterator.variants = _VariantIterator(rest)
     iterator.num_samples_left = 0
     iterator.counter = max((int(number) + 1 for number in numbers if number.isdigit()), default=len(made))
-    search._trial_generator = iterator
-    search._trial_iter = None
     search._total_samples = len(made) + len(rest)
+    search.set_state({})  # A generator that is spent has let go of its iterators, and this gives them back.
 
 
 def start_over(search: BasicVariantGenerator, experiments: Any) -> None:
@@ -69,13 +70,19 @@ def start_over(search: BasicVariantGenerator, experiments: Any) -> None:
 
 def reopen(search: Any) -> None:
     """Undo the mark of being finished by which Ray halts a sweep. A generator that is spent sets it again."""
-    if isinstance(search, BasicVariantGenerator | SearchGenerator):
+    if isinstance(search, BasicVariantGenerator):
         search._finished = False
+    elif isinstance(search, SearchGenerator):
+        _change_state(search, finished=False)
 
 
 def set_made(search: Any, count: int) -> None:
     if isinstance(search, SearchGenerator):
-        search._counter = count
+        _change_state(search, counter=count)
+
+
+def _change_state(search: SearchGenerator, **changes: Any) -> None:
+    search.set_state(search.get_state() | changes)
 
 
 def counted_by(limiter: Any) -> set[str]:
@@ -86,9 +93,23 @@ def counted_by(limiter: Any) -> set[str]:
 
 
 def make_trial(spec: dict[str, Any], trial_id: str, tag: str) -> Trial:
-    from ray.tune.experiment.config_parser import _create_trial_from_spec, _make_parser
-
-    return _create_trial_from_spec(spec, _make_parser(), trial_id=trial_id, experiment_tag=tag)
+    """Make a trial from an ``Experiment``'s spec, as the generators do."""
+    return Trial(
+        spec["run"],
+        config=spec["config"],
+        trial_id=trial_id,
+        experiment_tag=tag,
+        storage=spec["storage"],
+        placement_group_factory=spec["resources_per_trial"] or None,
+        stopping_criterion=spec["stop"],
+        checkpoint_config=spec["checkpoint_config"],
+        export_formats=spec["export_formats"],
+        restore_path=spec["restore"],
+        trial_name_creator=spec["trial_name_creator"],
+        trial_dirname_creator=spec["trial_dirname_creator"],
+        log_to_file=spec["log_to_file"],
+        max_failures=spec["max_failures"],
+    )
 
 
 def stoppers_in(stopper: Any) -> list[Any]:

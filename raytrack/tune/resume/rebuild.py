@@ -7,7 +7,6 @@ from ray.tune.experiment import Trial
 from ray.tune.search import BasicVariantGenerator, SearchGenerator
 from ray.tune.search.sample import Domain
 
-from raytrack import _ray
 from raytrack._log import logger
 from raytrack._ray import search as generators
 from raytrack._ray import trials
@@ -30,7 +29,6 @@ def rebuild(run: TuneRun, snapshot: Snapshot, settings: Settings, sessions: list
     lost = _lost_trials(run, snapshot, sessions[-1], since)
     if not lost:
         return
-    _ray.require("a resume without Ray's snapshot")
     if not run.resumed:
         _restore_space(run, settings, sessions[-1], lost.values())
     search = run.search.inner

@@ -5,6 +5,7 @@ Past 32 trials its entry is stored alone, with the searcher, and a whole snapsho
 only a resume with ``TrackingCallback`` puts it back, and plain Ray starts it again.
 """
 
+import copy
 import tempfile
 import time
 from pathlib import Path
@@ -121,9 +122,20 @@ class Snapshot:
                     Path(folder, name).write_bytes(data)
                 run.search.restore_from_dir(folder)
         if entries:
-            self.requeue(controller.restore_entries(entries))
+            self.requeue([self._trial_from(*entry) for entry in entries])
         if resources := run.arguments.get("resources_per_trial"):
             controller.tune.update_pending_trial_resources(resources)
+
+    def _trial_from(self, state: str, run_metadata: str) -> Trial:
+        """Make a trial from its entry, as Ray does with those of a whole snapshot. The sweep may have been moved."""
+        trial = Trial.from_json_state(state)
+        trial.restore_run_metadata(run_metadata)
+        storage = copy.copy(trial.storage)
+        for name in ("storage_filesystem", "storage_fs_path", "experiment_dir_name"):
+            setattr(storage, name, getattr(self._controller.storage, name))
+        trial.set_storage(storage)
+        trial.init_local_path()
+        return trial
 
     def _failed_now(self) -> set[str]:
         return {trial_id for trial_id, trial in self._run.trials.items() if trial.status == Trial.ERROR}

@@ -35,7 +35,7 @@ class PassKScheduler(Judge, FIFOScheduler):
         time_attr: The reported name that measures a trial's progress, such as ``global_step``.
     """
 
-    _supports_buffered_results = False
+    supports_buffered_results = False
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
         if metric == self._name and mode:
