@@ -1,6 +1,6 @@
 """Count the scores that a checkpoint was picked from, so that a verdict on it can allow for the choice.
 
-The leaderboard's ties, ``compare`` and the report all count here, and so agree. Only scores are needed, and no outcomes.
+The leaderboard's ties, ``compare`` and the report all count here, and so agree. That takes scores, and no outcomes.
 """
 
 import math

@@ -116,7 +116,7 @@ def _choices(a: TrackedCheckpoint, b: TrackedCheckpoint, metric: str) -> int:
     """Count the pairs that these two could have been picked from."""
     experiment_a = _folder_of(a).parent.parent
     experiment_b = _folder_of(b).parent.parent
-    if experiment_a.path == experiment_b.path:
+    if (experiment_a.store, experiment_a.path) == (experiment_b.store, experiment_b.path):
         contest, picks = _picks_in(experiment_a, [a, b], metric)
         if len(picks) == 2:
             return contest.choices_of_pair(*picks)

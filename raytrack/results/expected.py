@@ -79,7 +79,10 @@ def _expected_of_finalist(sweep: StoredSweep, leader: Standing) -> Expected | No
     """The winner of ``revalidate`` is the best of a few fresh scores, and so it had a little luck too."""
     finalist = leader.finalist
     assert finalist is not None
-    table, k = settings.fresh_outcomes(sweep.folder, finalist)
+    try:
+        table, k = settings.fresh_outcomes(sweep.folder, finalist)
+    except FileNotFoundError:
+        return None
     if not k:
         return None
     counts = PromptOutcomes(outcomes.at(table, finalist.trial_id, finalist.step), k).counts
