@@ -7,6 +7,7 @@ default is 0, and the first may be healthy work that we killed, while the second
 A final failure closes the account. A resume that runs the trial again, perhaps mended, starts it with full budgets.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,13 @@ _MOST_UNLIMITED = 30  # For ``retries=-1``.
 # In all. Without ``step=``, a loop that starts afresh each time cannot be told from one that is getting on.
 _MOST_WITHOUT_OWN_COUNT = 20
 _MOST_EVER = 500
+
+# pyarrow's words for a bucket that is away. That fails every attempt alike, and then passes.
+_OUTAGE = re.compile(
+    r"AWS Error (?:NETWORK_CONNECTION|SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT|THROTTLING)"
+    r"|AWS Error UNKNOWN \(HTTP status 5|google::cloud::Status\((?:UNAVAILABLE|DEADLINE_EXCEEDED)"
+    r"|Azure Error: .*(?:ServerBusy|Fail to get a new connection)"
+)
 
 _ACCUSERS = 2  # So many trials must have failed on a node.
 _REST_SECONDS = 900.0  # It is then avoided for this long, and for twice as long with each further trial.
@@ -71,7 +79,7 @@ def why_final(
 
 def is_repeat(failure: Failed, other: Failed) -> bool:
     """Tell whether two attempts had the same error at the same step. A signal from outside is no error."""
-    if not failure.kind == other.kind == ERROR:
+    if not failure.kind == other.kind == ERROR or _OUTAGE.search(failure.error):
         return False
     return failure.shown_step == other.shown_step and kind_of(failure.error) == kind_of(other.error)
 

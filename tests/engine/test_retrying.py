@@ -44,6 +44,11 @@ def test_figures_do_not_make_an_error_another(tmp_path, template):
     assert attempts(Books(tmp_path), errors=[template.replace("{}", digit) for digit in "1234"]) == 2
 
 
+def test_a_buckets_outage_is_not_the_trials_own_error(tmp_path):
+    outage = "OSError: When initiating multiple part upload: AWS Error NETWORK_CONNECTION during CreateMultipartUpload"
+    assert attempts(Books(tmp_path, retries=5), errors=[outage] * 9) == 6
+
+
 def test_an_error_right_after_a_checkpoint_is_at_the_same_step_when_resumed(tmp_path):
     trial = Books(tmp_path)["t"]
     assert trial.start().train(3, save=True).fail() is None
