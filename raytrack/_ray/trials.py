@@ -131,8 +131,10 @@ def is_function(trial: Trial) -> bool:
 def sees_file(trial: Trial, path: str) -> bool:
     """Whether the trial's actor finds a file in storage. True if the actor does not answer, which Ray deals with."""
 
+    filesystem = trial.storage.storage_filesystem
+
     def look(trainable: Any) -> bool:
-        return bool(trainable._storage.storage_filesystem.get_file_info(path).is_file)
+        return bool(filesystem.get_file_info(path).is_file)
 
     try:
         return bool(ray.get(trial.temporary_state.ray_actor.__ray_call__.remote(look), timeout=60))

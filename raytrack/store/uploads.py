@@ -88,6 +88,9 @@ class Upload:
         target.create()
         for name in self._folders:
             target.filesystem.create_dir((target / name).path)
+        if self._link and target.is_local:
+            for name in self._manifest.keys() - self._sent:
+                self._try_link(name)
         with ThreadPoolExecutor(_THREADS) as pool:
             copies = [pool.submit(self._copy, name) for name in self._manifest.keys() - self._sent]
         for copy in copies:
@@ -103,15 +106,16 @@ class Upload:
         self._sent.clear()
         self._target.discard(self._manifest)
 
+    def _try_link(self, name: str) -> None:
+        target = Path((self._target / name).path)
+        target.unlink(missing_ok=True)  # A copy onto an earlier try's link would empty the source.
+        with suppress(OSError):
+            os.link((self._source / name).path, target)
+            self._sent.add(name)
+
     def _copy(self, name: str) -> None:
         source = self._source / name
         target = self._target / name
-        if self._link and target.is_local:
-            Path(target.path).unlink(missing_ok=True)  # A copy onto an earlier try's link would empty the source.
-            with suppress(OSError):
-                os.link(source.path, target.path)
-                self._sent.add(name)
-                return
         size = _CHUNK
         if target.store == "gcs":  # There each write is a request, and nothing is queued.
             size *= 8
