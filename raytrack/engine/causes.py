@@ -45,8 +45,10 @@ _SIGNAL_BY_LAUNCHER = re.compile(r"Signal \d+ \((SIG\w+)\) received by PID|died 
 _SIGNAL_BY_SHELL = re.compile(r"(?:\S+: line \d+: +\d+ )?(Killed|Segmentation fault|Aborted|Bus error)(?: {2}| \(|$)")
 _SHELLS_WORDS = {"Killed": "SIGKILL", "Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS"}
 _KILLED_UNDER_DEEPSPEED = "exits with return code = -9"
-_TORCHRUNS_SUMMARY = re.compile(r"Root Cause \(first observed failure\):.*?rank +: (\d+)", re.DOTALL)
-_TORCHRUNS_LOG = re.compile(r"torch[./]distributed[./]elastic.*(?:closing signal|failed \(exitcode)")
+_TORCHRUNS_SUMMARY = re.compile(r"Root Cause \(first observed failure\):.{0,400}?rank +: (\d+)", re.DOTALL)
+_NEWS_OF_A_FAILURE = re.compile(
+    r"torch[./]distributed[./]elastic.*(?:closing signal|failed \(exitcode)|^Traceback \(most|^terminate called"
+)
 _SAYS_NOTHING = re.compile(r"[\w.]*(?:ChildFailedError|ExceptionGroup|StartTraceback|RayTaskError)\b")
 _ECHO = re.compile(
     r"Connection (?:closed|reset) by peer|remote process exited|ncclRemoteError|lost its connection to"
@@ -124,15 +126,22 @@ def in_output(output: str) -> Cause:
         return first_to_fail is not None and first_to_fail in error.line.source
 
     fatal = [error for error in errors if error.line.number >= went_on_at]
-    if fatal:
-        cause = max(fatal, key=lambda error: (error.weight, is_of_first_to_fail(error), error.line.number))
-        if cause.weight > Weight.ECHO or not any(map(is_of_first_to_fail, errors)):
-            return Cause(str(cause), cause.weight)
-    handled = [error for error in errors if error.weight > Weight.ECHO]
+    cause = max(fatal, key=lambda error: (error.weight, is_of_first_to_fail(error), error.line.number), default=None)
+    if cause and cause.weight > Weight.SIGNAL:
+        return Cause(str(cause), cause.weight)
+    handled = [error for error in errors if error.weight > Weight.SIGNAL]
     for error in reversed(handled):
         if is_of_first_to_fail(error):  # The others may have gone on for a while without it.
             return Cause(str(error), error.weight)
-    return _guess(lines, handled)
+
+    last_words = _last_words([line for line in lines if line.number >= went_on_at])
+    if cause is None:
+        return _guess(last_words, handled)
+    if last_words and "SIGABRT" in cause.text:  # A rank that leaves its group without closing it is often aborted.
+        return Cause(f"{cause} {last_words}", cause.weight)
+    if last_words and first_to_fail and cause.weight is Weight.ECHO and not is_of_first_to_fail(cause):
+        return Cause(last_words, cause.weight)
+    return Cause(str(cause), cause.weight)
 
 
 def of_error(text: str) -> str:
@@ -292,17 +301,23 @@ def _signalled(line: _Line, signal: str) -> _Error:
     return _Error(line, text, Weight.SIGNAL)
 
 
-def _guess(lines: list[_Line], handled: list[_Error]) -> Cause:
-    """Quote the program's last words, which are all that ``sys.exit("...")`` leaves, and any earlier error."""
+def _last_words(lines: list[_Line]) -> str:
+    """Quote the last line before others told of the failure. That is all that ``sys.exit("...")`` leaves."""
     last = ""
     for line in lines:
-        if _TORCHRUNS_LOG.search(line.text):
+        if _NEWS_OF_A_FAILURE.search(line.text):
             break
         if not _CLOSING_WORDS.match(line.text):
             last = line.text
+    if not last or _PROGRESS.search(last):
+        return ""
+    return f"Its last line: {_shortened(last, _MOST_IN_A_CHAIN)}"
+
+
+def _guess(last_words: str, handled: list[_Error]) -> Cause:
     parts = []
-    if last and not _PROGRESS.search(last):
-        parts.append(f"Its last line: {_shortened(last, _MOST_IN_A_CHAIN)}")
+    if last_words:
+        parts.append(last_words)
     if handled:
         parts.append(f"An earlier error: {_shortened(handled[-1].text, _MOST_IN_A_CHAIN)}")
     if not parts:

@@ -103,6 +103,15 @@ CASES = {
     ),
     "no script": ("python: can't open file 'a.py': [Errno 2]\n", "python: can't open file 'a.py': [Errno 2]"),
     "sys.exit": (TRAINING + "the rate is too high\n" + torchrun(0), "Its last line: the rate is too high"),
+    "sys.exit, and a rank that lost it": (
+        TRAINING + "the rate is too high\n" + raised(LOST_PEER, "[rank0]: ") + torchrun(1),
+        "Its last line: the rate is too high",
+    ),
+    "sys.exit, and then an abort": (
+        "the rate is too high\nterminate called without an active exception\n"
+        + torchrun(1, -6, "Signal 6 (SIGABRT) received by PID 9"),
+        "One of its processes was ended by SIGABRT. Its last line: the rate is too high",
+    ),
     "an error that was handled": (
         raised("ValueError: unparsed") + TRAINING + "giving up\n",
         "Its last line: giving up. An earlier error: ValueError: unparsed",
