@@ -91,7 +91,7 @@ class Driver:
             attempt.steps[name] = start.step
         self.attempts[trial.id] = attempt
         if self.watchdog:
-            attempt.watch = self.watchdog.begin()
+            attempt.watch = self.watchdog.begin(is_resumed=start.step > 0)
             self.watchdog.processes.watch(trial, attempt.watch.stamp)
         if trial.id in self.stops:
             self._take(trial, Input.HALT)

@@ -116,7 +116,7 @@ class Evaluations:
         assert watch.sign is not None and watch.stall is not None
         cancel = partial(self._tasks.cancel, lane.task)
         watchdog.processes.kill_evaluation(lane.trial_key, watch.stamp, watch.sign.node, cancel)
-        return self._failed(lane, Failed(watch.stall, 0.0, kind=STALL, step=0))
+        return self._failed(lane, Failed(watch.stall, 0.0, kind=STALL, step=0, silent=watch.silent))
 
     def _skip_oldest(self, lane: _Lane) -> None:
         oldest = lane.waiting.popleft()

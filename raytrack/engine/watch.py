@@ -26,6 +26,8 @@ class Watch:
     stalled_at: float = math.inf
 
     # Only for an attempt.
+    is_resumed: bool = False
+    first_allowed: float = math.inf  # What it would be allowed if its trial had not stalled here before.
     reports: int = 0
     is_after_last: bool = False  # Its loop has said that no step follows.
     has_unscored_report: bool = False
@@ -49,7 +51,7 @@ class Watch:
         self.silent += min(now - self.counted_at, longest_gap)
         self.counted_at = now
 
-    def wait(self, is_saving: bool, stalls: int) -> Wait:
+    def wait(self, is_saving: bool) -> Wait:
         activities = {self.doing}
         if not self.reports:
             activities.add(START)
@@ -58,4 +60,4 @@ class Watch:
         if is_saving:
             activities.add(SAVE)
         mean_step = self.step_seconds / max(1, self.reports - 1)
-        return Wait(activities, mean_step, self.unsaved, stalls)
+        return Wait(activities, mean_step, self.unsaved)

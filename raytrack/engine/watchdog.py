@@ -7,6 +7,7 @@ long a silence may be. The driver calls this, and acts on a stall. ``evaluations
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
 from raytrack.engine.mailbox import Post, sign_address
@@ -58,9 +59,10 @@ class Watchdog:
         self._told: dict[str, float] = {}  # By trial id: since when readers take it to be silent.
         self._has_learnt = False  # Since the last write.
 
-    def begin(self) -> Watch:
+    def begin(self, is_resumed: bool = False) -> Watch:
         self._watches_made += 1
-        return Watch(f"{self._token}-{self._watches_made}", self._clock.monotonic(), self._clock.time())
+        stamp = f"{self._token}-{self._watches_made}"
+        return Watch(stamp, self._clock.monotonic(), self._clock.time(), is_resumed=is_resumed)
 
     def is_due(self) -> bool:
         """Tell whether it is time to look at the attempts again. Tune's loop may turn a thousand times a second."""
@@ -79,6 +81,9 @@ class Watchdog:
         if watch.stall is None:
             self.pace.learn(activity, watch.silent)
             self._has_learnt = True
+            # The slow step that the last attempt was killed in can be the first of this one.
+            if activity == START and watch.is_resumed and watch.silent > watch.first_allowed:
+                self.pace.learn(STEP, watch.silent)
         if activity == VALIDATION:
             self.pace.has_validated = True
         watch.since_report += watch.silent
@@ -93,19 +98,19 @@ class Watchdog:
 
     def reported(self, watch: Watch, is_last: bool, is_scored: bool) -> None:
         """Count a report, whose ``progress`` has been taken."""
+        # A score in every report, such as the training's reward, does not show that a validation has been.
+        has_validation = is_scored and watch.has_unscored_report
+        if has_validation:
+            self.pace.has_validated = True
+        if not is_scored:
+            watch.has_unscored_report = True
         if watch.reports:
             watch.step_seconds += watch.since_report
-            self.pace.step_seconds += watch.since_report
-            self.pace.steps += 1
+            self.pace.learn_step(watch.since_report, has_validation)
         watch.since_report = 0.0
         watch.reports += 1
         watch.is_after_last = is_last
         self.pace.most_reports = max(self.pace.most_reports, watch.reports)
-        # A score in every report, such as the training's reward, does not show that a validation has been.
-        if not is_scored:
-            watch.has_unscored_report = True
-        elif watch.has_unscored_report:
-            self.pace.has_validated = True
 
     def saved(self, watch: Watch) -> None:
         """Hear that a checkpoint of the attempt is committed."""
@@ -122,7 +127,11 @@ class Watchdog:
     def has_stalled(self, watch: Watch, is_saving: bool, stalls: int) -> bool:
         """Look at an attempt that is not held. ``stalls`` are its trial's earlier ones at this place."""
         watch.count(self._clock.monotonic())
-        watch.allowed = allowed_seconds(self.pace, watch.wait(is_saving, stalls), self._fixed)
+        wait = watch.wait(is_saving)
+        watch.first_allowed = allowed_seconds(self.pace, wait, self._fixed)
+        watch.allowed = watch.first_allowed
+        if stalls:
+            watch.allowed = allowed_seconds(self.pace, replace(wait, stalls=stalls), self._fixed)
         return self._is_overdue(watch, None, _PLACES[watch.doing])
 
     def evaluation_has_stalled(self, watch: Watch, evaluator: str, stalls: int) -> bool:

@@ -1,8 +1,8 @@
 """One seeded schedule of a small sweep, through the driver, judges, mailbox, workers' side and storage that ship.
 
 Drivers crash, stall and come in twos. Storage fails, fills up, takes requests that it reports as failed, drops files
-and lets a checkpoint rot. Workers die, get notices, and upload slowly or never. Mail is lost, and comes late.
-A user stops, adds and forks trials.
+and lets a checkpoint rot. Workers and evaluators hang. Workers die, get notices, and upload slowly or never.
+Mail is lost, and comes late. A user stops, adds and forks trials.
 """
 
 import math
@@ -17,6 +17,7 @@ import numpy as np
 
 from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.commands import Delete, ListFiles, Store
+from raytrack.engine.driver import Driver
 from raytrack.engine.events import Reported
 from raytrack.engine.mailbox import Outbox
 from raytrack.results.stored_trial import StoredTrial
@@ -32,6 +33,7 @@ from raytrack.store.lease import Lease, LeaseHeld, LeaseLost
 from tests.engine import tune, workers
 from tests.engine.audit import FILES, Audit, Violation
 from tests.engine.fibers import Fibers
+from tests.engine.hangs import Hangs
 from tests.engine.storage import Connection, Crash
 from tests.engine.user import User
 from tests.store.sweeps import by
@@ -68,7 +70,7 @@ class World:
         self.keep, self.overall = rng.randint(1, 2), rng.random() < 0.4
         self.rates = {name: rate * rng.choice([0, 0, 0.3, 1]) for name, rate in RATES.items()}
         scheduler = choices.get("scheduler", self.scheduler)
-        self.can_save = True
+        self.can_save, self.gives_signs, self.longest_move = True, False, LONGEST_MOVE
         self.counts_validations = seed % 3 == 1  # Not by the dice, which would change what every seed gives.
         self.count, self.steps = {"plan": (PLAN.trials, 6), "halving": (3, 4)}.get(scheduler, (2, 4))
         vars(self).update(choices)
@@ -79,7 +81,7 @@ class World:
         self.audit = Audit(self.files, self.trials, self.keep, self.overall)
         self.drivers, self.holder, self.stalled = [], None, None
         self.dropped, self.seen = set(), Counter([self.scheduler, self.style, self.scoring, f"{self.ranks} ranks"])
-        self.user = User(self)
+        self.user, self.hangs = User(self), Hangs(self)
 
     @property
     def now(self):
@@ -180,7 +182,7 @@ class World:
             self.moves, self.idle = self.moves + 1, self.idle + 1
             if self.moves > MOST_MOVES:
                 raise Violation("the sweep does not end")
-            self.advance(min(LONGEST_MOVE, self.rng.uniform(0.5, 3) * 2 ** min(9, max(0, self.idle - 6))))
+            self.advance(min(self.longest_move, self.rng.uniform(0.5, 3) * 2 ** min(9, max(0, self.idle - 6))))
             lasts = self.moves < TROUBLED_MOVES and self.rng.random() < 0.7
             self.outage = self.chance("outage") or (self.outage and lasts)
             self.disk_is_full = self.chance("full disk") or (self.disk_is_full and lasts)
@@ -232,14 +234,18 @@ class World:
     def check_end(self):
         """Through raytrack's reader: each step once, and nothing left but what must stay or is said to be in doubt."""
         wanted, reached = self.audit.must_exist(), {}
+        if self.holder.processes.lingering:
+            raise Violation("an actor that hangs outlives the sweep")
         for key in self.holder.trials:
             trial = StoredTrial(Folder(Connection(self, faulty=False), f"sweep/{key}"))
             steps = [row["training_iteration"] for row in trial.rows]
             short = self.audit.begins[key] + len(steps) < self.steps
             if not self.audit.is_in_order(key, steps) or (
-                short and not (trial.state.stop or trial.state.state == "halted")
+                short and not (trial.state.stop or trial.state.state in ("halted", "failed"))
             ):
                 raise Violation(f"the history of {key} is {steps}")
+            if trial.state.state == "failed" and self.rates:
+                raise Violation(f"{key} has failed for good, though its troubles pass")
             self.user.check(key, trial.state)
             self.check_count(key, trial.state)
             reached[key], kept = len(steps), trial.state.checkpoints
@@ -269,7 +275,7 @@ class World:
         """A trial whose checkpoint was lost cannot pause, and is stopped only at its next report."""
         unsaved = any(
             self.seen[name]
-            for name in ("dropped files", "full disk", "failure", "slow upload", "stuck upload", "death")
+            for name in ("dropped files", "full disk", "failure", "slow upload", "stuck upload", "death", "hangs")
         )
         if sum(reached) > PLAN.most_t + self.places * unsaved:
             raise Violation(f"the plan's trials took {reached} steps, of {PLAN.most_t:g}")
@@ -322,6 +328,7 @@ PLANTED = {
     "ranks a checkpoint that is not stored": (Engine, "record", _ranks_unstored),
     "writes on a lapsed lease": (Lease, "check", lambda self: None),
     "waits at a rung for a worker that is dead": (tune.Trial, "has_workers", lambda self: True),
+    "leaves it to Tune to end an actor that hangs": (Driver, "_may_hang", lambda self, attempt: False),
     "sends a letter only once": (Outbox, "add", _sends_once),
     "sends no receipt once a rank has been slow": (workers.Ranks, "another", _times_out),
     "lets overruns spend the finalists' budget": (Planned, "_keep_to_budget", _stops_all_at_the_budget),

@@ -9,7 +9,7 @@ def test_every_sweep_ends_in_time_and_within_its_budget_and_keeps_its_best_check
     seen = sum((World(seed).run() for seed in range(300)), Counter())
     kinds = {"halving", "counted", "plan", "later", "evaluator", "background", "2 ranks", "programs"}
     troubles = {*RATES, "dropped files", "saves cut short", "takeovers from a live driver"}
-    troubles |= {"additions", "forks"}
+    troubles |= {"additions", "forks", "hangs", "stalls"}
     assert [name for name in kinds | troubles if seen[name] < 10] == []
 
 

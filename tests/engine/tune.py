@@ -6,11 +6,13 @@ from raytrack.engine.attempt import Order, Phase
 from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.driver import Driver
 from raytrack.engine.evaluations import Evaluations
-from raytrack.engine.events import Named, Started
+from raytrack.engine.events import LOST, Failed, Named, Started
 from raytrack.engine.ledger import Ledger
 from raytrack.engine.mailbox import Brief, Note
 from raytrack.engine.pins import Pins
+from raytrack.engine.ports import is_over
 from raytrack.engine.trial import TrialState
+from raytrack.engine.watchdog import Watchdog
 from raytrack.scheduling.interventions import Steering
 from raytrack.scheduling.restoring import Resume, restore
 from raytrack.store import lease
@@ -19,6 +21,7 @@ from raytrack.store.reconcile import reconcile
 from raytrack.store.requests import Requests
 from raytrack.store.writer import Writer
 from tests.engine.audit import Violation
+from tests.engine.hangs import Processes
 from tests.engine.storage import Beside, Connection
 from tests.engine.workers import Actor, Post
 from tests.store.sweeps import AtOnce
@@ -82,6 +85,8 @@ class Trial:
     def leave(self, state):
         actor, self.actor, self.state, self.held_since = self.actor, None, state, None
         if actor:
+            if actor.is_slow and not actor.error:
+                self.tune.processes.lingering.add(actor)
             actor.kill(writers_too=state == "queued" or self.tune.world.rng.random() < 0.5)
 
 
@@ -99,6 +104,8 @@ class Tune:
         terms = Brief(f"d{len(world.drivers)}", foreground=world.style == "checked")
         evaluations = Evaluations(backlogs, self.engine, self)
         self.ledger = self.driver.ledger = Ledger(self.engine, self.writer, evaluations, self.post, terms, clock)
+        self.processes, hangs = Processes(self), world.hangs
+        self.driver.watch_with(Watchdog(hangs.stall_seconds, terms.stamp, self.processes, self.processes, hangs, clock))
         self.trials, self.tasks, self.searching = self.driver.trials, {}, True
         self.requests, self.restoring = Requests(Folder(Beside(self.connection), "sweep"), clock.monotonic), True
         self.steering = Steering(self.driver, self.ledger, self.judge, self.requests, self._make)
@@ -126,8 +133,12 @@ class Tune:
         pass
 
     def submit(self, evaluator, key, checkpoint, stamp):
-        self.tasks[key, checkpoint.name, checkpoint.step] = None
-        return key, checkpoint.name, checkpoint.step
+        task = key, checkpoint.name, checkpoint.step, stamp
+        self.tasks[task] = None
+        return task
+
+    def cancel(self, task):
+        del self.tasks[task]
 
     def finished(self, tasks, timeout):
         return [task for task in tasks if (self.tasks[task] or 9e9) <= self.world.fibers.now]
@@ -184,13 +195,14 @@ class Tune:
         self.driver.step()
         if world.rng.random() < 0.2:
             world.snapshot = {name: trial.state for name, trial in self.trials.items()}
-        if self.unmade or self.ledger.evaluations or any(one.state != "finished" for one in self.trials.values()):
+        if self.unmade or self.ledger.evaluations or not all(map(is_over, self.trials.values())):
             return False
         self.driver.close()
         return self.writer.drain() and not self.engine.commits
 
-    def fail(self, trial):
-        trial.leave("queued")
+    def fail(self, trial, error="its node died"):
+        failure = self.driver.failed(trial, Failed(error, self.world.now, kind=LOST))
+        trial.leave("failed" if failure.final else "queued")
         if self.judge:
             self.judge.left(trial, completed=False)
 
@@ -203,8 +215,11 @@ class Tune:
     def _place(self):
         now, rungs = self.world.fibers.now, self.driver.rungs
         free = self.world.places - sum(map(bool, [*self.tasks.values(), *(one.actor for one in self.trials.values())]))
+        free -= len(self.processes.lingering)
         waiting = [task for task, done in self.tasks.items() if done is None][: max(free, 0)]
-        self.tasks |= {task: now + self.world.rng.uniform(0.5, 4) for task in waiting}
+        for task in waiting:
+            self.tasks[task] = now + self.world.rng.uniform(0.5, 4) + self.world.hangs.seconds(task[0], "evaluation")
+            self.processes.sign(task[3], "step")
         ready = [*(rungs.promoted() if rungs else ()), *(one for one in self.trials.values() if one.state == "queued")]
         for trial in [one for one in ready if one.id not in self.driver.attempts][: max(0, free - len(waiting))]:
             last_index = trial.last_index
@@ -221,6 +236,7 @@ class Tune:
             self.steering.stop_if_stranded(trial)
             trial.last_index, trial.last = last_index, metrics
             trial.state, trial.actor, trial.unattended = "running", Actor(trial, step), 0
+            self.processes.actors[trial.id] = trial.actor
 
     def _attend(self, trial):
         """Tune hears of a death only through a call, and it has none with a trial that is held."""

@@ -1,5 +1,6 @@
 """One simulated attempt, with the shipped loop, link and saves. Ray, gloo and torch are stand-ins."""
 
+import math
 from collections import defaultdict
 from contextlib import suppress
 
@@ -111,7 +112,7 @@ class Actor:
         self.folder = Folder(Connection(self.world, faulty=False), f"sweep/{trial.key}")
         self.plan, self._index = trial.tune.plan, trial.last_index
         self.result, self.goes_on, self.error, self.uploads, self.running = None, True, False, 0, self.world.ranks
-        self.uploaded_at = 0.0
+        self.uploaded_at, self.is_slow = 0.0, False
         self.writers = object()  # The owner of the fibers that may outlive the attempt.
         self.world.fibers.spawn(self._start, self)
 
@@ -197,10 +198,22 @@ class Actor:
         except (RanksApart, TimeoutError):
             self.error = True
 
+    def _dawdle(self, step):
+        """Take as much longer as the world says. If it ``gives_signs``, one comes every minute meanwhile."""
+        world, processes = self.world, self.trial.tune.processes
+        ends_at = world.now + world.hangs.seconds(self.trial.id, step)
+        while world.now < ends_at:
+            self.is_slow = True
+            if world.gives_signs and ends_at < math.inf:
+                processes.sign(processes.stamps[self.trial.id], "validation")
+            world.fibers.sleep(60)
+            self.is_slow = False
+
     def _train(self, loop):
         world, owed = self.world, None
         for step in range(self.first + 1, world.steps + 1):
             world.fibers.sleep(world.rng.uniform(0.2, 2))
+            self._dawdle(step)
             score = world.score(self.trial.id, step) if step % world.stride == 0 else None
             metrics = {"score": score, "score_se": 0.02} if score and world.scoring == "loop" else {}
             saves = loop.prompts.ask(None, loop.ranks()) or step == world.steps or world.saves_at(self.trial.id, step)
@@ -223,3 +236,4 @@ class Actor:
             owed = (step, score) if later else None
         if owed:
             loop.report({"score": owed[1]}, owed[0], None)
+        self._dawdle("end")
