@@ -25,6 +25,7 @@ NAMES = [
     "wandb_logs",
     "remaining",
     "confidence",
+    "claims",
     "scheduling",
     "reality",
 ]
