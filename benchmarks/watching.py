@@ -60,7 +60,7 @@ class OutOfTime(Exception):
 
 
 class Sweep:
-    """Runs trials on so many places. With a ``time_limit`` it is stock Ray. It is also the watchdog's clock and post."""
+    """Runs trials on so many places. With a ``time_limit`` it is stock Ray. It is the watchdog's clock and post."""
 
     def __init__(self, trials, places, announces, time_limit=None):
         self.now, self.queue, self.places = 0.0, list(trials), places

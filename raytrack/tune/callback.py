@@ -14,6 +14,7 @@ from ray.tune.experiment import Trial
 from raytrack import _ray
 from raytrack._ray.post import KeyValuePost
 from raytrack._ray.tuners import TunerParts
+from raytrack.engine.driver import Driver
 from raytrack.engine.watchdog import Watchdog
 from raytrack.metrics.checks import whole_number
 from raytrack.store import snapshots
@@ -78,6 +79,7 @@ class TrackingCallback(Callback):
     _grace_seconds = 30.0
     _notices: Source = None
     _killer: Killer
+    _driver: Driver
     stall_seconds: float | None = None
 
     def __init__(

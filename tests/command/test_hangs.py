@@ -130,6 +130,13 @@ def test_a_program_that_hangs_with_its_work_undone_is_not_finished(tmp_path, end
         StalledTrial(tmp_path, metric="score").run(script)
 
 
+def test_a_command_whose_second_script_hangs_is_not_finished_by_the_score_of_its_first(tmp_path):
+    trial = StalledTrial(tmp_path, signs.END, metric="score")
+    trial.write("baseline.py", "from raytrack import session; session.report({'score': 0.1})")
+    with pytest.raises(ProgramFailed, match=STALL):
+        trial.run("hang()", command=["bash", "-c", "python baseline.py && python train.py"])
+
+
 def test_a_timer_in_a_program_shows_what_it_is_doing(tmp_path):
     script = """
         import raytrack

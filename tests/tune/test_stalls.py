@@ -43,9 +43,9 @@ def hang(root):
 def train(config):
     """Trial 0 hangs once, after step 3."""
     for step in range(resumed_step() + 1, STEPS + 1):
-        if step == 4 and config["i"] == 0 and os.environ.get("RANK", "0") == "0":
-            if first_time(f"{config['root']}/hung"):
-                hang(config["root"])
+        is_the_place = step == 4 and config["i"] == 0 and os.environ.get("RANK", "0") == "0"
+        if is_the_place and first_time(f"{config['root']}/hung"):
+            hang(config["root"])
         report(step, {"score": step})
 
 

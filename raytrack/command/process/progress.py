@@ -41,13 +41,25 @@ class Progress:
             self.had_finished = self._has_finished()
 
     def _has_finished(self) -> bool:
-        has_ended = self._witness.made_last_report or self._doing in (signs.END, signs.EXIT)
-        return has_ended and self._witness.has_result() and not self._has_failed()
+        if self._has_failed() or not self._witness.has_result():
+            return False
+        if self._witness.made_last_report or self._doing == signs.EXIT:
+            return True
+        return self._doing == signs.END and not self._has_later_stage()
+
+    def _has_later_stage(self) -> bool:
+        """Tell whether the command has started another Python since those that report ended. It may be to train."""
+        ended_at = max(ending.of(self._scratch, pid).time or 0.0 for pid in self._leaders())
+        # Each makes its file as it starts, and has yet to write to it.
+        return any(path.stat().st_mtime > ended_at for path in (self._scratch / "stacks").glob("*"))
+
+    def _leaders(self) -> list[int]:
+        members = list(self._witness.members.values())
+        return [member.joined.pid for member in members if member.joined.accountable and member.joined.rank == 0]
 
     def _after_training(self) -> str | None:
         """Return ``EXIT`` if the processes that report are closing down, and ``END`` if they are gone."""
-        members = list(self._witness.members.values())
-        leaders = [member.joined.pid for member in members if member.joined.accountable and member.joined.rank == 0]
+        leaders = self._leaders()
         if not leaders or self._has_failed():
             return None
         running = [pid for pid in leaders if ending.of(self._scratch, pid).code is None]

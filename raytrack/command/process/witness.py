@@ -34,6 +34,7 @@ class Witness:
         self.reads_wandb_config = False
         self.has_reported = False
         self.made_last_report = False  # Its trainer has said that no step follows.
+        self._has_scored = False  # In this attempt.
         self.vllm_servers = vllm_server.Claims()
         self.problem: str | None = None  # What ``check`` found.
         self._link, self._check, self._on_note = link, check, on_note
@@ -71,7 +72,9 @@ class Witness:
         left = [*self._held_rows, self._summary]
         if not self._metric:
             return self.has_reported or any(left)
-        return bool(self._scores) or any(find(self._metric, row) is not MISSING for row in left)
+        if self._has_scored or (self.made_last_report and self._scores):
+            return True
+        return any(find(self._metric, row) is not MISSING for row in left)
 
     def follow(self, exited: threading.Event) -> None:
         """Report the W&B rows as they come, until the program has ``exited`` and none is left."""
@@ -138,6 +141,7 @@ class Witness:
         self._names.update(metrics)
         if isinstance(score, int | float) and not math.isnan(score):
             self._scores.add(score)
+            self._has_scored = True
         self._link.deliver(metrics, note)
 
     def _check_once(self) -> None:
