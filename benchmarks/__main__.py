@@ -33,7 +33,7 @@ NAMES = [
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
 parser.add_argument("--large", action="store_true", help="add the runs of 100,000 reports and 1,000 trials")
-parser.add_argument("--tables", help="for the scheduling benchmark")
+parser.add_argument("--tables", help="for the scheduling and claims benchmarks")
 parser.add_argument("--curves", help="for the scheduling benchmark")
 parser.add_argument("--prompts", help="for the scheduling benchmark")
 args = parser.parse_args()
@@ -55,6 +55,8 @@ for name in args.names or NAMES:
         options = []
         if name == "scheduling":
             options = [f"--{key}={value}" for key in ("tables", "curves", "prompts") if (value := getattr(args, key))]
+        elif name == "claims" and args.tables:
+            options = [f"--tables={args.tables}"]
         elif name == "remaining":
             run("raytrack", "demo", "--storage-path", scratch, "--name", "demo")
             options = ["--demo", f"{scratch}/demo"]
