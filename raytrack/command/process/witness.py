@@ -69,7 +69,8 @@ class Witness:
 
     def has_result(self) -> bool:
         """Tell whether the program has given the sweep's metric, though perhaps only for ``conclude`` to report."""
-        left = [*self._held_rows, self._summary]
+        self.read_notes()
+        left = [*self._rows.copy(), *self._held_rows, self._summary]
         if not self._metric:
             return self.has_reported or any(left)
         if self._has_scored or (self.made_last_report and self._scores):
@@ -132,6 +133,8 @@ class Witness:
 
     def _report(self, metrics: dict[str, Any], note: Note) -> None:
         score = find(self._metric, metrics) if self._metric else MISSING
+        if score is not MISSING:
+            self._has_scored = True
         # A script may log something before it reads its parameters. A trainer has them all by its first step.
         if score is not MISSING or note.name or self.settings:
             self._check_once()
@@ -141,7 +144,6 @@ class Witness:
         self._names.update(metrics)
         if isinstance(score, int | float) and not math.isnan(score):
             self._scores.add(score)
-            self._has_scored = True
         self._link.deliver(metrics, note)
 
     def _check_once(self) -> None:
