@@ -35,9 +35,9 @@ def fit(trainer: Any, *, save_every: float | str | None = None, **options: Any) 
 
     To find its place in a stream, a resume loads and drops the epoch's batches that are done. With another batch size
     or number of workers, the data's order differs. To resume weights that have other names on disk, such as experts,
-    each rank briefly holds a second copy of the model in host memory. Under DeepSpeed the optimizer is not checked, nor
-    are ZeRO-3's weights. If the config's learning rate or weight decay has changed, the trial goes on with the new one,
-    from the same point of its schedule.
+    each rank briefly holds a second copy of the model in host memory. What ZeRO-3 has moved to NVMe is not checked,
+    and DeepSpeed resumes only on as many ranks as it saved with. If the config's learning rate or weight decay has
+    changed, the trial goes on with the new one, from the same point of its schedule.
 
     Args:
         trainer: A ``transformers.Trainer``, or any subclass.

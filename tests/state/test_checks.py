@@ -1,5 +1,5 @@
-import tracemalloc
 import threading
+import tracemalloc
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace

@@ -65,4 +65,8 @@ class ReferenceModel:
 
 def _shards(model: Any) -> dict[str, torch.Tensor]:
     """Return this rank's piece of each parameter. ZeRO-3 keeps that in an attribute."""
-    return {name: local(getattr(parameter, "ds_tensor", parameter)) for name, parameter in model.named_parameters()}
+    shards = {}
+    for name, parameter in model.named_parameters():
+        shard = local(getattr(parameter, "ds_tensor", parameter))
+        shards[name] = shard.detach()  # That drops DeepSpeed's attributes, which torch.load would refuse.
+    return shards

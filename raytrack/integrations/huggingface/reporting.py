@@ -211,7 +211,11 @@ class Reporting(TrainerCallback):
         self._report()
         self.steps.phase("train_step")
 
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self.steps.sign()
+
     def on_substep_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self.steps.sign()
         self._notice_signal(state, control)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:

@@ -151,6 +151,9 @@ class LightningReporting:
         if not trainer.sanity_checking:
             self._steps.phase(EVALUATE)
 
+    def on_validation_batch_end(self, *arguments: Any, **options: Any) -> None:
+        self._steps.sign()
+
     def _end_validation(self, trainer: Any, on_evaluation_end: Any) -> None:
         """Add a validation to the open row. Lightning forgets its results here, but not its ``callback_metrics``."""
         on_evaluation_end()

@@ -9,7 +9,7 @@ from typing import Any
 
 from raytrack import session
 from raytrack.integrations.common import resuming
-from raytrack.integrations.common.classes import is_a
+from raytrack.integrations.common.classes import comes_from, is_a
 from raytrack.integrations.common.surroundings import announce_set_aside
 from raytrack.integrations.lightning.best_file import FILE
 from raytrack.integrations.lightning.fit_loop import LoopPlace
@@ -47,7 +47,7 @@ class StartingFile:
     def set_up(self, set_up: Any, trainer: Any) -> None:
         """Note the config's settings as the strategy makes the optimizers, before those are loaded."""
         set_up(trainer)
-        for optimizer in trainer.optimizers:
+        for optimizer in _optimizers(trainer):
             hyperparameters.note(optimizer)
         if self._saved:
             self._saved.keep_precision(owners_of(trainer))
@@ -60,7 +60,7 @@ class StartingFile:
 
     def restore_config_over_base(self) -> None:
         if self._configured:
-            self._configured.restore(self._trainer.optimizers)
+            self._configured.restore(_optimizers(self._trainer))
 
     def check_resume(self) -> None:
         """Check that what was loaded is what was saved, and follow a config that has changed since."""
@@ -83,16 +83,21 @@ def _schedulers(trainer: Any) -> list[Any]:
 
 
 def owners_of(trainer: Any) -> dict[str, Any]:
-    """Return by name what a checkpoint has a fingerprint of. DeepSpeed keeps an optimizer's state in flat pieces."""
-    optimizers = [optimizer for optimizer in trainer.optimizers if not _is_deepspeeds(optimizer)]
+    """Return by name what a checkpoint has a fingerprint of."""
     owners = {"model": trainer.lightning_module}
-    for index, optimizer in enumerate(optimizers):
+    for index, optimizer in enumerate(_optimizers(trainer)):
         owners[f"optimizers.{index}"] = optimizer
     return owners
 
 
-def _is_deepspeeds(optimizer: object) -> bool:
-    return type(optimizer).__module__.startswith("deepspeed")
+def _optimizers(trainer: Any) -> list[Any]:
+    """List the trainer's optimizers, without DeepSpeed's wrappers around them."""
+    optimizers = []
+    for optimizer in trainer.optimizers:
+        if comes_from(optimizer, "deepspeed."):
+            optimizer = getattr(optimizer, "optimizer", optimizer)
+        optimizers.append(optimizer)
+    return optimizers
 
 
 def unsaved_parameters(trainer: Any) -> list[str]:

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from raytrack.inside import signs
 from raytrack.integrations.verl import lacks
 from raytrack.integrations.verl.launch import LAUNCHED
 from raytrack.integrations.verl.verl_trial import VerlTrial
@@ -17,6 +18,7 @@ _METHODS = (
     "step",
     "on_train_begin",
     "on_validate_begin",
+    "on_validate_end",
     "_maybe_log_val_generations",
     "_val_metrics_update",
     "_save_checkpoint",
@@ -77,7 +79,17 @@ class _Reporting(_Trainer):
     def on_validate_begin(self) -> None:
         self.raytrack.listen(self.logger)
         self.raytrack.before_validation(self.global_steps)
+        signs.begin(self, signs.VALIDATION)
         super().on_validate_begin()
+
+    def on_validate_end(self) -> None:
+        super().on_validate_end()
+        signs.end(self)
+
+    def _save_checkpoint(self) -> None:
+        signs.begin(self, signs.SAVE)
+        super()._save_checkpoint()
+        signs.end(self)
 
     def step(self, *arguments: Any, **options: Any) -> Any:
         """Take a step, and decide on its save. ``on_step_end`` comes after the save, which is too late."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from raytrack.inside import signs
 from raytrack.integrations.common.prompt_labels import UniqueLabels, prompt_label
 from raytrack.integrations.common.rewards import reward_or_nan
 from raytrack.passk import passing
@@ -44,6 +45,7 @@ class Prompts:
         self.by_uid = {}
         unique = UniqueLabels()
         for batch in self._loader:
+            signs.give()
             size = len(batch["raw_prompt"])
             counts = batch.setdefault(_ROLLOUTS, np.array([self.rollouts] * size, dtype=object))
             sources = batch.get("data_source", ["unknown"] * size)
