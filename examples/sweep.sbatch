@@ -47,4 +47,4 @@ done
 wait_for_nodes "$SLURM_JOB_NUM_NODES"
 
 # With exec, the sweep itself gets that signal, and its trials save.
-exec raytrack sweep "$@" --grace-seconds 150
+exec raytrack sweep --grace-seconds 150 "$@"

@@ -8,6 +8,7 @@ from pathlib import Path
 import ray
 
 _GROUP_LABEL = "ray.io/node-group"  # KubeRay and Ray's second autoscaler give it to their nodes.
+_GROUP_VARIABLE = "RAY_NODE_TYPE_NAME"  # The label comes from it. An older Ray has only the variable.
 _LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"  # ``ray up`` leaves it on the head node.
 
 
@@ -28,7 +29,7 @@ def look(is_ours: bool = False) -> Cluster:
     """Describe the Ray that this process has joined. Ray does not tell which nodes an autoscaler could add."""
     alive = [node for node in ray.nodes() if node["Alive"]]
     has_groups = any(_GROUP_LABEL in node.get("Labels", {}) for node in alive)
-    may_autoscale = has_groups or "KUBERNETES_SERVICE_HOST" in os.environ or _has_node_types()
+    may_autoscale = has_groups or _GROUP_VARIABLE in os.environ or _has_node_types()
     return Cluster([node["Resources"] for node in alive], is_ours, may_autoscale and not is_ours)
 
 

@@ -104,7 +104,7 @@ def _connect_to_ray() -> bool:
     if ray.is_initialized():
         return False
     address = os.environ.get("RAY_ADDRESS")
-    if address:
+    if address and address != "local":
         ray.init(address=address, logging_level=logging.ERROR)
         return False
     ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)

@@ -88,6 +88,8 @@ class Notices:
 
     def step(self) -> None:
         """Look for nodes that are about to go, and move their trials. The driver's own node ends the sweep."""
+        if self._signals.came:
+            return  # Every trial has its notice. And Ray aborts if it is asked once the signal has ended its GCS.
         now = time.monotonic()
         if not self._sees_drains or now - self._polled_at < _POLL_SECONDS:
             return

@@ -115,6 +115,13 @@ def test_gpus_that_a_script_names_or_unsets_are_the_trials(tmp_path):
     assert Trial(tmp_path).run(script, command, gpus=[4, 6]) == [{"unset": "4,6", "in a child": "6"}]
 
 
+def test_a_script_that_drops_the_hook_and_takes_other_gpus_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrack.command.process.node._SEARCH_SECONDS", 0)
+    monkeypatch.setattr("raytrack.command.process.program._GRACE_SECONDS", 0)
+    with pytest.raises(Unfit, match="uses the GPUs 0, and the trial has 3"):
+        Trial(tmp_path).run(command=["env", "PYTHONPATH=.", "CUDA_VISIBLE_DEVICES=0", "sleep", "600"], gpus=[3])
+
+
 def test_a_program_is_no_rank_of_the_slurm_step_that_started_ray(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "1")
     assert Trial(tmp_path).run("import os; session.report({'has': 'SLURM_NTASKS' in os.environ})") == [{"has": False}]

@@ -14,6 +14,7 @@ from ray.cluster_utils import Cluster
 
 import raytrack
 from raytrack.cli import main
+from raytrack.command import room
 from raytrack.command.process.program import ProgramFailed, Unfit
 from raytrack.engine.events import LOST, STALL
 from raytrack.results.experiment import open_sweep
@@ -195,3 +196,12 @@ def test_a_fault_of_one_node_resumes_the_whole_trial(nodes, tmp_path, fault):
     redone = [3] * (fault != "notice")
     assert [step for step, _, _ in steps_of(1)] == [1, 2, 3, *redone, 4, 5]
     check_whole_and_nothing_left(raytrack.load(analysis.experiment_path))
+
+
+@pytest.mark.slow
+def test_a_node_of_an_autoscalers_group_shows_that_the_cluster_may_grow(nodes):
+    assert not room.look().may_autoscale
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_NODE_TYPE_NAME", "workers")
+        nodes.add_node(num_cpus=1, object_store_memory=100 * 2**20)
+    assert room.look().may_autoscale

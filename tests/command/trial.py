@@ -1,12 +1,16 @@
 """A trial that needs no Ray to run a program in."""
 
 import os
+import shutil
+import subprocess
 import sys
 import textwrap
 import threading
+from dataclasses import replace
 from pathlib import Path
 
-from pyarrow.fs import LocalFileSystem
+import pytest
+from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 from raytrack.command.process import takeover
 from raytrack.command.process.other_nodes import Follower, OtherNodes
@@ -86,6 +90,23 @@ class Node:
 
     def call(self, seconds, method, *arguments):
         return getattr(self.follower, method)(*arguments)
+
+
+def on_its_own_disk(root):
+    """Return the words before a command that give each node its own ``root/disk``, with its temporary folder."""
+    (root / "disk").mkdir()
+    mounting = 'mount -t tmpfs none disk && mkdir disk/tmp && TMPDIR="$PWD/disk/tmp" exec "$@"'
+    words = ["unshare", "--mount", "sh", "-c", mounting, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*words, "true"], cwd=root).returncode:
+        pytest.skip("a disk for each node needs a mount namespace")
+    return words
+
+
+def in_a_bucket(trial):
+    """Give a trial storage that is no local folder, so that its checkpoints must be uploaded and downloaded."""
+    trial.folder = Folder(SubTreeFileSystem(str(trial.root), LocalFileSystem()), "bucket/trial")
+    trial.brief = replace(trial.brief, claim="claim")
+    return trial.write("claim", "")
 
 
 def installed(name):

@@ -41,17 +41,47 @@ def test_what_cannot_be_swept_is_refused_by_name(trial):
     assert [row[one] for one, message in cases.items() if message not in row[one]] == []
 
 
-def test_a_script_that_chooses_its_own_gpus_stops_the_sweep(trial):
+def test_verls_ray_gets_the_trials_gpus_and_nothing_of_the_sweeps_ray(trial, monkeypatch):
+    inherited = ["RAY_OVERRIDE_RESOURCES", "RAY_REDIS_ADDRESS", "RAY_external_storage_namespace", "RAY_DEDUP_LOGS"]
+    for name in inherited:
+        monkeypatch.setenv(name, "0")
+    script = f"""
+launch.prepare(composed('trainer.n_gpus_per_node=2'))
+session.report({{"gpus": os.environ["CUDA_VISIBLE_DEVICES"], "has": " ".join(set({inherited}) & set(os.environ))}})
+"""
     command = ["env", "CUDA_VISIBLE_DEVICES=0", "${interpreter}", "train.py"]
-    with pytest.raises(ProgramFailed):
-        trial.run(COMPOSE + "launch.prepare(composed('trainer.n_gpus_per_node=1'))", command, gpus=[5], trainer="verl")
-    assert "sets CUDA_VISIBLE_DEVICES=0, and Tune has given the trial the GPUs 5" in trial.letters[0].reason
+    assert trial.run(COMPOSE + script, command, gpus=[4, 5], trainer="verl") == [
+        {"gpus": "4,5", "has": "RAY_DEDUP_LOGS"}
+    ]
 
 
 def test_a_save_that_ends_at_an_unknown_time_stops_the_sweep(trial):
     with pytest.raises(ProgramFailed):
         trial.run(COMPOSE + "saving.Saving(composed('critic.checkpoint.async_save=True'), Steps(None), True)")
     assert "critic.checkpoint.async_save=True" in trial.letters[0].reason
+
+
+MEGATRON = """
+config = composed("model_engine=megatron", *sys.argv[1:])
+own = saving.Saving(config, Steps(None), False)
+actor = config.actor_rollout_ref.actor
+row = {"loads": len(actor.checkpoint.load_contents), "schedule": actor.optim.use_checkpoint_opt_param_scheduler}
+os.makedirs(f"{config.trainer.default_local_dir}/global_step_9")
+session.report(row, own.saved(9), move=True)
+"""
+
+
+@pytest.mark.slow
+def test_megatron_resumes_with_its_schedule_and_refuses_to_load_weights_alone(trial):
+    command = ["${interpreter}", "train.py", "${args_no_hyphens}"]
+    for _ in range(2):
+        trial.run(COMPOSE + MEGATRON, command)
+    assert [(row["loads"], row["schedule"]) for row in trial.rows] == [(3, False), (3, True)]
+
+    with pytest.raises(ProgramFailed, match="Megatron, a trial cannot start from a checkpoint with another"):
+        trial.run(None, command, {"actor_rollout_ref.actor.optim.lr": 0.1})
+    with pytest.raises(ProgramFailed, match=r"Megatron, a trial cannot start from trainer\.resume_from_path"):
+        Trial(trial.root).run(None, command, {"trainer.resume_mode": "resume_path"})
 
 
 def test_a_resume_loads_everything_but_an_optimizer_whose_settings_changed(trial):

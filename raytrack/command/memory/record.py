@@ -1,11 +1,6 @@
 """What a sweep remembers between runs of the command, in ``raytrack/sweep_file.json``. It holds no secret."""
 
-import importlib.metadata
 import json
-import platform
-import subprocess
-import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -16,14 +11,12 @@ from raytrack.command.sweep_file.flags import SCORING, Flags, remembered
 from raytrack.engine.events import SessionBegan, Started
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.scheduling.ladder import NO_END
+from raytrack.store import software
 from raytrack.store.folder import Folder
 from raytrack.store.journal import Journal
 from raytrack.store.location import JOURNAL, RECORD, SWEEP
 
 _FORMAT = 2  # The first had no number.
-_LIBRARIES = ["raytrack", "ray", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed"]
-_LIBRARIES += ["lightning", "pytorch-lightning", "verl", "vllm", "wandb"]
-_GIT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -100,25 +93,7 @@ def sessions(experiment: Folder) -> list[SessionBegan]:
 
 def this_run(flags: dict[str, Any]) -> Run:
     """Describe the present run: its flags, its git commit and the versions of its libraries."""
-    libraries = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            libraries[name] = importlib.metadata.version(name)
-    edited = _git("status", "--porcelain", "--untracked-files=no")
-    dirty = None
-    if edited is not None:
-        dirty = bool(edited)
-    return Run(time.time(), flags, _git("rev-parse", "HEAD"), dirty, libraries)
-
-
-def _git(*words: str) -> str | None:
-    try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", *words], capture_output=True, timeout=_GIT_SECONDS, check=True
-        )
-    except (OSError, subprocess.SubprocessError):  # There is no git, or no repository.
-        return None
-    return done.stdout.decode(errors="replace").strip()
+    return Run(flags=flags, **asdict(software.present()))
 
 
 def _from_first_format(stored: dict[str, Any], experiment: Folder, file: Entry) -> Record:

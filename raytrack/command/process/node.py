@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ import yaml
 from raytrack.command.process import takeover
 from raytrack.command.process.output import Output
 from raytrack.command.process.spelling import as_json
-from raytrack.command.process.startup.raytrack_gpus import REFUSAL
+from raytrack.command.process.startup.raytrack_gpus import REFUSAL, VISIBLE, listed
 from raytrack.command.process.words import Command
 from raytrack.inside import notes
 from raytrack.inside.placement import Placement
@@ -29,6 +30,7 @@ from raytrack.session.remote import Address
 from raytrack.store.folder import Folder
 
 _KEEPER_SECONDS = 25.0
+_SEARCH_SECONDS = 2.0  # Between two looks at the command's processes.
 # Those of the job that started Ray would make the program take itself for one rank of several.
 _OF_A_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "NNODES")
 _OF_SRUN = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS_PER_NODE")
@@ -81,6 +83,8 @@ class Node:
         config_file.write_text(as_json(launch.config))
         self.words = launch.command.words(launch.config, str(config_file))
         self.variables = self._make_variables()
+        self._stray: str | None = None
+        self._search_at = 0.0
 
     def start(self, trial: Address, gpus: list[Any]) -> None:
         self.variables |= as_variables(trial, gpus)
@@ -115,9 +119,26 @@ class Node:
         return self._keeper.wait(_KEEPER_SECONDS)
 
     def refusal(self) -> str | None:
-        """Say why the start-up hook could not keep the command on the trial's GPUs or nodes, if it could not."""
+        """Say why the command cannot be kept on the trial's GPUs or nodes, if that has shown."""
         with suppress(FileNotFoundError):
             return (self._scratch / REFUSAL).read_text() or None
+        if self._stray is None and time.monotonic() >= self._search_at:
+            self._search_at = time.monotonic() + _SEARCH_SECONDS
+            self._stray = self._find_stray()
+        return self._stray
+
+    def _find_stray(self) -> str | None:
+        """Look for a process that has lost the start-up hook, and names a GPU that is not the trial's."""
+        own = listed(self.variables[VISIBLE])
+        if not own or self.code is not None:
+            return None
+        for variables in _environments_below(self._keeper.pid):
+            has_hook = takeover.STARTUP in variables.get("PYTHONPATH", "")
+            if not has_hook and not set(listed(variables.get(VISIBLE, ""))) <= set(own):
+                return (
+                    f"The command uses the GPUs {variables[VISIBLE]}, and the trial has {','.join(own)}. raytrack "
+                    "cannot move it, as it replaces PYTHONPATH. Add to that variable, as in PYTHONPATH=.:$PYTHONPATH."
+                )
         return None
 
     def _make_variables(self) -> dict[str, str]:
@@ -145,6 +166,14 @@ class Node:
             **terms.as_variables(),
             **takeover.variables(launch.takeover, str(self._scratch), unspelt, self._place),
         }
+
+
+def _environments_below(pid: int) -> Iterator[dict[str, str]]:
+    """Give the variables that each descendant of a process was started with."""
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                yield process.environ()
 
 
 def _gloo_interface(place: Placement) -> dict[str, str]:

@@ -89,7 +89,7 @@ class Follower:
     def _supervise(self, node: Node, scratch: Path, place: Placement, trial: Address) -> Outcome:
         reader = notes.Reader(scratch)
         node.start(trial, self._gpus)
-        while node.code is None and self._order is None:
+        while node.code is None and self._order is None and node.refusal() is None:
             node.output.store_if_due()
             time.sleep(_POLL_SECONDS)
         ended_at = time.time()

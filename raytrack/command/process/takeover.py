@@ -17,6 +17,7 @@ from raytrack.integrations.verl import sockets
 from raytrack.metrics.checks import whole_number
 from raytrack.session import loop
 
+STARTUP = str(Path(__file__).with_name("startup"))  # The folder of the hook.
 _VARIABLE, _HOOKS = "RAYTRACK_TRAINER", "RAYTRACK_HOOKS"  # startup/sitecustomize.py reads the second.
 _TRAIN, _SKIP_PUSH = f"{__name__}.train", "raytrack.integrations.huggingface.hub.skip_push"
 # By module: each name in it that is taken over, and the function that is called in its place.
@@ -99,7 +100,7 @@ def variables(
 
     ``takeover`` is what ``settings`` gave. ``unspelt`` has the swept values for which the command has no words.
     """
-    path = filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
+    path = filter(None, [STARTUP, os.environ.get("PYTHONPATH")])
     hooks = _WANDB | launchers.hooks(place.nodes)
     environment = {"PYTHONPATH": os.pathsep.join(path), _HOOKS: json.dumps(hooks)}
     if takeover is None:

@@ -122,6 +122,7 @@ class ShardsJob:
     """
 
     can_wait = True  # verl never writes to a step's folder again.
+    not_finite: str | None = None
 
     def __init__(self, path: str, others: OtherNodes) -> None:
         self._path = path
