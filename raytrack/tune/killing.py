@@ -97,7 +97,7 @@ class Killer:
         self._kills.append(in_background(work, *arguments))
 
     def _class_of(self, trial: ports.Trial) -> type:
-        return self._run.trials[trial.id].get_trainable_cls()  # type: ignore[no-any-return]
+        return self._run.trials[trial.id].get_trainable_cls()
 
 
 def _join(trainable: Trainable, stamp: str) -> None:

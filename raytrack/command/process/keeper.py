@@ -35,10 +35,11 @@ def keep(words: list[str]) -> int:
         if _has_input_within(_POLL_SECONDS):
             break
     code = program.poll()
-    if code is None and os.read(sys.stdin.fileno(), 1):
-        with suppress(OSError):  # They must be ended even on a full disk.
+    try:
+        if code is None and os.read(sys.stdin.fileno(), 1):
             _print_stacks()
-    _end_descendants()
+    finally:  # As on a full disk.
+        _end_descendants()
 
     if code is None:  # It was still running when it was told to end.
         return 1
