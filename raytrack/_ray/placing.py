@@ -26,7 +26,7 @@ class Elsewhere(PlacementGroupFactory):
     """A trial's resources, on other nodes than ``nodes``. It pickles as the stock class, and so is in no snapshot."""
 
     def __init__(self, stock: PlacementGroupFactory, nodes: Collection[str]) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(stock.__dict__)
         self.stock = stock
         self.nodes = frozenset(nodes)
 

@@ -15,9 +15,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from numbers import Real
 from typing import Any
 
+import numpy as np
+
+from raytrack.metrics.lookup import as_score
 from raytrack.policy.stop_rule import Decision
 
 WEIGHTS_FINITE = "weights_finite"  # In a report: what a look at the weights has found.
@@ -203,8 +205,6 @@ def _as_number(value: Any) -> float | None:
         value = value.item()
     elif isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if isinstance(value, float):
-        return value
-    if isinstance(value, Real) and abs(value) < 1e300:
+    if isinstance(value, float | np.floating):
         return float(value)
-    return None
+    return as_score(value)
