@@ -2,7 +2,8 @@
 
 import pytest
 
-from raytrack.engine.events import Decided, Named, Reported, Started, StateChanged
+from raytrack.cli.progress import error_lines
+from raytrack.engine.events import Decided, Failed, Named, Reported, Started, StateChanged
 from raytrack.engine.failures import last_failure
 from raytrack.store.journal import Journal
 from tests.cli.test_commands import NASTY, run
@@ -55,6 +56,26 @@ def test_a_trial_whose_journal_has_no_error_shows_that_of_rays_file(tmp_path):
     (tmp_path / "a/error.txt").write_text(RAISED.format("MemoryError"))
     describe(tmp_path, by("score"))
     assert "Trial a failed: MemoryError" in run("status", tmp_path)
+
+
+def test_a_program_that_failed_under_an_earlier_release_shows_its_cause_and_not_its_output(tmp_path):
+    text = "a.ProgramFailed: /runs/a/output_1.log ends with:\n    loss 0.5\nThe program exited with code 1. KeyError: 1"
+    loop = Loop(local(tmp_path / "a")).start()
+    loop.record(Failed(" ".join(text.split()), 0, RAISED.format(text)))
+    loop.engine.set_state("a", "failed", 0)
+    loop.flush()
+    describe(tmp_path, by("score"))
+    assert "Trial a failed: The program exited with code 1. KeyError: 1" in run("status", tmp_path)
+    assert "loss 0.5" in run("why", tmp_path, "a") and "trainable.py" not in run("why", tmp_path, "a")
+
+
+def test_an_error_that_ends_the_sweep_quotes_the_program_only_if_it_shows_no_cause():
+    quote = "5 failed. /my runs/a/output_1.log ends with:\n" + "    hello\n" * 60 + "{}It ended."
+    assert (
+        error_lines(ValueError(quote.format("    KeyError: 1\n")))
+        == "5 failed. It ended. (log: /my runs/a/output_1.log)"
+    )
+    assert error_lines(ValueError(quote.format(""))).splitlines()[1:] == ["    hello"] * 5
 
 
 def test_a_trial_that_rays_scheduler_stops_at_max_t_was_not_stopped_early(tmp_path):

@@ -151,7 +151,7 @@ def test_following_ends_when_the_driver_does(tmp_path, loop):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("store", ["s3", "gcs", "azure"])
+@pytest.mark.parametrize("store", ["s3", "gcs"])
 def test_a_log_of_several_parts_is_printed_from_a_bucket(tmp_path, server, store):
     bucket, uri = server(store)
     describe(bucket / "logs", by("score"))

@@ -125,7 +125,15 @@ def _show_failures(trial: StoredTrial, failures: list[Failed]) -> None:
         show(f"{stalls} cost {lost}, of which {phrases.duration(cost.stalled)} was silence.")
     errors = [failure for failure in failures if failure.kind != STALL and failure.trace]
     if errors:
-        show("", "The last failure:", *errors[-1].trace.expandtabs(2).splitlines())
+        show("", "The last failure:", *_users_part(errors[-1].trace).expandtabs(2).splitlines())
+
+
+def _users_part(trace: str) -> str:
+    """Leave out the frames of Ray and raytrack that come before a program's output."""
+    _, marker, output = trace.partition("ProgramFailed: ")
+    if marker:
+        return output
+    return trace
 
 
 def _failure_line(trial: StoredTrial, alike: list[Failed]) -> str:
