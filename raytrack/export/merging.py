@@ -14,14 +14,16 @@ from typing import Any
 import peft
 import torch
 import transformers
+from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
 from raytrack.export import models
 from raytrack.export.bases import GIVE_BASE, Base
 from raytrack.export.layouts import ADAPTER_WEIGHTS
-from raytrack.export.tensors import Weight, Weights, mapped, release
+from raytrack.export.tensors import Weight, Weights, copied, release
 from raytrack.results.model_origin import Origin
 from raytrack.state.fingerprints import listed
 
@@ -47,7 +49,8 @@ def merge(adapter: Path, base: Base, base_config: dict[str, Any], origin: Origin
     """Put the adapter on the base. The merging itself happens as each weight is read."""
     adapter_config = peft.PeftConfig.from_pretrained(str(adapter))
     _refuse_unmergeable(adapter_config, base, base_config)
-    trained = {name.removeprefix(_PREFIX): weight for name, weight in mapped(adapter / ADAPTER_WEIGHTS).items()}
+    saved = load_file(adapter / ADAPTER_WEIGHTS)
+    trained = {name.removeprefix(_PREFIX): Weight.of(tensor) for name, tensor in saved.items()}
     config = _config_in_training(origin, base_config, adapter_config, trained, scratch)
     changes_base = getattr(adapter_config, "init_lora_weights", None) in _REPEATABLE_STARTS
     dtype = getattr(torch, config.get("dtype") or "", None)
@@ -59,7 +62,7 @@ def merge(adapter: Path, base: Base, base_config: dict[str, Any], origin: Origin
     stored_dtype = model.dtype
     dtype = dtype or stored_dtype
     outlines = {name: _outline(tensor, stored_dtype, dtype) for name, tensor in model.state_dict().items()}
-    _load_adapter(model, adapter, adapter_config, trained, dtype)
+    _load_adapter(model, adapter_config, saved)
     _require_base(model, base, origin, trained, not_in_base, changes_base)
     return Merged(_merged_weights(model, outlines), config)
 
@@ -130,22 +133,34 @@ def _outline(tensor: torch.Tensor, stored_dtype: torch.dtype, dtype: torch.dtype
     return torch.empty(tensor.shape, dtype=dtype, device="meta")
 
 
-def _load_adapter(model: Any, adapter: Path, adapter_config: Any, trained: Weights, dtype: torch.dtype) -> None:
+def _load_adapter(model: Any, adapter_config: Any, saved: dict[str, torch.Tensor]) -> None:
     """Put the adapter's layers into the model, and fill them."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of tied weights, which the export unties.
         try:
             wrapped = peft.PeftModel(model, adapter_config)
-            for name, parameter in model.named_parameters(remove_duplicate=False):
-                if name in trained or ".modules_to_save." in name:  # The load must not round them to the base's type.
-                    parameter.data = parameter.data.to(torch.promote_types(dtype, parameter.dtype))
-            result = wrapped.load_adapter(str(adapter), "default", torch_device="cpu")
+            _map_whole_weights(wrapped, saved)
+            result = peft.set_peft_model_state_dict(wrapped, saved)
         except (RuntimeError, KeyError, ValueError) as error:
             raise WrongBase(f"the adapter does not fit its base: {str(error)[:300]}. {GIVE_BASE}") from None
-    unmatched = [*result.unexpected_keys, *result.missing_keys]
+    unfilled = [name for name in result.missing_keys if _is_of_adapter(name, adapter_config)]
+    unmatched = [*result.unexpected_keys, *unfilled]
     if unmatched:
         raise WrongBase(f"the adapter does not fit its base: see {listed(unmatched)}. {GIVE_BASE}")
     model.eval().requires_grad_(False)
+
+
+def _map_whole_weights(wrapped: Any, saved: dict[str, torch.Tensor]) -> None:
+    """Let the weights that were saved whole stay in their file. A load would copy them, and round them to the base."""
+    for name, parameter in wrapped.named_parameters(remove_duplicate=False):
+        release(parameter)
+        tensor = saved.get(name.replace(".modules_to_save.default.", "."))
+        if tensor is not None and tensor.shape == parameter.shape:
+            parameter.data = tensor
+
+
+def _is_of_adapter(name: str, adapter_config: Any) -> bool:
+    return PEFT_TYPE_TO_PREFIX_MAPPING[adapter_config.peft_type] in name and "default" in name.split(".")
 
 
 def _require_base(
@@ -201,7 +216,7 @@ def _adapted_layers(model: Any) -> dict[str, Any]:
 def _merged_tensor(layer: Any, name: str, name_in_layer: str, dtype: torch.dtype) -> torch.Tensor:
     """Merge a copy of a layer in float32, and round once. The copy also parts a weight from one that is tied to it."""
     if isinstance(layer, ModulesToSaveWrapper):  # It was trained whole, so there is nothing to merge.
-        return _unloaded(layer).state_dict()[name_in_layer].to(dtype)
+        return copied(_unloaded(layer).state_dict()[name_in_layer], dtype)
     working = copy.deepcopy(layer).float()
     for parameter in layer.parameters():
         release(parameter)

@@ -128,7 +128,7 @@ class _Speller:
     as_wandb: bool
 
     def script(self, template: list[str], config: Row, reads_wandb: bool) -> str:
-        words = []
+        words: list[str] = []
         for word in template:
             if word.startswith("${args"):
                 words += map(shlex.quote, self._command(word).shown_words(config, _JSON_FILE))

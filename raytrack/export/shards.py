@@ -63,7 +63,7 @@ def of_fsdp(source: Source) -> Weights:
 def of_state(source: Source) -> dict[str, Weights]:
     """Find each set of weights in a state, by its key there. The main one is called ``model``."""
     stored = _Distributed(source.folder)
-    left_out = {(RESERVED,)}
+    left_out: set[tuple[str, ...]] = {(RESERVED,)}
     for path in map(stored.path_of, stored.names()):
         if "param_groups" in path:
             optimizer = path[: path.index("param_groups")]

@@ -107,7 +107,7 @@ def write_checked(weights: Weights, folder: Path, progress: Progress, stem: str 
     total = sum(weight.byte_count for weight in weights.values())
     files = _by_file(weights, stem)
     progress.step("Writing the weights", total)
-    digests = {}
+    digests: dict[str, bytes] = {}
     for file_name, of_file in files.items():
         digests |= _write(of_file, folder / file_name, progress)
     if len(files) > 1:

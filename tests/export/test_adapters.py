@@ -52,6 +52,7 @@ def sweep_that_trains(model, recorded=True):
         ({"tie_word_embeddings": True}, {}),
         ({"tie_word_embeddings": True}, {"modules_to_save": ["lm_head", "norm"]}),
         ({"tie_word_embeddings": True}, {"target_modules": ["lm_head", "embed_tokens"]}),
+        ({"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ({"tie_word_embeddings": True}, {"trainable_token_indices": [2, 4]}),
         ({"kind": "Mixtral", "num_local_experts": 2}, {"target_parameters": ["gate_up_proj", "experts.down_proj"]}),
     ],
@@ -66,6 +67,14 @@ def test_the_merged_model_computes_what_the_trained_one_did(of_base, of_adapter,
     assert "adapter_config.json" not in names() and "chat_template.jinja" in names()
     assert_same_outputs(loaded(), model, 1e-4)
     assert load_file("out/model.safetensors").keys() >= load_file("../base/model.safetensors").keys()
+
+
+def test_an_adapter_other_than_lora_is_merged():
+    llama("base")
+    config = peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"])
+    model = sweep_that_trains(peft.get_peft_model(loaded("base"), config))
+    export()
+    assert_same_outputs(loaded(), model)
 
 
 def test_the_model_has_the_type_that_it_was_trained_in():
