@@ -273,6 +273,7 @@ def test_outcomes_without_texts_bring_a_hint_of_completions(browser, tmp_path):
 
 
 def test_the_demos_report_shows_prompts_and_answers_without_a_click(browser, tmp_path):
+    pytest.importorskip("torch")
     from raytrack.cli.demo import grpo
     from raytrack.cli.demo.model import Policy, pretrained
 

@@ -1,8 +1,10 @@
 """Verdicts hold after the choice of the winner, and the expected score is near the truth."""
 
 import re
+import shutil
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -219,3 +221,9 @@ def test_the_best_of_many_finalists_had_luck_too(tmp_path):
     assert expected["among"] == 12 and expected["score"] < finalists[0].score - 0.005
     assert page_of(tmp_path).count("tied with the winner") == 11
     assert run("compare", tmp_path, "t0", "t11", "--metric", "revalidate", "--json")["choices"] > 11
+
+
+def test_a_score_after_the_model_diverged_is_not_its_trials_best(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "store/fixtures/format4", tmp_path / "sweep")
+    peaks = {trial["trial_id"]: trial["peak"] for trial in run("status", tmp_path / "sweep", "--json")["trials"]}
+    assert peaks["diverged"]["score"] == 0.5

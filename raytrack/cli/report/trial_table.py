@@ -59,7 +59,7 @@ def trial_table(
         title = printable(f"{entry.trial_id}: {named(entry.config, parameters)}".removesuffix(": "))
         rows.append(TrialRow(place, entry, title, cells, _facts(entry, cells)))
 
-    shared = {}
+    shared: Row = {}
     for config in configs:
         shared |= {name: value for name, value in flatten(config).items() if name not in parameters}
     example = "finished"
