@@ -1,6 +1,7 @@
 """Join the shards of FSDP, ZeRO and verl, and find the weights in a state that ``session.report`` saved."""
 
 import io
+import logging
 import pickle
 import re
 from collections import defaultdict
@@ -136,6 +137,7 @@ def _gathered(lazy: Any, dtype: torch.dtype) -> torch.Tensor:
 def of_verl(source: Source, names: list[str]) -> Weights:
     """Join the ranks' ``DTensor``s as verl's merger does. That would hold all shards at once, as bfloat16."""
     folder = source.on_disk(names)
+    logging.getLogger("torch.distributed.device_mesh").setLevel(logging.ERROR)  # It misses the ranks' process group.
     by_rank = sorted(names, key=lambda name: int(re.findall(r"\d+", name)[-1]))
     try:
         ranks = [torch.load(folder / name, map_location="cpu", mmap=True, weights_only=True) for name in by_rank]
