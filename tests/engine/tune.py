@@ -72,9 +72,8 @@ class Trial:
     def carry_out(self, order):
         if order is not Order.STOP and self.held_since is None:
             raise Violation(f"{self.id} is told to {order.value} while it is in a step")
-        self.held_since = None
         if order is Order.CONTINUE:
-            self.actor.goes_on = True
+            self.held_since, self.actor.goes_on = None, True
             return
         if order is Order.STOP:
             if self.tune.judge:
@@ -83,9 +82,11 @@ class Trial:
         self.leave("finished" if order is Order.STOP else "paused")
 
     def leave(self, state):
+        """Tune's call to end an actor waits behind a step that hangs."""
+        is_in_a_step = self.held_since is None
         actor, self.actor, self.state, self.held_since = self.actor, None, state, None
         if actor:
-            if actor.is_slow and not actor.error:
+            if is_in_a_step and actor.is_slow and not actor.error:
                 self.tune.processes.lingering.add(actor)
             actor.kill(writers_too=state == "queued" or self.tune.world.rng.random() < 0.5)
 
