@@ -17,6 +17,7 @@ from raytrack.engine.events import ERROR, KILLED, LOST, REFUSAL, STALL, Failed
 from raytrack.engine.trial import Stay, TrialState
 
 MOST_STALLS = 3  # At one step.
+_LONG_SECOND_STALL = 2 * 3600.0  # Seconds. A third try would get several times that, and is not worth it.
 # Of each kind, with no new checkpoint in between.
 _MOST_STALLS_ANYWHERE = 8
 _MOST_LOST = 30
@@ -92,7 +93,8 @@ def stalls_at(failures: Sequence[Failed], step: float) -> int:
 def _why_stall_is_final(recent: list[Failed], failure: Failed) -> str | None:
     stalls = [other for other in recent if other.kind == STALL]
     here = sum(other.shown_step == failure.shown_step for other in stalls)
-    if here >= MOST_STALLS:
+    has_had_long = here > 1 and (failure.silent or 0) >= _LONG_SECOND_STALL
+    if here >= MOST_STALLS or has_had_long:
         return f"it stalled {here} times at the same step"
     if len(stalls) >= _MOST_STALLS_ANYWHERE:
         return f"it stalled {len(stalls)} times, with no new checkpoint"

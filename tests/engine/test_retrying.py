@@ -117,6 +117,12 @@ def test_a_kill_by_the_watchdog_is_a_stall_and_the_next_failure_is_not(tmp_path)
     assert retrying.stalls_at(trial.journal.failures, 2) == 1
 
 
+def test_a_second_stall_of_hours_at_one_step_is_final():
+    stall = Failed("", 0, kind=STALL, step=2, silent=9000)
+    assert retrying.why_final([], stall, 3) is None
+    assert retrying.why_final([stall], stall, 3) == "it stalled 2 times at the same step"
+
+
 def test_a_stall_is_billed_apart_from_crashes():
     def row(step, time):
         return Reported({"training_iteration": step}, time)
