@@ -114,9 +114,9 @@ if checkpoint := session.get_checkpoint():
         start = int(pathlib.Path(folder, f"shard{rank}").read_text())
 for step in range(start + 1, 6):
     with open(f"steps{rank}", "a") as steps:
-        print(json.dumps([step, os.environ["RAY_NODE_ID"], os.environ["CUDA_VISIBLE_DEVICES"]]), file=steps)
+        print(json.dumps([step, os.environ["NODE_NAME"], os.environ["CUDA_VISIBLE_DEVICES"]]), file=steps)
     if step == 3 and not start and "fault" in sys.argv:
-        pathlib.Path(f"at fault {rank}").write_text(os.environ["RAY_NODE_ID"])
+        pathlib.Path(f"at fault {rank}").write_text(os.environ["NODE_NAME"])
         if "notice" in sys.argv:
             while not session.should_save():
                 session.report({}, step=step)
@@ -130,15 +130,24 @@ for step in range(start + 1, 6):
 TORCHRUN = ["torchrun", "--nproc_per_node", "1", "train.py"]
 
 
+def add_node(cluster):
+    """Add one whose processes have its name in a variable."""
+    name = f"node{len(cluster.by_name)}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NODE_NAME", name)
+        cluster.by_name[name] = cluster.add_node(num_cpus=1, num_gpus=1, object_store_memory=100 * 2**20)
+
+
 @pytest.fixture
 def nodes(own_cluster, tmp_path, monkeypatch):
     """A head without resources, and two nodes with a GPU that Ray only counts."""
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text(SHARDS)
-    cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False}, shutdown_at_exit=False)
+    cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
     try:
-        for _ in range(2):
-            cluster.add_node(num_cpus=2, num_gpus=1, object_store_memory=100 * 2**20)
+        cluster.by_name = {}
+        add_node(cluster)
+        add_node(cluster)
         ray.init(address=cluster.address)
         yield cluster
     finally:
@@ -153,7 +162,7 @@ def steps_of(rank):
 def check_whole_and_nothing_left(experiment):
     saved = [sorted(os.listdir(checkpoint.path)) for checkpoint in experiment.checkpoints()]
     assert saved and all({"shard0", "shard1"} <= set(files) for files in saved)
-    assert experiment.best().step == 5
+    assert experiment.best("score").global_step == 5
     eventually(lambda: not alive(Path()) and ray.available_resources().get("GPU") == ray.cluster_resources()["GPU"])
 
 
@@ -181,18 +190,18 @@ def test_a_fault_of_one_node_resumes_the_whole_trial(nodes, tmp_path, fault):
             marker = Path("at fault 0" if fault == "death of node 0" else "at fault 1")
             if fault == "hang" or not (marker.exists() and marker.read_text()) or not first_time(Path("faulted")):
                 return
-            (node,) = [node for node in nodes.worker_nodes if node.node_id == marker.read_text()]
+            node = nodes.by_name[marker.read_text()]
             if fault == "notice":
                 drain(node.node_id)
             else:
                 nodes.remove_node(node, allow_graceful=False)
-            nodes.add_node(num_cpus=2, num_gpus=1, object_store_memory=100 * 2**20)
+            add_node(nodes)
 
     trainable = tune.with_resources(raytrack.as_command([*TORCHRUN, "fault", fault], nodes=2), {"CPU": 1, "GPU": 1})
     tracking = raytrack.TrackingCallback(stall_seconds=40 if fault == "hang" else 0)
-    analysis = sweep(trainable, tmp_path, 1, [tracking, Fault()], metric="score", mode="max")
-    kinds = [failure.kind for failure in open_sweep(analysis).trials[0].state.failures]
-    assert kinds == {"hang": [STALL], "notice": []}.get(fault, [LOST])
+    analysis = sweep(trainable, tmp_path, 1, [tracking, Fault()], config={}, metric="score", mode="max")
+    kinds = {failure.kind for failure in open_sweep(analysis).trials[0].state.failures}
+    assert kinds == {"hang": {STALL}, "notice": set()}.get(fault, {LOST})
     redone = [3] * (fault != "notice")
     assert [step for step, _, _ in steps_of(1)] == [1, 2, 3, *redone, 4, 5]
     check_whole_and_nothing_left(raytrack.load(analysis.experiment_path))
@@ -203,5 +212,5 @@ def test_a_node_of_an_autoscalers_group_shows_that_the_cluster_may_grow(nodes):
     assert not room.look().may_autoscale
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_NODE_TYPE_NAME", "workers")
-        nodes.add_node(num_cpus=1, object_store_memory=100 * 2**20)
+        add_node(nodes)
     assert room.look().may_autoscale

@@ -32,9 +32,11 @@ def test_a_save_has_no_manifest_if_a_node_goes_before_its_shards_are_stored(tmp_
 @pytest.mark.slow
 @pytest.mark.ray
 @pytest.mark.timeout(900)
-def test_verls_ray_spans_the_nodes_and_each_stores_and_resumes_its_shard(verl, tmp_path):
+def test_verls_ray_spans_the_nodes_and_each_stores_and_resumes_its_shard(verl, tmp_path, monkeypatch):
+    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "verl_cpu,local_node")
     command = [*on_its_own_disk(tmp_path), *COMMAND, "trainer.nnodes=2", "trainer.default_local_dir=disk/checkpoints"]
     command += ["trainer.val_before_train=False", "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4"]
+    command += ["actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=4"]
     trial = in_a_bucket(Trial(tmp_path))
     for steps in (1, 2):
         config = {"trainer.total_training_steps": steps}

@@ -185,8 +185,9 @@ class _Run:
         return first_failure([own, *self._others.outcomes])
 
     def _explain(self, problem: str) -> str:
-        tails = [outcome.tail for outcome in self._others.outcomes if outcome.tail is not None]
-        return self._output.explain(problem, tails)
+        outcomes = [Outcome(self._exited_at, tail=self._output.tail()), *self._others.outcomes]
+        outcomes.sort(key=lambda outcome: outcome.time)
+        return self._output.explain(problem, [outcome.tail for outcome in outcomes if outcome.tail is not None])
 
     def _fail(self, problem: str, hopeless_after: int) -> None:
         explained = self._explain(problem)

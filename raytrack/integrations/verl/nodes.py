@@ -177,7 +177,10 @@ def _admit(listener: Listener, count: int, ray_address: str) -> dict[int, Connec
     for _ in range(count):
         lines.append(listener.accept())
         lines[-1].send(ray_address)
-    return {line.recv(): line for line in lines}
+    try:
+        return {line.recv(): line for line in lines}
+    except EOFError:
+        raise OSError("verl's trainer lost its connection to a node that was joining its Ray") from None
 
 
 @contextmanager
