@@ -69,7 +69,7 @@ DEADLINES = {  # In seconds.
     Phase.MOVING: SAVE_SECONDS,
     Phase.STOPPING: SAVE_SECONDS,
 }
-HURRIED_SECONDS = 30.0  # The most that any wait gets after an urgent stop, which must free the place within a minute.
+HURRIED_SECONDS = 25.0  # The most that any wait gets after an urgent stop, which must free the place within a minute.
 HELD_FOR_SAVES = (Phase.PAUSING, Phase.MOVING, Phase.STOPPING)
 HELD = (Phase.WAITING, *HELD_FOR_SAVES)
 _REPORTS = (Input.REPORT, Input.SAVE, Input.LAST, Input.WAIT, Input.PAUSE)
