@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from raytrack.state.objects import is_tensor, local, memory, parameters, plain_n
 SAMPLES = 32
 Sample = tuple[tuple[int, ...], str, bytes]
 Fingerprint = dict[str, dict[str, Sample]]
+_offsets_by_mesh: WeakKeyDictionary[Any, dict[Any, tuple[int, ...]]] = WeakKeyDictionary()
 
 
 class Entry(NamedTuple):
@@ -135,17 +137,39 @@ def _draw(tensor: torch.Tensor) -> _Drawn | None:
         count = (size - 1) // stride + 1
         return _Drawn(tensor.as_strided((count,), (stride,)), None)
     shape = tuple(tensor.shape) or (1,)
-    places = np.array(np.unravel_index(np.arange(0, size, stride), shape))  # A row for each dimension.
     part = local(tensor)
+    offsets = (0,) * len(shape)
     if type(tensor) is DTensor:
         if not part.numel() or any(placement.is_partial() for placement in tensor.placements):
             return None
-        offsets = tuple(tensor.__create_chunk_list__()[0].offsets) or (0,)
-        places -= np.array(offsets)[:, None]
-    part = torch.atleast_1d(part)
-    is_inside = (places >= 0) & (places < np.array(part.shape)[:, None])
+        offsets = _offsets(tensor)
+    part_shape = tuple(part.shape) or (1,)
+    places, held = _places(shape, offsets, part_shape)
+    if part.is_contiguous() and part_shape[1:] == shape[1:]:  # Whole rows, as FSDP2 cuts them. A view will do.
+        first = -offsets[0] * math.prod(shape[1:]) % stride
+        return _Drawn(part.view(-1)[first::stride], held)
+    return _Drawn(torch.atleast_1d(part)[tuple(torch.from_numpy(places))], held)
+
+
+def _offsets(tensor: DTensor) -> tuple[int, ...]:
+    """Return where this rank's part begins. Asking is slow, and a model has only a few layouts."""
+    known = _offsets_by_mesh.setdefault(tensor.device_mesh, {})
+    layout = (tensor.shape, tensor.placements)
+    if layout not in known:
+        known[layout] = tuple(tensor.__create_chunk_list__()[0].offsets) or (0,)
+    return known[layout]
+
+
+@cache
+def _places(
+    shape: tuple[int, ...], offsets: tuple[int, ...], part_shape: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the places of a sample's values in one part, with a row for each dimension, and which values those are."""
+    size = math.prod(shape)
+    places = np.array(np.unravel_index(np.arange(0, size, _stride(size)), shape)) - np.array(offsets)[:, None]
+    is_inside = (places >= 0) & (places < np.array(part_shape)[:, None])
     held = np.asarray(is_inside.all(0))
-    return _Drawn(part[tuple(torch.from_numpy(places[:, held]))], held)
+    return places[:, held], held
 
 
 def differences(owners: Mapping[str, Any], of_this_rank: Fingerprint, of_all_ranks: list[Fingerprint]) -> list[str]:
