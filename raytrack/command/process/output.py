@@ -71,9 +71,9 @@ class Output:
     def explain(self, problem: str, others: Sequence[Tail] = ()) -> str:
         """Quote the end of the output, and then say in one line what the ``problem`` is and what caused it.
 
-        Of several nodes, the one that most surely shows the cause is quoted.
+        Of several nodes, the one that most surely shows the cause is quoted, and of equals the first of ``others``.
         """
-        tail = max([self.tail(), *others], key=lambda tail: tail.cause.weight)
+        tail = max([*others, self.tail()], key=lambda tail: tail.cause.weight)
         summary = printable(f"{problem.strip()} {_cause_of(problem, tail.cause)}".strip())
         if not tail.lines:
             return summary
