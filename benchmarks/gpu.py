@@ -1,4 +1,4 @@
-"""Every CUDA test and every GPU benchmark, and then a table of what ran, for the docs."""
+"""Every CUDA test, the stacks' among them, and every GPU benchmark, and then a table of what ran, for the docs."""
 
 import subprocess
 import sys

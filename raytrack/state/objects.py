@@ -101,10 +101,11 @@ def _shape_of(parameter: torch.Tensor) -> tuple[int, ...] | None:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Return the part of a tensor that this rank holds."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
     if type(tensor) is DTensor:
-        return tensor.to_local()
+        with torch.no_grad():  # Detaching the DTensor itself is much slower.
+            tensor = tensor.to_local()
+    if tensor.requires_grad:
+        return tensor.detach()
     return tensor
 
 

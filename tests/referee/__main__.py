@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from tests.referee import processes, runs, verdict
-from tests.referee.mixtures import Mixture, draw
+from tests.referee.mixtures import Mixture, draw, draw_on_a_stack
 from tests.referee.truth import truth_of
 
 _CPUS_OF_A_RUN = 2
@@ -72,10 +72,13 @@ def _seeds(context: click.Context, option: click.Parameter, text: str) -> list[i
 @click.option("--keep", type=click.Path(file_okay=False, path_type=Path), help="Where a failing run's folder stays.")
 @click.option("--jobs", type=click.IntRange(min=1), default=1, help="Runs at once, on the shared Ray.")
 @click.option("--deadline", type=float, default=runs.DEADLINE_SECONDS, help="Of a run, in seconds.")
+@click.option("--stacks", is_flag=True, help="Train under DeepSpeed and FSDP2, on two ranks.")
 @click.option("--list", "only_list", is_flag=True, help="Only print each seed's mixture.")
-def main(seeds: list[int], keep: Path | None, jobs: int, deadline: float, only_list: bool) -> None:
+def main(seeds: list[int], keep: Path | None, jobs: int, deadline: float, stacks: bool, only_list: bool) -> None:
     """Check that `raytrack sweep` names the true winner, or refuses with the cause."""
     mixtures = {seed: draw(seed) for seed in seeds}
+    if stacks:
+        mixtures = {seed: draw_on_a_stack(seed) for seed in seeds}
     if only_list:
         for seed, mixture in mixtures.items():
             click.echo(f"{seed:3} {mixture}")

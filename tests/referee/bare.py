@@ -1,7 +1,7 @@
-"""Trains each config of a project without raytrack: ``python -m tests.referee.bare SCRIPT RANKS``, in a new folder.
+"""Trains each config of a project without raytrack: ``python -m tests.referee.bare SCRIPT RANKS [STACK]``.
 
-It leaves ``model/``, ``data/`` and ``truth.json`` there. The libraries are imported once. Each rank of each training is
-a fork of this process, so that no training sees what another left behind.
+It leaves ``model/``, ``data/`` and ``truth.json`` in its folder. The libraries are imported once. Each rank of each
+training is a fork of this process, so that no training sees what another left behind.
 """
 
 import contextlib
@@ -150,14 +150,16 @@ def in_forks(function: Callable[..., None], *calls: tuple[Any, ...]) -> None:
             sys.exit(f"{function.__name__} failed")
 
 
-def main(script: str, ranks: int) -> None:
+def main(script: str, ranks: int, stack: str | None = None) -> None:
     for library in _LIBRARIES[script]:
         importlib.import_module(library)
+    if stack:
+        importlib.import_module("tests.stacks.rig.on_cpu")
     if script in ("transformers", "sft", "grpo"):
         in_forks(write_model, (script,))
         write_data(script)
 
-    mixture = Mixture(script, saving="every-validation")
+    mixture = Mixture(script, stack=stack, saving="every-validation")
     changes = {}
     if script == "grpo":
         # A bare evaluation would use up random numbers of the training's. raytrack promises that its own do not.
@@ -177,4 +179,4 @@ def main(script: str, ranks: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])

@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass, fields, replace
 
+from tests.stacks.launchers import STACKS
+
 STEPS = 12
 EVAL_STEPS = 2
 RUNG_STEP = 4
@@ -47,6 +49,7 @@ class Mixture:
     storage: str = "local"
     own_ray: bool = False  # The command starts a Ray, in place of joining the shared one.
     # For the trainers.
+    stack: str | None = None  # One of STACKS, on two ranks.
     saving: str = "default"
     metric_source: str = "trainer"
     resumes: bool = False
@@ -75,6 +78,11 @@ class Mixture:
         return 1
 
     @property
+    def saves_shards(self) -> bool:
+        """Whether its checkpoints hold the weights only in pieces, which ``raytrack export`` must join."""
+        return self.stack is not None and self.stack.endswith("_sharded")
+
+    @property
     def loses_its_values(self) -> bool:
         """Whether the swept values never reach the script. ``wandb.config`` needs no arguments."""
         return self.launcher == "forgetful" and self.reads != "config"
@@ -88,9 +96,18 @@ class Mixture:
         return " ".join(words)
 
 
-def draw(seed: int) -> Mixture:
+def draw_on_a_stack(seed: int) -> Mixture:
+    """Draw a mixture that trains under DeepSpeed or FSDP2. Ten seeds in a row have each stack with both scripts."""
+    script = ("transformers", "grpo")[seed % 2]
+    mixture = replace(draw(seed, script), launcher="torchrun-2", stack=STACKS[seed % len(STACKS)])
+    if mixture.saves_shards:
+        return replace(mixture, saves_model=False)  # The trainer would write no whole model.
+    return mixture
+
+
+def draw(seed: int, script: str | None = None) -> Mixture:
     chance = random.Random(seed)
-    script = _SCRIPTS[seed % len(_SCRIPTS)]
+    script = script or _SCRIPTS[seed % len(_SCRIPTS)]
     fault = _FAULT_CYCLE[seed % len(_FAULT_CYCLE)]
     if script == "sft" and fault not in _SFT_FAULTS:
         fault = "none"

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from tests.referee.mixtures import EVAL_STEPS, RUNG_STEP, STEPS, Mixture
+from tests.stacks import launchers
 
 SCRIPTS = Path(__file__).with_name("scripts")
 FAULT_MESSAGE = "the_data_went_missing"
@@ -52,6 +53,8 @@ def write_script(mixture: Mixture, folder: Path, **trainer_changes: Any) -> None
     """Write all that a training needs, but for the model and the data."""
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(SCRIPTS / "faults.py", folder)
+    if mixture.stack:
+        shutil.copy(launchers.RIG / "on_cpu.py", folder)
     if mixture.script in _FILES:
         shutil.copy(SCRIPTS / _FILES[mixture.script], folder / "train.py")
         (folder / "settings.json").write_text(json.dumps(_script_settings(mixture), indent=2))
@@ -66,6 +69,13 @@ def script_words(mixture: Mixture) -> list[str]:
         return ["train.py"]
     trl = Path(importlib.util.find_spec("trl").origin).parent
     return [str(trl / "scripts" / f"{mixture.script}.py"), "--config", "config.yaml"]
+
+
+def with_its_stack(mixture: Mixture, variables: dict[str, str]) -> dict[str, str]:
+    """Add the variables that the mixture's stack needs."""
+    if mixture.stack and launchers.needs_deepspeed(mixture.stack):
+        return variables | launchers.deepspeed_variables(variables["PYTHONPATH"])
+    return variables
 
 
 def write_sweep_file(mixture: Mixture, folder: Path, metric: str) -> None:
@@ -122,6 +132,8 @@ def _launch(mixture: Mixture, folder: Path) -> list[str]:
     if is_trl:
         direct = [str(_PROGRAMS / "trl"), mixture.script, "--config", "config.yaml"]
 
+    if mixture.stack:
+        return [str(_PROGRAMS / "torchrun"), "--nproc_per_node", "2", "on_cpu.py", *script_words(mixture)]
     if mixture.launcher == "direct":
         return direct
     if mixture.launcher == "accelerate":
@@ -170,6 +182,8 @@ def _training_arguments(mixture: Mixture) -> dict[str, Any]:
         "use_cpu": True,
         "bf16": False,
     }
+    if mixture.stack:
+        arguments |= launchers.settings_of(mixture.stack) | {"use_cpu": False}
     if mixture.reports_to_wandb:
         arguments["report_to"] = "wandb"
     return arguments | _HUGGING_FACE_SAVINGS[mixture.saving]

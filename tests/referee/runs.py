@@ -18,6 +18,7 @@ from tests.referee import evidence, processes, projects, verdict
 from tests.referee.evidence import Ending, Evidence
 from tests.referee.mixtures import DRIVER_FAULTS, Mixture
 from tests.referee.truth import Truth, truth_of
+from tests.referee.weights import read_weights
 
 DEADLINE_SECONDS = 300
 _LEFTOVER_SECONDS = 20
@@ -30,6 +31,7 @@ class Overdue(Exception):
 def referee(mixture: Mixture, folder: Path, variables: dict[str, str], seconds: float = DEADLINE_SECONDS) -> list[str]:
     """Run a mixture in a new folder, on the Ray at the variables' ``RAY_ADDRESS`` if any. Returns what was wrong."""
     truth = truth_of(mixture, variables)
+    variables = projects.with_its_stack(mixture, variables)
     with _storage(mixture, folder) as storage:
         run = Run(mixture, truth, folder.resolve(), storage, variables, time.monotonic() + seconds)
         try:
@@ -152,9 +154,9 @@ class Run:
             raise Overdue(f"the command of {name}.log did not end") from None
         return Ending(code, (self.folder / f"{name}.log").read_text(errors="replace"))
 
-    def _ask(self, command: str) -> Ending:
+    def _ask(self, command: str, *options: str) -> Ending:
         root, mark, query = self.storage.partition("?")
-        words = [command, f"{root}/{self.sweep_name}{mark}{query}", "--json"]
+        words = [command, f"{root}/{self.sweep_name}{mark}{query}", *options]
         with (
             (self.folder / f"{command}.errors.log").open("w") as errors,
             self._started(command, words, errors.fileno()) as process,
@@ -162,13 +164,16 @@ class Run:
             return self._ending(process, command)
 
     def _read_results(self, found: Evidence) -> None:
-        found.status = evidence.parsed(self._ask("status"))
-        found.best = evidence.parsed(self._ask("best"))
+        found.status = evidence.parsed(self._ask("status", "--json"))
+        found.best = evidence.parsed(self._ask("best", "--json"))
         if self.mixture.storage != "local":
             self._download()
         experiment = self.folder / "storage" / self.sweep_name
         found.histories = evidence.histories(experiment)
-        if found.best and found.best.get("path"):
+        if self.mixture.saves_shards:
+            self._ask("export", str(self.folder / "exported"))
+            found.best_weights = read_weights(self.folder / "exported")
+        elif found.best and found.best.get("path"):
             found.best_weights = evidence.checkpoint_weights(found.best["path"], experiment)
         if self.mixture.saves_model:
             found.final_models = evidence.final_models(self.folder)

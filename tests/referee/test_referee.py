@@ -10,6 +10,7 @@ from tests.referee import mixtures, processes, runs, verdict
 from tests.referee.evidence import Ending, Evidence
 from tests.referee.mixtures import EVAL_STEPS, STEPS, Mixture, draw
 from tests.referee.truth import Truth, Validation
+from tests.stacks import launchers
 
 FIXED = [
     Mixture("grpo", configs=(1, 0)),
@@ -17,9 +18,23 @@ FIXED = [
     Mixture("wandb", "shell", "driver-killed", fault_step=5, reads="config", logs="step"),
     Mixture("lightning", "direct", "sigterm", configs=(0, 1), saving="epoch"),
 ]
+ON_STACKS = [
+    Mixture("transformers", "torchrun-2", "sigkill", fault_step=5, configs=(0, 1), stack="zero3_sharded"),
+    Mixture("grpo", "torchrun-2", configs=(1, 0), stack="fsdp2"),
+]
 
 
-@pytest.mark.parametrize("mixture", FIXED, ids=lambda mixture: f"{mixture.script}-{mixture.launcher}-{mixture.fault}")
+def name_of(mixture):
+    return f"{mixture.script}-{mixture.stack or mixture.launcher}-{mixture.fault}"
+
+
+def on_its_stack(mixture):
+    lacks_it = launchers.needs_deepspeed(mixture.stack) and not launchers.has_deepspeed()
+    skip = pytest.mark.skipif(lacks_it, reason="`make deepspeed` installs DeepSpeed for this test")
+    return pytest.param(mixture, marks=[pytest.mark.slow, pytest.mark.stacks, skip])
+
+
+@pytest.mark.parametrize("mixture", [*FIXED, *map(on_its_stack, ON_STACKS)], ids=name_of)
 def test_a_sweep_names_the_winner_of_the_bare_trainings(cluster, tmp_path, mixture):
     import ray
 

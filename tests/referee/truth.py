@@ -42,13 +42,18 @@ class Truth:
 
 
 def truth_of(mixture: Mixture, variables: dict[str, str]) -> Truth:
-    """No setting of a mixture may change what is learnt, so only its script and its number of ranks count."""
+    """No setting of a mixture may change what is learnt, so only its script, its ranks and its stack count."""
     ranks = mixture.ranks
     if mixture.script == "wandb":
         ranks = 1  # Its other ranks do nothing.
-    folder = CACHE / f"{mixture.script}-{ranks}-{_fingerprint(mixture.script)}"
+    words = [mixture.script, str(ranks)]
+    stack = None
+    if mixture.stack:
+        stack = mixture.stack.removesuffix("_sharded")  # It learns the same, and saves whole weights.
+        words.append(stack)
+    folder = CACHE / "-".join([*words, _fingerprint(mixture.script, stack)])
     if not folder.exists():
-        _train(mixture.script, ranks, folder, variables)
+        _train(words, folder, projects.with_its_stack(mixture, variables))
 
     stored = json.loads((folder / "truth.json").read_text())
     curves = {rate: [Validation(**fields) for fields in stored[str(rate)]] for rate in mixture.rates}
@@ -71,21 +76,21 @@ def _check_is_a_fair_test(mixture: Mixture, truth: Truth) -> None:
         raise RuntimeError(f"the learning rates of {mixture.script} need tuning again; see {truth.folder}/truth.json")
 
 
-def _fingerprint(script: str) -> str:
+def _fingerprint(script: str, stack: str | None) -> str:
     """A digest of all that a bare training depends on."""
     digest = hashlib.sha256(repr([RATES[script], STEPS, EVAL_STEPS, *map(version, _LIBRARIES)]).encode())
     with tempfile.TemporaryDirectory() as scratch:
-        projects.write_script(Mixture(script, saving="every-validation"), Path(scratch))
+        projects.write_script(Mixture(script, stack=stack, saving="every-validation"), Path(scratch))
         for path in [Path(__file__).with_name("bare.py"), *sorted(Path(scratch).iterdir())]:
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
 
-def _train(script: str, ranks: int, folder: Path, variables: dict[str, str]) -> None:
+def _train(words: list[str], folder: Path, variables: dict[str, str]) -> None:
     CACHE.mkdir(exist_ok=True)
     scratch = Path(tempfile.mkdtemp(dir=CACHE))
     log = scratch / "log.txt"
-    command = [sys.executable, "-m", "tests.referee.bare", script, str(ranks)]
+    command = [sys.executable, "-m", "tests.referee.bare", *words]
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=scratch, env=variables | {"WANDB_MODE": "disabled"}, stdout=output, stderr=output
@@ -95,7 +100,7 @@ def _train(script: str, ranks: int, folder: Path, variables: dict[str, str]) -> 
     finally:
         processes.end_with_descendants(process)
     if code:
-        raise RuntimeError(f"the bare training of {script} failed:\n{log.read_text()[-3000:]}")
+        raise RuntimeError(f"the bare training of {words[0]} failed:\n{log.read_text()[-3000:]}")
     if folder.exists():  # Another referee was quicker.
         shutil.rmtree(scratch)
     else:

@@ -66,8 +66,9 @@ config = composed("model_engine=megatron", *sys.argv[1:])
 own = saving.Saving(config, Steps(None), False)
 actor = config.actor_rollout_ref.actor
 row = {"loads": len(actor.checkpoint.load_contents), "schedule": actor.optim.use_checkpoint_opt_param_scheduler}
-os.makedirs(f"{config.trainer.default_local_dir}/global_step_9")
-session.report(row, own.saved(9), move=True)
+step = 2 if config.trainer.resume_from_path else 1
+os.makedirs(f"{config.trainer.default_local_dir}/global_step_{step}")
+session.report(row, own.saved(step), move=True)
 """
 
 

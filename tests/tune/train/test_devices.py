@@ -1,7 +1,8 @@
-"""Workers on every GPU of the machine, over NCCL. The same cases run on two CPU workers, over gloo."""
+"""Workers on every GPU of the machine, over NCCL. The same cases run on four CPU workers, over gloo."""
 
 import os
 import signal
+from functools import partial
 
 import pytest
 import ray
@@ -19,7 +20,9 @@ pytestmark = pytest.mark.parametrize("use_gpu", [ON_GPUS, pytest.param(False, ma
 
 @pytest.fixture
 def scaling(own_cluster, use_gpu):
-    workers = GPUS if use_gpu else 2
+    workers = 4
+    if use_gpu:
+        workers = GPUS
     ray.init(address="local", num_cpus=workers + 1, include_dashboard=False)
     return ScalingConfig(num_workers=workers, use_gpu=use_gpu)
 
@@ -57,12 +60,11 @@ def test_trl_fits_and_validates(tmp_path, scaling, use_gpu):
     def train():
         from tests.integrations import tiny
 
-        raytrack.integrations.trl.fit(
-            tiny.reinforced(
-                tmp_path / "output", use_cpu=not use_gpu, eval_strategy="steps", eval_steps=3, save_steps=3
-            ),
-            k=2,
-        )
+        # Each worker takes two prompts a step, and TRL drops a batch that the data cannot fill.
+        prompts = partial(tiny.prompts, 3 * scaling.num_workers)
+        periods = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3}
+        trainer = tiny.reinforced(tmp_path / "output", data=prompts, use_cpu=not use_gpu, **periods)
+        raytrack.integrations.trl.fit(trainer, k=2)
 
     experiment = raytrack.load(sweep(raytrack.as_trainable(train, scaling), tmp_path))
     assert 0 <= experiment.best("val/pass_k").score("val/pass_k") <= 1 and not experiment.verify()
