@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from raytrack.command.process.program import ProgramFailed
+from tests.command.test_launchers import ACCELERATE
 from tests.command.test_trainers import own_caches, trl_project  # noqa: F401
 from tests.command.trial import Node, Trial, in_a_bucket, on_its_own_disk
 from tests.stacks import launchers
@@ -60,3 +62,15 @@ def test_lightning_trains_on_all_nodes_with_no_change(tmp_path):
     command = [*on_its_own_disk(tmp_path), "${interpreter}", "train.py"]
     rows = trial.run(script, command, others=[Node()], trainer="lightning")
     assert [row["global_step"] for row in rows] == [1, 2, 3, 4] and "checkpoint.ckpt" in files_of(trial, trial.latest)
+
+
+def test_trl_with_a_config_of_accelerate_stays_on_its_trials_gpus_and_port(tmp_path):
+    config = trl_project(tmp_path, "sft")
+    trial = Trial(tmp_path).write("launch.yaml", ACCELERATE.format(kind="MULTI_GPU"))
+    # In place of the interpreter that torchrun starts for each rank.
+    trial.write("rank.sh", '#!/bin/sh\necho "$CUDA_VISIBLE_DEVICES $((MASTER_PORT - PET_MASTER_PORT))" > seen$RANK')
+    (tmp_path / "rank.sh").chmod(0o755)
+    command = ["env", "PYTHON_EXEC=./rank.sh", "trl", "sft", "--accelerate_config", "launch.yaml", "${args}"]
+    with pytest.raises(ProgramFailed, match="ended without a report"):
+        trial.run(None, command, config, gpus=[2, 3], trainer="trl")
+    assert [path.read_text() for path in tmp_path.glob("seen?")] == ["2,3 0\n"] * 2

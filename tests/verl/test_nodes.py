@@ -5,6 +5,7 @@ from multiprocessing import Pipe
 
 import pytest
 from pyarrow.fs import LocalFileSystem
+from ray.tune import Checkpoint
 
 from raytrack.integrations.verl import nodes
 from raytrack.store.folder import Folder
@@ -44,3 +45,16 @@ def test_verls_ray_spans_the_nodes_and_each_stores_and_resumes_its_shard(verl, t
         files = (trial.folder / trial.latest).sizes()
         assert {f"actor/optim_world_size_2_rank_{rank}.pt" for rank in (0, 1)} <= set(files) and "data.pt" in files
         assert [row["global_step"] for row in rows] == list(range(1, steps + 1)) and not left_over()
+
+
+def test_a_node_deletes_its_own_download_and_never_the_stored_checkpoint(tmp_path):
+    stored = tmp_path / "stored"
+    stored.mkdir()
+    (stored / "rank_1.pt").write_text("shard")
+    disk = nodes.Disk()
+    for folder in (stored, tmp_path / "download"):
+        link = tmp_path / "attempt/own/global_step_1"
+        disk.borrow(Checkpoint.from_directory(str(stored)), link, folder)
+        assert (link / "rank_1.pt").read_text() == "shard"
+        disk.clear()
+        assert sorted(path.name for path in tmp_path.rglob("*")) == ["rank_1.pt", "stored"]
