@@ -133,7 +133,7 @@ def _launch(mixture: Mixture, folder: Path) -> list[str]:
         direct = [str(_PROGRAMS / "trl"), mixture.script, "--config", "config.yaml"]
 
     if mixture.stack:
-        return [str(_PROGRAMS / "torchrun"), "--nproc_per_node", "2", "on_cpu.py", *script_words(mixture)]
+        return _launch_on_a_stack(mixture, folder)
     if mixture.launcher == "direct":
         return direct
     if mixture.launcher == "accelerate":
@@ -144,6 +144,15 @@ def _launch(mixture: Mixture, folder: Path) -> list[str]:
         return [str(_PROGRAMS / "torchrun"), "--nproc_per_node", str(mixture.ranks), "train.py"]
     endings = {"shell": ' "$@"', "tee": ' "$@" 2>&1 | tee log', "forgetful": ""}
     (folder / "run.sh").write_text(f"{shlex.join(direct)}{endings[mixture.launcher]}\n")
+    return ["bash", "run.sh"]
+
+
+def _launch_on_a_stack(mixture: Mixture, folder: Path) -> list[str]:
+    """A script sets the stack's variables, as a trial has those of the shared Ray, and not the driver's."""
+    variables = with_its_stack(mixture, {"PYTHONPATH": "$PYTHONPATH"})
+    lines = [f'export {name}="{value}"' for name, value in variables.items()]
+    words = [str(_PROGRAMS / "torchrun"), "--nproc_per_node", "2", "on_cpu.py", *script_words(mixture)]
+    (folder / "run.sh").write_text("\n".join([*lines, f'{shlex.join(words)} "$@"', ""]))
     return ["bash", "run.sh"]
 
 
