@@ -1,10 +1,14 @@
 """Nodes that are about to go. ``ray.nodes()`` does not show a drain, and only Ray's command line can begin one."""
 
 import math
+import socket
 import time
+from collections.abc import Collection
 from typing import Any
 
 import ray
+
+_CONNECT_SECONDS = 2.0
 
 
 def draining() -> dict[str, float]:
@@ -35,6 +39,20 @@ def of_group(group: Any) -> set[str]:
 def alive() -> dict[str, dict[str, float]]:
     """Give the resources of each node that is alive, by its id."""
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def unreachable(node_ids: Collection[str]) -> set[str]:
+    """Find those of these nodes whose raylet takes no connection. Ray lists a dead node as alive for many seconds."""
+    found = set()
+    for node in ray.nodes():
+        if node["Alive"] and node["NodeID"] in node_ids:
+            try:
+                socket.create_connection(
+                    (node["NodeManagerAddress"], node["NodeManagerPort"]), _CONNECT_SECONDS
+                ).close()
+            except OSError:
+                found.add(node["NodeID"])
+    return found
 
 
 def name_of(node_id: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ray.exceptions import ActorUnavailableError
 from ray.tune.experiment import Trial
 
 from raytrack import _masking
@@ -87,6 +88,9 @@ class Failing:
         held = self._nodes.pop(trial, [])
         if state.state == "running":
             held = state.stays[-1].nodes
+        if isinstance(error, ActorUnavailableError):  # Its connection broke, and Ray does not know yet why.
+            for node in nodes.unreachable(held):
+                alive.pop(node, None)
 
         failure = replace(_described(error), nodes=held)
         lost_a_node = any(node not in alive for node in held) and os.environ.get(_COUNT_PREEMPTIONS, "0") == "0"
