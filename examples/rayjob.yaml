@@ -24,7 +24,7 @@ spec:
           terminationGracePeriodSeconds: 130
           containers:
             - name: head
-              image: &image registry.example.com/project:1
+              image: &image your-image:1
               workingDir: /project
               env: &env
                 # A pod that is told to end gives its trials this long to save.
