@@ -25,6 +25,8 @@ from pyarrow.fs import FileSystem, LocalFileSystem, copy_files
 
 from benchmarks import seaweed
 from benchmarks.common import kill_tree, start_ray, table
+from raytrack.state import without_torch
+from raytrack.store.folder import Folder
 
 TRIALS, STEPS, KEEP, KILLS_A_SWEEP = 4, 130, 2, 10
 FAULTS = ["a trial failed", "committed steps redone", "a best checkpoint lost", "folders left over", "history wrong"]
@@ -72,10 +74,9 @@ def train(config):
 
 def step_in(folder):
     """0 for a folder that is not whole."""
-    if (folder / ".metadata").exists():
-        from raytrack.state import load
-
-        load(state := {"step": 0}, LocalFileSystem(), str(folder))
+    if (folder / without_torch.FILE).exists():
+        state = {"step": 0}
+        without_torch.load(state, Folder(LocalFileSystem(), str(folder)))
         return state["step"]
     return int((folder / "step").read_text() or 0) if (folder / "step").exists() else 0
 

@@ -64,7 +64,7 @@ def make(root, kinds):
 
     from raytrack.integrations.huggingface.origin import describe, frozen_samples
     from raytrack.results.model_origin import ORIGIN
-    from raytrack.state import Stager
+    from raytrack.state.staging import Stager
 
     sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
     config = transformers.Qwen2Config(num_key_value_heads=2, tie_word_embeddings=True, **sizes)

@@ -12,8 +12,9 @@ import torch
 
 from benchmarks.common import table, timed
 from benchmarks.staging import state_of
-from raytrack.state import Stager, fingerprints
+from raytrack.state import fingerprints
 from raytrack.state.layout import Parts
+from raytrack.state.staging import Stager
 
 
 def row(what, pairs):

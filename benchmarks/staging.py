@@ -9,7 +9,7 @@ from statistics import median
 import torch
 
 from benchmarks.common import table, timed
-from raytrack.state import Stager
+from raytrack.state.staging import Stager
 
 
 def state_of(gibibytes, device):

@@ -18,6 +18,8 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from pyarrow.fs import LocalFileSystem
+
 from raytrack import _ranks
 from raytrack._log import Once
 from raytrack._ranks import Ranks
@@ -31,6 +33,7 @@ from raytrack.reduce import combine
 from raytrack.session import checkpoints
 from raytrack.session.backlog import Backlog, HeldReport, Part
 from raytrack.session.checkpoints import Save
+from raytrack.session.lazy_checkpoint import LazyCheckpoint
 from raytrack.session.prompts import SavePrompts
 from raytrack.session.validation import Validations
 from raytrack.timing.reporting import Reporter
@@ -63,6 +66,10 @@ class Loop:
     def checkpoint(self) -> Any:
         """Return Ray's ``Checkpoint`` to resume from, if there is one."""
         return None
+
+    def checkpoint_at(self, folder: str) -> Any:
+        """Return the checkpoint that stands for a local folder in a report."""
+        return LazyCheckpoint(folder, LocalFileSystem())
 
     def ranks(self, timeout: float | None = None) -> Ranks | None:
         """Return the ranks that report together, or ``None`` if this loop reports alone."""
@@ -222,7 +229,7 @@ class Loop:
     def _prepare(self, save: Save) -> None:
         """Do the part of a save that cannot wait for the other ranks: copy a state to host memory."""
         if save.state is not None:
-            save.staged = checkpoints.stager().stage(save.state)
+            save.staged = checkpoints.stage(save.state)
             save.state = None
 
     def _can_hold_back(self) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -11,10 +12,11 @@ from raytrack._log import Once
 from raytrack._ranks import Ranks, gather, rank_of
 from raytrack.engine.manifests import METADATA, Files, damage
 from raytrack.engine.rows import CHECKPOINT_NAME
+from raytrack.state import without_torch
 from raytrack.store.folder import Folder
 
 if TYPE_CHECKING:
-    from raytrack.state import Stager
+    from raytrack.state.staging import Stager
 
 _ESTIMATOR = "raytrack_estimator"
 _once = Once()
@@ -78,9 +80,27 @@ class StateJob:
 @cache
 def stager() -> "Stager":
     """Return the process's one ``Stager``, so that a reused actor keeps its buffers."""
-    from raytrack.state import Stager
+    from raytrack.state.staging import Stager
 
     return Stager()
+
+
+def stage(state: dict[str, Any]) -> Any:
+    """Copy a state, for a ``StateJob`` to write."""
+    if without_torch.can_save(state):
+        return without_torch.Pickled(state)
+    return stager().stage(state)
+
+
+def restore(state: dict[str, Any], checkpoint: Any, rank: int | None) -> None:
+    """Fill a state from what a ``StateJob`` wrote. ``rank`` defaults to that of ``torch.distributed``."""
+    folder = Folder(checkpoint.filesystem, checkpoint.path)
+    if folder.has(without_torch.FILE):
+        without_torch.load(state, folder)
+    else:
+        from raytrack.state.loading import load
+
+        load(state, folder.filesystem, folder.path, rank)
 
 
 def check_arguments(checkpoint: Any, state: Any, move: Any) -> None:
@@ -124,21 +144,13 @@ def _is_kept_by_a_sweep(path: Path, trial: Folder) -> bool:
     return (its_trial / "journal").exists() or (its_trial / "result.json").exists()
 
 
-def as_checkpoint(checkpoint: Any, in_ray: bool) -> Any:
-    """Turn a folder's path into Ray's ``Checkpoint``. Outside Ray the path is only checked."""
+def as_checkpoint(checkpoint: Any, checkpoint_at: Callable[[str], Any]) -> Any:
+    """Check a report's ``checkpoint``, and turn a folder's path into an object that has its filesystem too."""
     if checkpoint is None or hasattr(checkpoint, "as_directory"):
         return checkpoint
     if not isinstance(checkpoint, str | os.PathLike) or not os.path.isdir(checkpoint):
         raise ValueError(f"checkpoint must be Ray's Checkpoint or a folder that exists, got {checkpoint!r:.120}")
-    if in_ray:
-        return local_checkpoint(os.path.abspath(checkpoint))
-    return checkpoint
-
-
-def local_checkpoint(path: str) -> Any:
-    from ray.tune import Checkpoint
-
-    return Checkpoint.from_directory(path)
+    return checkpoint_at(os.path.abspath(checkpoint))
 
 
 def store_estimator(save: Save, state: dict[str, Any]) -> None:

@@ -204,6 +204,10 @@ def _connection(tcp: socket.socket) -> Connection:
 
 
 def _send(connection: Connection, message: Any) -> None:
-    """Send a message, by cloudpickle where Ray runs: there a report may hold objects of a script's own classes."""
+    connection.send_bytes(pickled(message))
+
+
+def pickled(message: Any) -> bytes:
+    """Pickle a message, by cloudpickle where Ray runs: there it may hold objects of a script's own classes."""
     pickler = sys.modules.get("ray.cloudpickle", pickle)
-    connection.send_bytes(pickler.dumps(message))
+    return bytes(pickler.dumps(message))

@@ -27,10 +27,12 @@ def report(
     """Report one step, and return the metrics as they were sent. Every rank must call it equally often.
 
     ``state`` is stored as a ``torch.distributed.checkpoint`` folder, which ``dcp.load`` reads without raytrack, apart
-    from values that hold a numpy array of 1 MiB or more. Two saves can be in flight, and a third waits. A stop, a pause
-    or the loop's end waits for them, for up to two hours. Ctrl-C does not wait. The copy waits for the current CUDA
-    stream only. The loop waits for the upload under PBT and HyperBand, in a plain ``TorchTrainer``, and without
-    ``TrackingCallback``.
+    from values that hold a numpy array of 1 MiB or more. A process that has not imported torch stores one pickle
+    instead, unless the state nests an object with ``state_dict`` or has a part that cannot be restored in place.
+
+    Two saves can be in flight, and a third waits. A stop, a pause or the loop's end waits for them, for up to two
+    hours. Ctrl-C does not wait. The copy waits for the current CUDA stream only. The loop waits for the upload under
+    PBT and HyperBand, in a plain ``TorchTrainer``, and without ``TrackingCallback``.
 
     If the upload of a moved folder fails, its files stay in a ``.raytrack-upload-*`` folder that the error names. A
     worker that is killed during the upload leaves that folder too.
@@ -72,7 +74,7 @@ def report(
         raise TypeError(f"wait must be True or False, got {wait!r}")
     current = loop.current()
     checkpoints.check_arguments(checkpoint, state, move)
-    checkpoint = checkpoints.as_checkpoint(checkpoint, current.in_ray)
+    checkpoint = checkpoints.as_checkpoint(checkpoint, current.checkpoint_at)
     is_state = state is not None
     save = None
     if is_state or checkpoint:
@@ -102,7 +104,10 @@ def should_save(every: float | str | None = None) -> bool:
 
 
 def get_checkpoint() -> Any:
-    """Ray's ``Checkpoint`` to resume from; ``None`` on a fresh start and outside Ray."""
+    """Ray's ``Checkpoint`` to resume from; ``None`` on a fresh start and outside Ray.
+
+    A command's program gets an object with the same attributes and methods, which spares it importing Ray.
+    """
     current = loop.current()
     current.looked = True
     return current.checkpoint()
@@ -127,20 +132,21 @@ def load_state(state: dict[str, Any]) -> bool:
         state: A dict with the same keys as the one that was saved.
     """
     checkpoints.check_state(state)
-    will_stage = "torch" in sys.modules and loop.current().in_ray
+    current = loop.current()
     checkpoint = get_checkpoint()
-    if checkpoint is None and not will_stage:
-        return False  # Without importing torch.
-    from raytrack.state import load, note_config
+    may_hold_tensors = current.in_ray and "torch" in sys.modules
+    if may_hold_tensors:
+        from raytrack.state.loading import note_config
 
-    note_config(state)
+        note_config(state)
     if checkpoint is not None:
-        rank = None  # That of torch.distributed.
-        if not loop.current().has_ranks:
+        rank = None
+        if not current.has_ranks:
             rank = 0
-        load(state, checkpoint.filesystem, checkpoint.path, rank)
-    # The first save may be the one that a notice asks for, which has no time to allocate.
-    in_a_thread(partial(checkpoints.stager().prepare, state))
+        checkpoints.restore(state, checkpoint, rank)
+    if may_hold_tensors:
+        # The first save may be the one that a notice asks for, which has no time to allocate.
+        in_a_thread(partial(checkpoints.stager().prepare, state))
     return checkpoint is not None
 
 

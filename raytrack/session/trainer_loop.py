@@ -36,6 +36,12 @@ class TrainerLoop(Loop):
     def checkpoint(self) -> Any:
         return self._trainer.checkpoint()
 
+    def checkpoint_at(self, folder: str) -> Any:
+        """Train takes only Ray's own class."""
+        from ray.tune import Checkpoint
+
+        return Checkpoint.from_directory(folder)
+
     def hand_over(self, metrics: dict[str, Any], note: Note, save: Save | None, ranks: Ranks | None) -> None:
         if save is None:
             self._trainer.send(metrics, None)
@@ -49,7 +55,7 @@ class TrainerLoop(Loop):
             "foreground", "In a plain trainer the loop waits for a state's upload. Under as_trainable it does not."
         )
         with tempfile.TemporaryDirectory() as folder:
-            checkpoint = checkpoints.local_checkpoint(folder)
+            checkpoint = self.checkpoint_at(folder)
             job = checkpoints.StateJob(save)
             try:
                 job.write(Folder(checkpoint.filesystem, checkpoint.path), ranks)

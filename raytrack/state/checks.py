@@ -9,7 +9,7 @@ import torch
 from raytrack._log import Once
 from raytrack.state.fingerprints import left_out, listed
 from raytrack.state.layout import LARGE, Parts
-from raytrack.state.objects import is_tensor, memory, parameters
+from raytrack.state.objects import has_state_dict, is_tensor, memory, parameters
 from raytrack.state.values import can_fill, is_mutable
 
 
@@ -27,7 +27,7 @@ class Checks:
                 self._passed.add((name, type(value)))
 
     def _check(self, name: str, value: Any, parts: Parts) -> None:
-        if callable(getattr(type(value), "state_dict", None)) and not hasattr(value, "load_state_dict"):
+        if has_state_dict(value) and not hasattr(value, "load_state_dict"):
             raise TypeError(f"{name!r} in the state has a state_dict but no load_state_dict, so it could not be loaded")
         if isinstance(value, torch.nn.Module):
             _require_weights(name, value, parts)

@@ -36,6 +36,7 @@ from raytrack.state.layout import (
 )
 from raytrack.state.objects import (
     Accessors,
+    StateMismatchError,
     accessors,
     holds,
     is_object,
@@ -51,10 +52,6 @@ from raytrack.store.folder import Folder
 
 # Gives a part of the state its restored value, once the checkpoint has been read.
 Finish = Callable[[], Any]
-
-
-class StateMismatchError(ValueError):
-    """The state does not fit the checkpoint. Nothing in it has been changed."""
 
 
 class Within(Enum):

@@ -1,17 +1,40 @@
-"""What a state may hold, and how each kind of object is read and set. The rest of ``state/`` builds on this."""
+"""What a state may hold, and how each kind of object is read and set. The rest of ``state/`` builds on this.
+
+It does not import torch, which a program without tensors would wait seconds for.
+"""
+
+from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from functools import cache
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.nn.parameter import is_lazy
+
+if TYPE_CHECKING:
+    import torch
 
 SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 _WRAPPED = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+class StateMismatchError(ValueError):
+    """The state does not fit the checkpoint. Nothing in it has been changed."""
+
+
+def is_torchs(value: Any, kind: str) -> bool:
+    """``isinstance`` for a class of torch's, such as ``"nn.Module"``. Until torch is imported, no value is of one."""
+    return "torch" in sys.modules and isinstance(value, _from_torch(kind))
+
+
+@cache
+def _from_torch(name: str) -> Any:
+    import torch
+
+    return attrgetter(name)(torch)
 
 
 class Accessors(NamedTuple):
@@ -21,26 +44,30 @@ class Accessors(NamedTuple):
 
 def accessors(value: Any) -> Accessors | None:
     """Return how to read and set an object that is restored in place, or ``None`` for any other value."""
-    if isinstance(value, torch.nn.Module):
+    if is_torchs(value, "nn.Module"):
         # Without their wrappers, a model's weights have the same names however it is run.
         *_, value = wrappers(value)
-    if isinstance(value, torch.Generator):
+    if is_torchs(value, "Generator"):
         return Accessors(value.get_state, value.set_state)
     if isinstance(value, random.Random):
         return Accessors(value.getstate, value.setstate)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return Accessors(lambda: bits.state, lambda state: setattr(bits, "state", state))
-    if callable(getattr(type(value), "state_dict", None)):
+    if has_state_dict(value):
         return Accessors(value.state_dict, lambda state: value.load_state_dict(state))
     return None
+
+
+def has_state_dict(value: Any) -> bool:
+    return callable(getattr(type(value), "state_dict", None))
 
 
 def wrappers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Yield this module, then each one inside DDP or ``torch.compile``, down to the model itself."""
     yield module
     children = dict(module.named_children())
-    if isinstance(module, DistributedDataParallel | DataParallel):
+    if is_torchs(module, "nn.parallel.DistributedDataParallel") or is_torchs(module, "nn.DataParallel"):
         yield from wrappers(module.module)
     elif "_orig_mod" in children:
         yield from wrappers(children["_orig_mod"])
@@ -55,11 +82,15 @@ def plain_name(name: str) -> str:
 
 def is_tensor(value: Any) -> bool:
     """Say whether this fits a plain host buffer. Sparse and quantized tensors, and subclasses, are pickled instead."""
-    return (
-        type(value) in (torch.Tensor, torch.nn.Parameter, DTensor)
-        and value.layout == torch.strided
-        and not (value.is_quantized or value.is_nested)
-    )
+    if not is_torchs(value, "Tensor"):
+        return False
+    is_usual = type(value) in (_from_torch("Tensor"), _from_torch("nn.Parameter")) or _is_dtensor(value)
+    return is_usual and value.layout == _from_torch("strided") and not (value.is_quantized or value.is_nested)
+
+
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    """It goes by the name, as importing the class takes a second."""
+    return type(tensor).__name__ == "DTensor"
 
 
 def is_writable(tensor: torch.Tensor) -> bool:
@@ -94,15 +125,15 @@ def shapes(optimizer: torch.optim.Optimizer) -> list[tuple[int, ...] | None]:
 
 
 def _shape_of(parameter: torch.Tensor) -> tuple[int, ...] | None:
-    if is_lazy(parameter):
+    if is_torchs(parameter, "nn.parameter.UninitializedTensorMixin"):
         return None
     return tuple(parameter.shape)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Return the part of a tensor that this rank holds."""
-    if type(tensor) is DTensor:
-        with torch.no_grad():  # Detaching the DTensor itself is much slower.
+    if _is_dtensor(tensor):
+        with _from_torch("no_grad")():  # Detaching the DTensor itself is much slower.
             tensor = tensor.to_local()
     if tensor.requires_grad:
         return tensor.detach()
@@ -114,7 +145,7 @@ def identity(tensor: torch.Tensor) -> tuple[Hashable, ...]:
 
     ``id`` would not do, since ``state_dict`` detaches each tensor anew.
     """
-    if type(tensor) is DTensor:
+    if _is_dtensor(tensor):
         tensor = local(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
 
@@ -126,7 +157,7 @@ def memory(value: Any) -> Hashable | None:
             return None
         return "at", value.ctypes.data
     if is_tensor(value):
-        if type(value) is DTensor:
+        if _is_dtensor(value):
             value = local(value)
         if not value.numel():
             return None

@@ -18,27 +18,34 @@ from typing import Any
 from uuid import UUID
 
 import numpy as np
-import torch
 
 from raytrack._log import logger
-from raytrack.state.objects import SCALARS, accessors, is_object, is_tensor, is_writable, memory
+from raytrack.state.objects import SCALARS, accessors, is_object, is_tensor, is_torchs, is_writable, memory
 
 _SEQUENCES = (list, deque, bytearray, array)
 _IMMUTABLE = (
     *(str, bytes, Number, range, slice, Enum, PurePath, UUID, type, types.FunctionType, types.BuiltinFunctionType),
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, np.generic, np.dtype),
-    *(torch.dtype, torch.device, tuple, frozenset),
+    *(tuple, frozenset),
 )
 
 
 def is_mutable(value: Any) -> bool:
     frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
-    return not (value is None or frozen or isinstance(value, _IMMUTABLE))
+    return not (value is None or frozen or _is_of_immutable_type(value))
+
+
+def _is_of_immutable_type(value: Any) -> bool:
+    return isinstance(value, _IMMUTABLE) or is_torchs(value, "dtype") or is_torchs(value, "device")
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_torchs(value, "Tensor")
 
 
 def can_fill(value: Any) -> bool:
     """Say whether a load can change this value in place."""
-    if isinstance(value, torch.Tensor):
+    if is_torchs(value, "Tensor"):
         return is_tensor(value)
     known = (dict, set, *_SEQUENCES, np.ndarray, np.random.RandomState)
     return isinstance(value, known) or is_object(value) or _attributes(value) is not None
@@ -46,14 +53,14 @@ def can_fill(value: Any) -> bool:
 
 def children(value: Any) -> dict[Any, Any]:
     """Return the parts of a value that may be mutable themselves, by key."""
-    if isinstance(value, torch.nn.Module):
+    if is_torchs(value, "nn.Module"):
         return {**dict(value.named_parameters()), **dict(value.named_buffers())}
     items: Iterable[tuple[Any, Any]]
     if isinstance(value, dict):
         items = value.items()
     elif isinstance(value, list | tuple | deque):
         items = enumerate(value)
-    elif isinstance(value, (*_IMMUTABLE, torch.Tensor, np.ndarray)) or is_object(value):
+    elif _is_of_immutable_type(value) or _is_array(value) or is_object(value):
         return {}
     else:
         items = (_attributes(value) or {}).items()
@@ -148,13 +155,13 @@ class _Pairing:
             if live is saved or (id(live), id(saved)) in entered:
                 continue
             entered.add((id(live), id(saved)))
-            if isinstance(live, torch.Tensor | np.ndarray):
+            if _is_array(live):
                 arrays.append((name, live, saved))
             elif _same_kind(live, saved):
                 queue += self._pair_container(name, live, saved)
         # These come last, as a module has the first claim to its weights.
         for name, live, saved in arrays:
-            if isinstance(live, torch.Tensor) and id(saved) in self._stand_ins:
+            if is_torchs(live, "Tensor") and id(saved) in self._stand_ins:
                 continue
             if _fits(name, live, saved) and self._owners.claim(live, name):
                 self._pair(live, saved)
@@ -170,7 +177,7 @@ class _Pairing:
         for key, saved_part in children(saved).items():
             if key not in live_parts:
                 continue
-            if isinstance(live, torch.nn.Module):  # Its load_state_dict fills its weights.
+            if is_torchs(live, "nn.Module"):  # Its load_state_dict fills its weights.
                 self._owners.claim(live_parts[key], f"{name}.{key}")
                 self._stand_ins[id(saved_part)] = live_parts[key]
             else:
@@ -183,14 +190,14 @@ class _Pairing:
 
 
 def _same_kind(live: Any, saved: Any) -> bool:
-    if isinstance(live, torch.nn.Module):  # A lazy one changes its class.
-        return isinstance(saved, torch.nn.Module)
+    if is_torchs(live, "nn.Module"):  # A lazy one changes its class.
+        return is_torchs(saved, "nn.Module")
     return type(live) is type(saved) and (not isinstance(live, array) or live.typecode == saved.typecode)
 
 
 def _fits(name: str, live: Any, saved: Any) -> bool:
     """Say whether a saved tensor or array can be written into the live one. Warn if one of the same kind cannot."""
-    if isinstance(live, torch.Tensor):
+    if is_torchs(live, "Tensor"):
         if not (is_tensor(live) and is_tensor(saved)):
             return False
         fits = is_writable(live) and (live.shape == saved.shape or not live.requires_grad)
@@ -207,7 +214,7 @@ def _fits(name: str, live: Any, saved: Any) -> bool:
 
 
 def _fill(live: Any, saved: Any, translated: Callable[[Any], Any]) -> None:
-    if isinstance(live, torch.Tensor):
+    if is_torchs(live, "Tensor"):
         if live.requires_grad or (live.shape, live.dtype) == (saved.shape, saved.dtype):
             live.copy_(saved)
         else:

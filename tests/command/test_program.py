@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sys
 import time
 from dataclasses import replace
@@ -13,7 +14,7 @@ from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 from raytrack.command.process.program import ProgramFailed, Unfit
 from raytrack.engine.mailbox import Receipt
 from raytrack.store.folder import Folder
-from tests.command.trial import Trial, installed
+from tests.command.trial import Trial, in_a_bucket, installed
 
 # Its child has a session of its own and no parent, and ignores SIGTERM.
 WITH_A_STRAY = """
@@ -56,6 +57,65 @@ def test_a_program_gets_its_words_folder_gpus_and_port_and_loads_no_ray(tmp_path
     }
     assert variables["CUDA_VISIBLE_DEVICES"] == "2,5" and variables["RANK"] is None
     assert variables["MASTER_PORT"] == variables["PET_MASTER_PORT"] != "29500" and last == {"loaded": []}
+
+
+SAVING = {
+    "state": """
+        state = {"step": 0, "generator": random.Random(0)}
+        session.load_state(state)
+        state["step"] += 1
+        drawn = state["generator"].random()
+        session.report({"step": state["step"], "drawn": drawn}, state=state)
+    """,
+    "folder": """
+        step = 1
+        if checkpoint := session.get_checkpoint():
+            with checkpoint.as_directory() as folder:
+                step += int(open(f"{folder}/step").read())
+        os.mkdir("save")
+        open("save/step", "w").write(str(step))
+        session.report({"step": step}, checkpoint="save", move=True, timer=raytrack.Timer())
+    """,
+}
+
+
+@pytest.mark.parametrize("saving", SAVING)
+def test_a_program_without_tensors_saves_and_resumes_without_importing_ray_or_torch(tmp_path, saving):
+    script = f"""
+        import os, random, raytrack, sys
+        {SAVING[saving]}
+        session.report({{"loaded": sorted({{"ray", "torch"}} & set(sys.modules))}})
+    """
+    trial = Trial(tmp_path)
+    trial.run(script)
+    first, first_imports, second, second_imports = trial.run(script)
+    assert (first["step"], second["step"]) == (1, 2)
+    assert first_imports == second_imports == {"loaded": []}
+    if saving == "state":
+        generator = random.Random(0)
+        assert [first["drawn"], second["drawn"]] == [generator.random(), generator.random()]
+
+
+def test_a_programs_checkpoint_has_the_methods_of_rays_on_other_storage_too(tmp_path):
+    script = """
+        import os
+        checkpoint = session.get_checkpoint()
+        if checkpoint is None:
+            os.mkdir("save")
+            open("save/weights", "w").write("w")
+            session.report({}, checkpoint="save")
+        else:
+            checkpoint.update_metadata({"seen": True})
+            with checkpoint.as_directory() as folder:
+                session.report({"read": open(f"{folder}/weights").read(), **checkpoint.get_metadata()})
+            session.report({"left": os.path.exists(folder), "copy": os.listdir(checkpoint.to_directory("copy"))})
+    """
+    trial = in_a_bucket(Trial(tmp_path))
+    trial.run(script)
+    _, downloaded, afterwards = trial.run(script)
+    assert downloaded == {"read": "w", "seen": True}
+    assert not afterwards["left"] and "weights" in afterwards["copy"]
+    assert trial.checkpoint().get_metadata() == {"seen": True}
 
 
 def test_a_failure_shows_the_end_of_a_log_that_reaches_other_storage(tmp_path):

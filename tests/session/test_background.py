@@ -11,7 +11,7 @@ from ray.tune.schedulers import FIFOScheduler, PopulationBasedTraining
 
 import raytrack
 from raytrack import PassKHalvingScheduler, PassKScheduler, TrackingCallback, session
-from raytrack.state import load
+from raytrack.state.loading import load
 from raytrack.store import uploads
 from tests.conftest import slow
 from tests.loops import eventually, first_time, keeping, last_steps, note, notes, sweep, vals

@@ -9,7 +9,8 @@ from fsspec.implementations.local import LocalFileSystem as FsspecDisk
 from pyarrow.fs import FSSpecHandler, LocalFileSystem, PyFileSystem
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from raytrack.state import Stager, load
+from raytrack.state.loading import load
+from raytrack.state.staging import Stager
 
 DISK = LocalFileSystem()
 

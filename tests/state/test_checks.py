@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from raytrack.state import Stager, buffers, layout, note_config
+from raytrack.state import buffers, layout
 from raytrack.state.fingerprints import ResumeError
+from raytrack.state.loading import note_config
+from raytrack.state.staging import Stager
 from tests.state.saving import Copies, assert_same, loaded, network, run_of, save, train, write
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raytrack.state import Stager
+from raytrack.state.staging import Stager
 from tests.state.saving import Copies, assert_same, loaded, network, run_of, save, train, write
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]

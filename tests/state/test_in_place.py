@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 import torch
 
-from raytrack.state import Stager, layout
+from raytrack.state import layout
+from raytrack.state.staging import Stager
 from tests.state.saving import assert_same, loaded, network, run_of, save, train, write
 
 
@@ -58,12 +59,12 @@ BRANCHES = [
 ]
 
 
-def build(shape, values, held, depth=3):
+def build(shape, values, held, depth=3, leaves=LEAVES):
     """``shape`` draws what is where, and ``values`` what it holds."""
     if depth and shape.random() < 0.7:
-        made = shape.choice(BRANCHES)(*(build(shape, values, held, depth - 1) for _ in range(2)))
+        made = shape.choice(BRANCHES)(*(build(shape, values, held, depth - 1, leaves) for _ in range(2)))
     else:
-        made = shape.choice(LEAVES)(values.random())
+        made = shape.choice(leaves)(values.random())
     if not isinstance(made, float | str | tuple | Frozen | None):
         held.append(made)
     return made

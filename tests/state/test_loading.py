@@ -8,7 +8,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from raytrack.state import StateMismatchError, streams
+from raytrack.state import streams
+from raytrack.state.objects import StateMismatchError
 from tests.state.saving import assert_same, loaded, network, run_of, save, train
 
 Pair = namedtuple("Pair", "left right")

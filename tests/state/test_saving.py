@@ -6,7 +6,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from raytrack.state import OtherRankError, Stager, streams
+from raytrack.state import streams
+from raytrack.state.staging import Stager
+from raytrack.state.writing import OtherRankError
 from tests.state.saving import DISK, Copies, assert_same, failing, loaded, network, run_of, save, train, write
 
 

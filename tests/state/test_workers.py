@@ -13,8 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrack.state import Stager
 from raytrack.state.fingerprints import ResumeError
+from raytrack.state.staging import Stager
 from tests.state.saving import DISK, Copies, assert_same, loaded, network, run_of, train, write
 
 KINDS = ["ddp", "fsdp"]

@@ -59,7 +59,7 @@ def job(source, target, move=False, **sizes):
 
 
 def write_state(state, folder):
-    from raytrack.state import Stager
+    from raytrack.state.staging import Stager
 
     return Stager().stage(state).write(folder.filesystem, folder.path, 0, 1, lambda item: [item])
 
@@ -157,7 +157,8 @@ def test_a_file_that_s3_cannot_take_is_refused_and_stays_where_it_is(tmp_path, s
 
 def test_a_large_state_is_split_into_files(tmp_path, monkeypatch):
     torch = pytest.importorskip("torch")
-    from raytrack.state import load, streams
+    from raytrack.state import streams
+    from raytrack.state.loading import load
 
     monkeypatch.setattr(streams, "FILE_BYTES", 100_000)
     state = {f"layer{at}": torch.rand(10_000) for at in range(5)}

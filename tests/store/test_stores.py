@@ -78,7 +78,7 @@ def test_a_saved_folder_arrives_whole(experiment, tmp_path):
 
 def test_a_saved_state_loads_again(experiment):
     torch = pytest.importorskip("torch")
-    from raytrack.state import load
+    from raytrack.state.loading import load
 
     state, fresh = ({"first": torch.rand(100), "second": torch.rand(100)} for _ in range(2))
     assert write_state(state, experiment) == experiment.sizes()

@@ -129,7 +129,7 @@ def test_a_writer_that_outlives_its_trial_leaves_the_next_trial_of_its_actor_alo
             while True:
                 session.report({})
         (tmp_path / "next").touch()
-        eventually(lambda: list(tmp_path.glob("**/checkpoint_000000/.metadata")))
+        eventually(lambda: any(file.name in (".metadata", "state.pickle") for file in tmp_path.glob("**/*_000000/*")))
         time.sleep(0.5)
         note(tmp_path / "log", os.getpid(), bool(session.get_checkpoint() or tune.get_checkpoint()))
 

@@ -13,7 +13,9 @@ from raytrack.inside import notes
 from raytrack.inside.wandb_rows import without_steps
 from raytrack.integrations.huggingface import vllm_server
 from raytrack.metrics.lookup import MISSING, find
+from raytrack.session.lazy_checkpoint import LazyCheckpoint
 from raytrack.session.links import Link
+from raytrack.session.remote import pickled
 
 _POLL_SECONDS = 0.02
 
@@ -52,6 +54,12 @@ class Witness:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._link, name)
+
+    def checkpoint(self) -> LazyCheckpoint | None:
+        checkpoint = self._link.checkpoint()
+        if checkpoint is None:
+            return None
+        return LazyCheckpoint(checkpoint.path, checkpoint.filesystem, pickled(checkpoint))
 
     def deliver(self, metrics: dict[str, Any], note: Note) -> None:
         """Take a report of ``session.report``."""
