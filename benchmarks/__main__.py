@@ -22,6 +22,7 @@ NAMES = [
     "trainers",
     "stacks",
     "commands",
+    "handover",
     "wandb_logs",
     "remaining",
     "confidence",

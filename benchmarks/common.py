@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -12,6 +13,11 @@ import psutil
 def table(rows, headers=("measure", "raytrack", "peer", "result")):
     lines = [headers, ["---"] * len(headers), *rows]
     print("\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines), end="\n\n", flush=True)
+
+
+def median_and_range(values, digits=2):
+    middle, low, high = (f"{pick(values):,.{digits}f}" for pick in (median, min, max))
+    return f"{middle} ({low} to {high})"
 
 
 def timed(work):
