@@ -72,3 +72,33 @@ def test_a_second_run_that_only_resumes_the_first_is_refused(tmp_path):
     """
     with pytest.raises(Unfit, match=r"runs train\.py twice"):
         Trial(tmp_path).run(script, ["sh", "-c", "python train.py; python train.py"])
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_a_stopped_program_closes_in_good_order_and_its_shell_goes_no_further(tmp_path, shell):
+    script = """
+        import atexit, pathlib, time
+        atexit.register(pathlib.Path("closed").touch)
+        atexit.register(time.sleep, 0.3)
+        while True:
+            session.report({"score": 1})
+            time.sleep(0.05)
+    """
+    trial = Trial(tmp_path, stop_at=2).write("run.sh", "python train.py && touch uploaded")
+    trial.run(script, command=[shell, "run.sh"])
+    assert (tmp_path / "closed").exists() and not (tmp_path / "uploaded").exists()
+
+
+def test_a_rank_that_ends_a_moment_after_the_command_is_no_failure(tmp_path):
+    script = """
+        import pathlib, subprocess, sys, time
+        session.get_checkpoint()
+        if sys.argv[1:]:
+            print("joined", flush=True)
+            time.sleep(0.5)
+            pathlib.Path("ended").touch()
+        else:
+            subprocess.Popen([sys.executable, "train.py", "child"], stdout=subprocess.PIPE).stdout.readline()
+            session.report({"a": 1})
+    """
+    assert Trial(tmp_path).run(script) == [{"a": 1}] and (tmp_path / "ended").exists()

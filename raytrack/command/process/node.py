@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 import yaml
 
-from raytrack.command.process import takeover
+from raytrack.command.process import keeper, takeover
 from raytrack.command.process.output import Output
 from raytrack.command.process.spelling import as_json
 from raytrack.command.process.startup.raytrack_gpus import REFUSAL, VISIBLE, listed
@@ -85,12 +85,13 @@ class Node:
         self.variables = self._make_variables()
         self._stray: str | None = None
         self._search_at = 0.0
+        self._is_winding_down = False
 
     def start(self, trial: Address, gpus: list[Any]) -> None:
         self.variables |= as_variables(trial, gpus)
         with self.output.path.open("ab") as output:
             self._keeper = subprocess.Popen(
-                [sys.executable, Path(__file__).with_name("keeper.py"), *self.words],
+                [sys.executable, keeper.__file__, *self.words],
                 cwd=self._launch.folder,
                 env=self.variables,
                 stdin=subprocess.PIPE,
@@ -105,18 +106,29 @@ class Node:
         """The command's exit code, once it has ended and none of its processes is left."""
         return self._keeper.poll()
 
+    def wind_down(self) -> None:
+        """Keep the command's shells from starting anything more. Call it before the program hears of its end."""
+        if not self._is_winding_down:
+            self._is_winding_down = True
+            self._tell_keeper(keeper.WIND_DOWN)
+
     def end(self, grace_seconds: float, with_stacks: bool = False) -> int:
         """End all processes, after their grace or once their stacks are printed. Returns the command's exit code."""
         assert self._keeper.stdin is not None
         with self._keeper.stdin:  # The keeper ends the program when this closes.
             if with_stacks:
-                with suppress(BrokenPipeError):
-                    self._keeper.stdin.write(b"stacks")
+                self._tell_keeper(keeper.STACKS)
             else:
+                self.wind_down()
                 (self._scratch / notes.OVER).touch()
                 with suppress(subprocess.TimeoutExpired):
                     self._keeper.wait(grace_seconds)
         return self._keeper.wait(_KEEPER_SECONDS)
+
+    def _tell_keeper(self, order: bytes) -> None:
+        assert self._keeper.stdin is not None
+        with suppress(BrokenPipeError):  # It has ended.
+            self._keeper.stdin.write(order)
 
     def refusal(self) -> str | None:
         """Say why the command cannot be kept on the trial's GPUs or nodes, if that has shown."""

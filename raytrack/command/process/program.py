@@ -139,6 +139,7 @@ class _Run:
                 if self._progress.stall:
                     order = Order(0, with_stacks=True)
                 else:
+                    self._node.wind_down()
                     server.close()
                 self._others.tell_to_end(order)
                 code = self._node.end(order.grace_seconds, order.with_stacks)
