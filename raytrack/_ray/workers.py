@@ -27,6 +27,7 @@ class WorkersTrainable(FunctionTrainable):
     _handles_checkpoint_freq = False
     ends_when_stalled = True  # It reads the watchdog's verdict in its brief, and writes the stacks itself.
     stamp: str | None = None  # By which the watchdog knows the attempt's processes.
+    _was_ended = False  # The function has unwound without a last result, as the driver had ended its attempt.
 
     def run(self, config: dict[str, Any]) -> None:
         raise NotImplementedError
@@ -39,8 +40,24 @@ class WorkersTrainable(FunctionTrainable):
         raise NotImplementedError
 
     def _trainable_func(self, config: dict[str, Any]) -> None:
-        self.run(config)
+        self._was_ended = False
+        try:
+            self.run(config)
+        except SystemExit:
+            self._was_ended = True
+            raise
         end_function()
+
+    def step(self) -> dict[str, Any]:
+        """Give an ended attempt's step an empty result. Nobody waits for it, so Ray would print an error's trace."""
+        try:
+            result: dict[str, Any] = super().step()
+        except RuntimeError:
+            if not self._was_ended:
+                raise
+            self._was_ended = False
+            result = {}
+        return result
 
     def cleanup(self) -> None:
         self.end_workers()

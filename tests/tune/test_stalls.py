@@ -128,11 +128,12 @@ def test_a_trial_that_hangs_has_its_stacks_logged_and_resumes(tmp_path, cluster,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["function", "command", "workers", "class"])
-def test_a_stop_ends_a_trial_that_hangs_and_the_next_gets_its_place(tmp_path, cluster, kind):
+def test_a_stop_ends_a_trial_that_hangs_and_the_next_gets_its_place(tmp_path, cluster, kind, capfd, caplog):
     user = StopsWhatHangs(tmp_path)
     analysis = run(kind, tmp_path, trials=2, callbacks=[raytrack.TrackingCallback(), user])
     assert last_steps(analysis) == [3, STEPS] and stalled_steps(tmp_path) == []
     assert user.waited < 90 and hung_processes(tmp_path) == []
+    assert "Should not have reached here" not in capfd.readouterr().err + caplog.text
 
 
 class StopsAllAtAHang(tune.Stopper):
