@@ -82,6 +82,16 @@ def test_ordinary_options_are_set_aside_and_the_trial_has_its_own_folder(tmp_pat
     assert str(tmp_path) not in json.dumps(settings)
 
 
+def test_the_save_that_an_earlier_attempt_was_killed_in_is_removed_and_nothing_else(tmp_path):
+    killed = "t1/raytrack-0123abcd/checkpoint-15"
+    others = ["t1/raytrack-0123abcd/completions", "t1/checkpoint-15", "t2/raytrack-0123abcd/checkpoint-15"]
+    for folder in (killed, *others):
+        (tmp_path / "output" / folder).mkdir(parents=True)
+    trainer = supervised(tmp_path / "output", max_steps=2, **EACH_STEP)
+    RankedTrial(tmp_path / "t1", "eval/loss", "min", command=True).run(fit, trainer)
+    assert [folder for folder in (killed, *others) if (tmp_path / "output" / folder).exists()] == others
+
+
 def test_a_trial_that_starts_from_the_scripts_checkpoint_trains_at_its_own_rate(tmp_path):
     supervised(tmp_path / "base", max_steps=2).train()
     trainer = supervised(tmp_path / "output", max_steps=4, learning_rate=0.4, weight_decay=0.5)

@@ -2,10 +2,12 @@
 
 import os
 import secrets
+import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from raytrack import session
@@ -22,6 +24,7 @@ from raytrack.timing.timer import Timer
 
 DATA = "data"
 _GROUPS = ("train", "val")  # Of the scores of rollouts.
+_ATTEMPT_FOLDERS = "raytrack-" + "[0-9a-f]" * 8
 
 
 class CutShort(RuntimeError):
@@ -202,6 +205,16 @@ class Steps:
         """Name a new folder to save in, as trials that run at once may have the same ``parent``. All ranks call it."""
         token = from_rank_zero(secrets.token_hex(4))
         return os.path.join(os.path.abspath(parent), f"raytrack-{token}")
+
+    def remove_unreported_saves(self, trial_folder: str, pattern: str = "") -> None:
+        """Remove the saves that a command's earlier attempts were killed in. Call it before this one has any.
+
+        ``pattern`` matches the saves in an attempt's folder. Without one, that folder is itself the save.
+        """
+        if self._loop.command_trial is None:  # The folder may be other trials' too.
+            return
+        for save in Path(trial_folder).glob(os.path.join(_ATTEMPT_FOLDERS, pattern)):
+            shutil.rmtree(save, ignore_errors=True)
 
     def phase(self, name: str | None) -> None:
         """Stop timing the present phase, and time this one."""

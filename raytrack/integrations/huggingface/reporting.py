@@ -120,6 +120,7 @@ class Reporting(TrainerCallback):
         """Have the attempt work in a new folder inside the trial's. The trial's stays in force after ``train``."""
         args = self.trainer.args
         args.output_dir = self.steps.trial_folder(args.output_dir)
+        self.steps.remove_unreported_saves(args.output_dir, "checkpoint-[0-9]*")
         override(undo, args, "output_dir", self.steps.attempt_folder(args.output_dir))
         if args.should_save:
             os.makedirs(os.path.dirname(args.output_dir), exist_ok=True)

@@ -36,6 +36,7 @@ class LightningReporting:
         preparing.separate_folders(trainer, self._steps)
         self.start = StartingFile(trainer)
         self._savers = savers
+        self._steps.remove_unreported_saves(trainer.default_root_dir)
         self._folder = self._steps.attempt_folder(trainer.default_root_dir)
         self._periods = SavePeriods(savers)
         self._last_step = 0
