@@ -1,11 +1,12 @@
 """Read a trial's output over all its attempts, or follow it, in pieces of bounded size. This is ``raytrack logs``."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from raytrack.engine.events import Failed
+from raytrack.engine.events import Decided, Failed
 from raytrack.engine.ports import Clock
 from raytrack.engine.trial import ENDED
 from raytrack.results.failures import failures_of
@@ -18,6 +19,7 @@ _LOCAL_POLL_SECONDS = 0.25
 _POLL_SECONDS = 2.0
 _LOCAL_LAST_SECONDS = 2.0  # A trial's last output is stored a moment after its journal says that it has ended.
 _LAST_SECONDS = logs.UPLOAD_SECONDS + 2.0
+_WIND_DOWN_SECONDS = 6.0  # The program of a trial that is stopped in mid-step ends later still.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class TrialOutput:
         self._unended: dict[str, bytes] = defaultdict(bytes)  # The start of a line, by log.
         self._failures: list[Failed] = []
         self._failures_given = 0
+        self.stop: Decided | None = None  # What ended the trial, as last read.
         self._has_ended = False
         self._is_unattended = False
         self._journal_due = 0.0
@@ -58,8 +61,8 @@ class TrialOutput:
         if self._folder.is_local:
             poll_seconds, last_seconds = _LOCAL_POLL_SECONDS, _LOCAL_LAST_SECONDS
         self._read_journal()
-        deadline = self._clock.monotonic()
-        while not (self._has_ended or self._is_unattended) or self._clock.monotonic() < deadline:
+        deadline = -math.inf
+        while not (self._has_ended or self._is_unattended) or self._clock.monotonic() < self._extended(deadline):
             if not (self._has_ended or self._is_unattended):
                 deadline = self._clock.monotonic() + poll_seconds + last_seconds
             yield from self._news(to_the_end=False)
@@ -70,6 +73,11 @@ class TrialOutput:
         if not self._has_ended:
             yield Unattended()
 
+    def _extended(self, deadline: float) -> float:
+        if self.stop is None:
+            return deadline
+        return deadline + _WIND_DOWN_SECONDS
+
     def _read_journal(self) -> None:
         began = self._clock.monotonic()
         sweep = StoredSweep(self._folder.parent, [self._folder.name])
@@ -78,6 +86,8 @@ class TrialOutput:
         for trial in sweep.trials:
             self._has_ended = sweep.finished or trial.state.state in ENDED
             self._failures = failures_of(trial)
+            if self._has_ended:
+                self.stop = trial.state.stop
         now = self._clock.monotonic()
         self._journal_due = now + 10 * (now - began)  # A long journal is read less often.
 

@@ -7,7 +7,7 @@ import pytest
 from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 from raytrack._masking import masked, masked_lines
-from raytrack.engine.events import STALL, Failed
+from raytrack.engine.events import STALL, Decided, Failed
 from raytrack.results.logs import Printed, TrialOutput, Unattended
 from raytrack.store import logs
 from raytrack.store.folder import Folder
@@ -142,6 +142,19 @@ def test_following_gives_each_line_once_through_a_retry_and_ends_with_the_trial(
     with Lease(local(tmp_path / "sweep"), "a driver"):
         pieces = list(TrialOutput(folder, clock).follow())
     assert printed(pieces) == b"one\ntwo\nsix\nten\nlate" and Unattended() not in pieces
+
+
+def test_following_waits_for_the_last_words_of_a_trial_that_is_stopped(tmp_path, loop):
+    def stop():
+        loop.record(Decided("stop", "user", "it was asked for", time=time.time()))
+        loop.finish()
+
+    process = Process(loop.folder, tmp_path / "a")
+    five_seconds = [lambda: None] * 20
+    clock = Script(stop, *five_seconds, lambda: process.prints(b"late\n"))
+    with Lease(local(tmp_path / "sweep"), "a driver"):
+        assert printed(TrialOutput(loop.folder, clock).follow()) == b"late\n"
+    assert run("logs", tmp_path / "sweep", "1").endswith("late\n==> Stopped: it was asked for.\n")
 
 
 def test_following_ends_when_the_driver_does(tmp_path, loop):

@@ -51,6 +51,8 @@ def logs(path: str, trial: str, follow: bool) -> None:
         if not sweep.tracked:
             remark += " It takes TrackingCallback to keep it."
         click.echo(printable(remark), err=True)
+    if output.stop:
+        click.echo(printable(f"==> Stopped: {output.stop.reason}."))
 
 
 class _Printer:
