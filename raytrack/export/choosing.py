@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from raytrack.engine.rows import global_step_of
 from raytrack.engine.trial import Checkpoint
 from raytrack.policy.objective import Objective
 from raytrack.results.leaderboard import leaderboard, ranking
@@ -12,7 +13,8 @@ from raytrack.results.stored_trial import StoredTrial
 from raytrack.results.winner import best_checkpoint
 from raytrack.store.folder import Folder
 
-_CHECKPOINT = re.compile(r"(?:.*/)?([^/]+)/(checkpoint_[0-9]+)/?(?:\?.*)?", re.DOTALL)
+# A bare number after a trial is refused as a checkpoint. As the end of an id it could name another trial.
+_CHECKPOINT = re.compile(r"(?:.*/)?([^/]+)/((?:checkpoint[_-])?[0-9]+)/?(?:\?.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,16 @@ def _whole(trial: StoredTrial, name: str) -> Checkpoint:
     state = trial.state
     checkpoint = state.checkpoints.get(name)
     if checkpoint is None:
-        kept = ", ".join(usable.name for usable in state.usable[-5:]) or "none"
+        kept = ", ".join(map(_with_its_step, state.usable[-5:])) or "none"
         raise ValueError(f"trial {state.trial_id} has no {name}. It keeps: {kept}.")
     if trial.is_whole(checkpoint):
         return checkpoint
     problem = checkpoint.damage or checkpoint.diverged or checkpoint.doubt or checkpoint.protected
     raise ValueError(f"{name} of trial {state.trial_id} cannot be exported: {problem}")
+
+
+def _with_its_step(checkpoint: Checkpoint) -> str:
+    step = global_step_of(checkpoint.metrics)
+    if step is None:
+        return checkpoint.name
+    return f"{checkpoint.name} (step {step})"

@@ -65,6 +65,7 @@ def test_it_exports_the_winner_or_what_is_named(two_trials, options, weights):
     [
         (["--from", "t_9"], "--from takes TRIAL"),
         (["--from", "t_1/checkpoint_000000"], "It keeps: checkpoint_000001"),
+        (["--from", "t_1/2"], "trial t_1 has no 2"),
         (["--metric", "scor"], "no scored checkpoint"),
         (["--adapter"], "this one has none"),
         (["--base", "saved"], "--base has no use"),
