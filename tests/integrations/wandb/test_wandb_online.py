@@ -37,6 +37,7 @@ def sync(server, *arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow  # W&B's client looks at the button only now and then.
 def test_the_stop_button_stops_one_trial(tmp_path, server):
     def train(config):
         for step in range(1, 10_000):
