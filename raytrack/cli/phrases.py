@@ -172,8 +172,8 @@ def best_cell(board: Leaderboard, entry: BoardEntry) -> str:
     return point(entry.best)
 
 
-def headline(board: Leaderboard, overdue_seconds: float = 0.0) -> str:
-    """Count the trials in each state, and say how long the sweep has left, unless an overdue trial belies that."""
+def headline(board: Leaderboard, overdue_seconds: float = 0.0, idle_seconds: float = 0.0) -> str:
+    """Count the trials in each state, and say how long the sweep has left, unless a silence belies that."""
     counts = {state: f"{count} {state}" for state, count in board.states.items()}
     early = sum(entry.stopped_early and entry.state == "finished" for entry in board.trials)
     if early:
@@ -186,6 +186,11 @@ def headline(board: Leaderboard, overdue_seconds: float = 0.0) -> str:
     all_ended = board.states.keys() <= {"finished", "failed", "replaced"}
     if board.finished or all_ended:
         return f"{states}."
+    if idle_seconds:
+        return (
+            f"{states}. Time left: not known, as no trial has run for {duration(idle_seconds)}. The cluster may lack "
+            "the nodes, GPUs or CPUs that one needs."
+        )
     if overdue_seconds > _OVERDUE_SHARE * (board.seconds_left or 0):
         return f"{states}. Time left: not known, as a trial has been silent for {duration(overdue_seconds)}."
     if board.seconds_left is None:

@@ -24,6 +24,7 @@ from raytrack.results.failures import SharedError, shared_errors
 from raytrack.results.leaderboard import BoardEntry, Leaderboard, leaderboard
 from raytrack.results.seeds import by_config
 from raytrack.results.stored_sweep import StoredSweep
+from raytrack.results.stored_trial import StoredTrial
 from raytrack.store.folder import Folder
 from raytrack.store.location import SHARED_OUTPUT, SWEEP
 
@@ -112,17 +113,20 @@ def conclude(stored: StoredSweep, scheme: str, errors: list[Exception], needs_wi
     elif board.leader is None:
         raise _no_winner(f"no trial has a finite {board.metric!r}.", [], [])
     else:
-        _show_winner(board, board.leader, scheme)
-        _show_scripts_files(stored, board.leader)
+        trial = next(trial for trial in stored.trials if trial.state.trial_id == board.leader.trial_id)
+        _show_winner(board, board.leader, trial, scheme)
+        _show_scripts_files(stored, board.leader, trial)
     stored.folder.write("report.html", render(stored))
     show(f"Report: {scheme}{stored.folder.path}/report.html")
 
 
-def _show_winner(board: Leaderboard, winner: BoardEntry, scheme: str) -> None:
+def _show_winner(board: Leaderboard, winner: BoardEntry, trial: StoredTrial, scheme: str) -> None:
     assert winner.best is not None
     config = " ".join(f"{name}={value}" for name, value in winner.config.items())
     score = f"{board.metric} {phrases.point(winner.best)} at step {winner.best.shown_step}"
     show(f"Winner: trial {winner.trial_id}, with {score}. {config}")
+    if trial.state.has_diverged:
+        show("That trial diverged later, so its config is not safe to train for longer.")
     if board.expected:
         show(str(board.expected))
     if winner.checkpoint:
@@ -131,7 +135,7 @@ def _show_winner(board: Leaderboard, winner: BoardEntry, scheme: str) -> None:
         show("There is no best checkpoint, as the sweep holds none with a score.")
 
 
-def _show_scripts_files(stored: StoredSweep, winner: BoardEntry) -> None:
+def _show_scripts_files(stored: StoredSweep, winner: BoardEntry, trial: StoredTrial) -> None:
     """Say which of the files that the script wrote by itself are the winner's, and which are not."""
     sweep_files = stored.folder / SWEEP
     if sweep_files.has(SHARED_OUTPUT):
@@ -139,7 +143,6 @@ def _show_scripts_files(stored: StoredSweep, winner: BoardEntry) -> None:
         show(f"Do not take the model in {path}: each trial saved there, so it is the last trial's.")
     if winner.checkpoint or not stored.by_command:
         return
-    trial = next(trial for trial in stored.trials if trial.state.trial_id == winner.trial_id)
     run = ProgramRun.of(trial.folder)
     if run is not None:
         show(f"What the winner saved in wandb.run.dir is in {run.files}.")

@@ -97,7 +97,7 @@ def status_view(board: Leaderboard, seeds: Seeds, top: int | None = None, activi
     title = phrases.not_ranked(board)
     if board.ranked:
         title = f"{board.metric} ({board.mode})"
-    headline = phrases.headline(board, activity.longest_overdue)
+    headline = phrases.headline(board, activity.longest_overdue, activity.idle_seconds)
     parts: list[RenderableType] = [line(f"{title}: {headline}"), _trials_table(board, shown, activity)]
     if board.expected:
         parts.append(line(f"Trial {board.trials[0].trial_id} leads. {board.expected}"))

@@ -130,6 +130,10 @@ class TrialState:
         return math.inf
 
     @property
+    def has_diverged(self) -> bool:
+        return self.stop is not None and self.stop.cause == "diverged"
+
+    @property
     def next_name(self) -> str:
         return checkpoint_name(self.last_index + 1)
 

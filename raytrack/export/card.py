@@ -34,6 +34,7 @@ class Result:
     is_winner: bool
     is_finished: bool
     expected: str | None  # A sentence on what fresh rollouts should score.
+    diverged_later: bool
 
 
 def card(made: Made, result: Result, provenance: Provenance, exported_with: dict[str, str]) -> str:
@@ -73,6 +74,8 @@ def _summary(made: Made, result: Result, stage: Stage) -> str:
         sentences.append(f"That checkpoint, {_code(stage.checkpoint)}, led an unfinished sweep of {_trials(result)}.")
     else:
         sentences.append(f"That checkpoint, {_code(stage.checkpoint)}, was chosen from a sweep of {_trials(result)}.")
+    if result.diverged_later:
+        sentences.append("The trial diverged later, so its config is not safe to train for longer.")
     if made.base is not None:
         sentences.append(f"The base model is {_code(str(made.base))}.")
     return " ".join(sentences)
@@ -124,6 +127,8 @@ def _about_the_command(provenance: Provenance) -> list[str]:
     flags = [spelt(name, provenance.flags[name]) for name in _SHAPING_FLAGS if provenance.flags.get(name) is not None]
     if flags:
         sentences.append(f"The sweep ran it with {_code(' '.join(flags))}.")
+    if (provenance.flags.get("nodes") or 1) > 1:
+        sentences.append("It ran on each node, in one group of ranks. On one node alone, its batch is smaller.")
     if "***" in (provenance.script or ""):
         sentences.append("`***` stands for a secret.")
     if provenance.left_out:

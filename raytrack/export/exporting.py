@@ -93,4 +93,14 @@ def _result(request: Request, choice: Choice) -> Result:
     if "://" not in experiment:
         experiment = sweep.folder.path
     trials = sum(trial.state.state != "replaced" for trial in sweep.trials)
-    return Result(experiment, sweep.folder.name, metric, point, trials, choice.is_winner, sweep.finished, expected)
+    return Result(
+        experiment=experiment,
+        sweep_name=sweep.folder.name,
+        metric=metric,
+        point=point,
+        trials=trials,
+        is_winner=choice.is_winner,
+        is_finished=sweep.finished,
+        expected=expected,
+        diverged_later=choice.trial.state.has_diverged,
+    )

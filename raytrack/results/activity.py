@@ -18,6 +18,7 @@ _OVERDUE_SECONDS = 10.0
 _OVERDUE_START_SECONDS = 60.0
 # The driver has listed a silence by then. A trial that has not reported for longer gives other signs of progress.
 _UNLISTED_SECONDS = 75.0
+_IDLE_SECONDS = 45.0  # Longer than it takes to start the next trial where there is room.
 
 
 @dataclass
@@ -45,6 +46,7 @@ class WaitingRequest:
 class Activity:
     trials: dict[str, TrialActivity]
     requests: list[WaitingRequest]
+    idle_seconds: float = 0.0  # For how long trials have been queued while none ran, if that is long.
 
     @property
     def longest_overdue(self) -> float:
@@ -64,11 +66,22 @@ def activity_of(sweep: StoredSweep) -> Activity:
         activity = TrialActivity(retries=len(state.failures))
         if state.state == "failed":
             activity.retries = max(0, activity.retries - 1)
-        activity.diverged = state.stop is not None and state.stop.cause == "diverged"
+        activity.diverged = state.has_diverged
         if is_watched and _is_working(state):
             activity = _with_silence(activity, state, listed.get(state.trial_id), now)
         trials[state.trial_id] = activity
-    return Activity(trials, _waiting_requests(sweep))
+    activity_of_all = Activity(trials, _waiting_requests(sweep))
+    if is_watched:
+        activity_of_all.idle_seconds = _idle_seconds([trial.state for trial in sweep.trials], now)
+    return activity_of_all
+
+
+def _idle_seconds(states: list[TrialState], now: float) -> float:
+    present = {state.state for state in states}
+    last_seen = max((state.last_seen for state in states), default=0.0)
+    if "running" in present or "queued" not in present or not last_seen or now - last_seen < _IDLE_SECONDS:
+        return 0.0
+    return now - last_seen
 
 
 def _with_silence(activity: TrialActivity, state: TrialState, listed: Silence | None, now: float) -> TrialActivity:

@@ -1,5 +1,6 @@
 """The errors of a sweep's attempts, for the leaderboard, ``raytrack why`` and ``logs``."""
 
+import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -8,9 +9,12 @@ from raytrack._masking import masked_lines
 from raytrack.engine import causes
 from raytrack.engine.events import STALL, Failed
 from raytrack.engine.failures import last_failure
+from raytrack.engine.trial import TrialState
 from raytrack.results.stored_sweep import StoredSweep
 from raytrack.results.stored_trial import StoredTrial
 from raytrack.store import logs
+
+_ACTOR_LOST = re.compile(r"^The actor \w+ is unavailable: .*")
 
 
 @dataclass
@@ -94,7 +98,13 @@ def _shared(group: list[_Occurrence]) -> SharedError:
 
 def _fit_to_show(failure: Failed) -> Failed:
     """Mask a failure's secrets. Before format 4 a program's error began with its output, and the cause came last."""
-    error = failure.error
+    error = _ACTOR_LOST.sub("The trial's node was lost, or raytrack's process on it was.", failure.error)
     if " ends with: " in error and causes.log_in(failure.trace) and not failure.trace.endswith("…"):
         error = causes.of_error(failure.trace)
     return replace(failure, error=masked_lines(error), trace=masked_lines(failure.trace))
+
+
+def has_recovered(state: TrialState) -> bool:
+    """Say whether a trial had a failure and then trained to its end, or until a scheduler had seen enough."""
+    was_cut_short = state.stop is not None and state.stop.cause in ("user", "diverged")
+    return state.state == "finished" and bool(state.failures) and not was_cut_short

@@ -86,6 +86,14 @@ def test_a_silent_trial_is_shown_and_takes_the_time_left_away(tmp_path, driver):
     assert "Time left: not known, as a trial has been silent for 0m 2" in status and silence_of(tmp_path) >= 20
 
 
+def test_a_sweep_that_has_lost_its_nodes_says_so_and_has_no_time_left(tmp_path, driver):
+    lost_at = time.time() - 100
+    lost = Failed("The actor 087a is unavailable: The actor is temporarily unavailable: RpcError", lost_at)
+    journal(tmp_path, "a", *steps(lost_at - 3, 1, 3), lost, StateChanged("queued", lost_at))
+    status = " ".join(run("status", tmp_path).split())
+    assert "Time left: not known, as no trial has run for 1m 4" in status and "The trial's node was lost" in status
+
+
 def test_the_drivers_word_on_a_silence_counts_unless_the_trial_has_reported_since(tmp_path, driver):
     now = time.time()
     journal(tmp_path, "a", *steps(now - 903, 1, 3))

@@ -264,6 +264,20 @@ def test_a_winner_that_crashed_and_finished_is_said_to_have_recovered(browser, t
     assert browser.each(".failed") == []
 
 
+@pytest.mark.parametrize("cause", ["user", "diverged"])
+def test_a_winner_that_was_cut_short_has_not_recovered(browser, tmp_path, cause):
+    loop = Loop(local(tmp_path / "a"), KEEP).start().report(scored(10))
+    loop.record(Failed("The actor died unexpectedly.", time.time(), "Traceback"))
+    loop.record(StateChanged("queued", time.time()))
+    loop.record(Started(1, {}, time.time()))
+    loop.record(Decided("stop", cause, "a reason", time=time.time()))
+    loop.finish()
+    describe(tmp_path, KEEP)
+    browser.open(report_of(tmp_path))
+    assert "recovered" not in text_of(browser)
+    assert ("It diverged after this validation" in text_of(browser, ".answer")) == (cause == "diverged")
+
+
 def test_outcomes_without_texts_bring_a_hint_of_completions(browser, tmp_path):
     loop = Loop(local(tmp_path / "a"), KEEP).start()
     loop.report(scored(0, keep_outcomes=True)).report(scored(30, keep_outcomes=True)).finish()

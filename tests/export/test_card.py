@@ -18,7 +18,7 @@ from markdown_it import MarkdownIt
 import raytrack
 from raytrack.cli import main
 from raytrack.command.tuner import Sweep
-from raytrack.engine.events import Started
+from raytrack.engine.events import Decided, Started
 from raytrack.integrations.wandb.program_run import ProgramRun
 from raytrack.store import software
 from raytrack.store.requests import Requests
@@ -116,6 +116,16 @@ def test_it_has_the_score_and_the_commit_and_libraries_of_the_run_that_saved_it(
     export()
     assert head in card() and re.search(r"^torch==\d", card(), re.M) and "`score` was 0.25" in card()
     assert TOKEN not in card() and "typed-out" not in card()
+
+
+def test_the_card_says_that_its_trial_diverged_later(tmp_path):
+    describe(tmp_path / "runs", by("score"))
+    loop = trial()
+    commit(loop, files("saved", weights="1"))
+    loop.record(Decided("stop", "diverged", "diverged: the loss was not finite", time=time.time()))
+    loop.finish()
+    export()
+    assert "The trial diverged later" in card()
 
 
 def test_a_tuners_card_has_the_libraries_of_its_own_session(tmp_path):

@@ -59,7 +59,8 @@ _REMEMBERED = click.Choice([name.replace("_", "-") for name in REMEMBERED])
 @click.option(
     "--stall-seconds",
     type=_AMOUNT,
-    help="Restart a trial that makes no progress for this long. By default the time is learnt, and 0 turns it off.",
+    help="Restart a trial that makes no progress for this long, or four times as long after each stall at that step. "
+    "By default the time is learnt, and 0 turns it off.",
 )
 @click.option("--accept-changes", is_flag=True, help="Resume although the program or its files have changed.")
 @click.option("--forget", type=_REMEMBERED, multiple=True, metavar="FLAG", help="Drop a stored flag, such as trainer.")

@@ -21,6 +21,7 @@ from raytrack.policy import importance
 from raytrack.results.advice import Advice, advise
 from raytrack.results.answer import Answer, answer, finalist_ties, reported_k
 from raytrack.results.costs import bill
+from raytrack.results.failures import has_recovered
 from raytrack.results.leaderboard import Leaderboard, leaderboard
 from raytrack.results.phases import phases
 from raytrack.results.seeds import by_config
@@ -77,7 +78,7 @@ def render(
         table=table,
         origins=origins,
         export_command=export_command(sweep, metric=metric, mode=mode),
-        recovered=_recovered(sweep),
+        recovered={trial.state.trial_id for trial in sweep.trials if has_recovered(trial.state)},
         finalists=sweep.newest_finalists,
         finalist_ties=finalist_ties(sweep),
         configs={entry.trial_id: entry.config for entry in board.trials},
@@ -127,11 +128,6 @@ def _counted(count: int, noun: str) -> str:
     if count == 1:
         return f"1 {noun}"
     return f"{count:,} {noun}s"
-
-
-def _recovered(sweep: StoredSweep) -> int:
-    """Count the trials that finished although an attempt of theirs failed."""
-    return sum(trial.state.state == "finished" and bool(trial.state.failures) for trial in sweep.trials)
 
 
 def _has_rungs(sweep: StoredSweep) -> bool:

@@ -16,7 +16,7 @@ _LINES_SHOWN = 60  # torchrun puts 30 lines of its own after a rank's error.
 _LONGEST_LINE = 1000
 _LAST_BYTES = 256_000  # These are searched for that error, as every other rank may print a traceback after it.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_FROM_OUTSIDE = re.compile(r"was ended by SIG(KILL|TERM|INT|HUP)|was killed|as it got SIG")
+_FROM_OUTSIDE = re.compile(r"was ended by SIG(KILL|TERM|INT|HUP)|was killed|as it got SIG|of the trial was lost")
 _KILLED = re.compile(r"was ended by SIGKILL")
 
 
