@@ -11,8 +11,9 @@ from raytrack.metrics.shape import flatten
 
 # Ray's own names, and those of times, speeds and sizes, which no resume repeats.
 _NOT_STATE = re.compile(
-    r"^(config/|wait/|throughput/|pid$|done$|should_checkpoint$|training_iteration$|iterations_since_restore$)"
-    r"|(^|[/_])(time|timing|timestamp|runtime|elapsed|seconds?|secs?|s|memory|mem)($|[/_])"
+    r"^(config/|wait/|pid$|done$|should_checkpoint$|training_iteration$|iterations_since_restore$)"
+    r"|(^|[/_])(time|timing|timestamp|runtime|elapsed|duration|latency|seconds?|secs?|s|ms|memory|mem)($|[/_])"
+    r"|(^|[/_])(perf|profiling|throughput|speed|mfu|tflops|fps)($|[/_])"
 )
 # As parts of a metric's size.
 _SAME = 1e-6

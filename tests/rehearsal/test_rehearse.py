@@ -154,3 +154,10 @@ def test_a_forecast_goes_by_the_trainers_own_length_unless_the_sweep_ends_it_soo
         tune_config=tune.TuneConfig(scheduler=scheduler), run_config=tune.RunConfig(), param_space={}
     )
     assert expected in forecast(record, sweep, None)["The sweep"]
+
+
+@pytest.mark.parametrize("name", ["perf/throughput", "perf/mfu/actor", "profiling/Time taken: generate", "step_ms"])
+def test_a_speed_is_no_part_of_the_state(name):
+    resumed = [{"loss": 2.0, name: 30.0}]
+    finding = findings.compare([{"loss": 3.0}], [{"loss": 2.0, name: 100.0}], [resumed, resumed], True)
+    assert finding == findings.Finding("exact in 1 metrics")
