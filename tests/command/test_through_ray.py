@@ -168,7 +168,7 @@ def test_a_budget_is_a_plan():
 def test_a_silent_program_stops_the_sweep_which_goes_on_once_it_is_mended():
     Path("silent.py").write_text("print('hello')")
     result = run(FILE.replace("train.py", "silent.py"), "--concurrent", "1")
-    assert result.exit_code == 1 and "ended without a report" in result.output and "    hello" in result.output
+    assert result.exit_code == 1 and "ended without a report" in result.output and "(log: " in result.output
     assert "3 finished" in run(FILE).output
 
 
