@@ -31,6 +31,7 @@ class Overdue(Exception):
 def referee(mixture: Mixture, folder: Path, variables: dict[str, str], seconds: float = DEADLINE_SECONDS) -> list[str]:
     """Run a mixture in a new folder, on the Ray at the variables' ``RAY_ADDRESS`` if any. Returns what was wrong."""
     truth = truth_of(mixture, variables)
+    variables = projects.with_its_stack(mixture, variables)  # The export joins ZeRO-3's shards with DeepSpeed.
     with _storage(mixture, folder) as storage:
         run = Run(mixture, truth, folder.resolve(), storage, variables, time.monotonic() + seconds)
         try:
