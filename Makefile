@@ -6,7 +6,7 @@ RAY_VERSIONS ?= 2.44.1 2.51.2 2.61.0
 WRAP ?=
 CORE_TESTS = $(addprefix tests/,engine metrics passk policy scheduling steering store)
 
-.PHONY: setup servers verl deepspeed demo test test-with-ray test-without-ray test-fast test-slow test-stacks test-versions test-lowest test-gpu referee lint docs bench
+.PHONY: setup servers verl deepspeed demo test test-with-ray test-without-ray test-fast test-engine test-other-core test-slow test-stacks test-versions test-lowest test-gpu referee lint docs bench
 
 setup: $(VENV)/.installed
 servers: $(VENV)/s3/bin/weed $(VENV)/azure/node_modules/.bin/azurite-blob
@@ -57,7 +57,14 @@ test-without-ray:
 	$(WRAP) nice $(BIN)/pytest -m 'not ray and not slow' $(ARGS) || [ $$? = 5 ]
 
 test-fast: setup
-	$(WRAP) $(BIN)/pytest -m 'not ray and not slow' --ignore tests/store/test_stores.py $(CORE_TESTS) $(ARGS)
+	$(MAKE) --no-print-directory --jobs 2 --keep-going test-engine test-other-core
+
+test-engine:
+	$(WRAP) $(BIN)/pytest -m 'not ray and not slow' tests/engine $(ARGS) || [ $$? = 5 ]
+
+test-other-core:
+	$(WRAP) $(BIN)/pytest -m 'not ray and not slow' --ignore tests/store/test_stores.py \
+		$(filter-out tests/engine,$(CORE_TESTS)) $(ARGS) || [ $$? = 5 ]
 
 referee: setup servers deepspeed
 	$(WRAP) $(BIN)/python -m tests.referee --jobs 2 $(ARGS)
