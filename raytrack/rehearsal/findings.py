@@ -15,6 +15,9 @@ _NOT_STATE = re.compile(
     r"|(^|[/_])(time|timing|timestamp|runtime|elapsed|duration|latency|seconds?|secs?|s|ms|memory|mem)($|[/_])"
     r"|(^|[/_])(perf|profiling|throughput|speed|mfu|tflops|fps)($|[/_])"
 )
+# verl logs the first, and TRL the second if it uses vLLM. No checkpoint has the generator of such a rollout engine.
+_OF_AN_ENGINE = {"training/global_step", "sampling/sampling_logp_difference/mean"}
+_NOT_SAMPLED = re.compile(r"(^|/)(global_step|epoch|lr|learning_rate)$")
 # As parts of a metric's size.
 _SAME = 1e-6
 _NOISY = 1e-2
@@ -44,6 +47,20 @@ def compare(
 
     ``looked`` is whether the loop asked for its checkpoint, where that is known.
     """
+    if not any(_OF_AN_ENGINE & flatten(row).keys() for row in went_on):
+        return _compare(fresh, went_on, resumes, looked)
+    finding = _compare(_unsampled(fresh), _unsampled(went_on), [_unsampled(rows) for rows in resumes], looked)
+    figure = f"{finding.figure}. Only the step and the rate are compared, as a rollout engine samples anew"
+    return Finding(figure, finding.problem)
+
+
+def _unsampled(rows: Sequence[Row]) -> list[Row]:
+    return [{name: value for name, value in flatten(row).items() if _NOT_SAMPLED.search(name)} for row in rows]
+
+
+def _compare(
+    fresh: Sequence[Row], went_on: Sequence[Row], resumes: Sequence[Sequence[Row]], looked: bool | None
+) -> Finding:
     off = gaps(resumes[0], went_on)
     noise = gaps(*resumes)
     off_the_start = gaps(resumes[0], fresh)

@@ -56,8 +56,11 @@ def rehearse(tuner: tune.Tuner, *, timeout: float = 900) -> Rehearsal:
     The trial is asked to save, goes on, and is resumed twice. It works in a folder of its own, which is removed.
 
     Missing state shows as a reported number that both resumes get wrong alike, so report one that follows from the
-    weights, such as the loss. While a checkpoint or a metric is missing, the first attempt goes on for up to 100 steps
-    or three minutes. A metric that is validated less often than that is listed as a problem. The forecast counts steps
+    weights, such as the loss. With verl, or TRL and vLLM, a resume draws other rollouts, so only the step and the
+    learning rate are compared.
+
+    While a checkpoint or a metric is missing, the first attempt goes on for up to 100 steps or three minutes.
+    A metric that is validated less often than that is listed as a problem. The forecast counts steps
     and halving's rungs, but no validation, restart or other stop.
 
     Args:

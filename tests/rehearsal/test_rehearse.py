@@ -161,3 +161,11 @@ def test_a_speed_is_no_part_of_the_state(name):
     resumed = [{"loss": 2.0, name: 30.0}]
     finding = findings.compare([{"loss": 3.0}], [{"loss": 2.0, name: 100.0}], [resumed, resumed], True)
     assert finding == findings.Finding("exact in 1 metrics")
+
+
+def test_an_engines_new_rollouts_are_no_missing_state_but_a_new_start_is():
+    def at(step, reward):
+        return [{"training/global_step": step, "actor/lr": step / 10, "reward": reward}]
+
+    assert findings.compare(at(1, 0.1), at(3, 0.5), [at(3, 0.2), at(3, 0.2)], True).problem is None
+    assert "never loads" in findings.compare(at(1, 0.1), at(3, 0.5), [at(1, 0.1), at(1, 0.1)], True).problem
