@@ -222,3 +222,28 @@ for state["step"] in range(state["step"] + 1, 4):
     assert (best.config, best.global_step) == ({"x": 1}, 3)
     logs = [name for name in (bucket / "commands").sizes() if name.endswith(".log")]
     assert len(logs) >= 3 and any(b"step 3" in (bucket / "commands").read(name) for name in logs)
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_behind_a_shell_is_restarted_from_its_bucket(server):
+    Path("train.py").write_text("""
+import os, time, torch.distributed as dist
+from raytrack import session
+dist.init_process_group("gloo")
+state = {"step": 0}
+session.load_state(state)
+for state["step"] in range(state["step"] + 1, 6):
+    if state["step"] == 4 and dist.get_rank() == 1 and not os.path.exists("hung"):
+        open("hung", "w").close()
+        time.sleep(1000)
+    session.report({"loss": 1 / state["step"]}, state=state, step=state["step"])
+""")
+    Path("run.sh").write_text('torchrun --nproc-per-node=2 train.py "$@"\n')
+    _, uri = server("s3")
+    text = FILE.replace("3, 1, 2", "1") + "command: [sh, run.sh, '${args}']"
+    result = run(text, "--storage", uri.format("stalls"), "--cpus", "2", "--stall-seconds", "20")
+    assert result.exit_code == 0 and "stalled after step 3" in result.output, result.output
+    experiment = uri.format("stalls/sweep")
+    assert raytrack.load(experiment).history()["global_step"].to_pylist() == [1, 2, 3, 4, 5]
+    printed = CliRunner().invoke(main, ["logs", experiment, "0"]).output
+    assert "==> Attempt 2" in printed and 'train.py", line 10' in printed
