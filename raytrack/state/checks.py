@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from raytrack._log import Once
+from raytrack.state import pickling
 from raytrack.state.fingerprints import left_out, listed
 from raytrack.state.layout import LARGE, Parts
 from raytrack.state.objects import has_state_dict, is_tensor, memory, parameters
@@ -91,8 +92,6 @@ class _Shallow(pickle.Pickler):
 def _require_unpickling(name: str, value: Any) -> None:
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    try:
+    with pickling.loading_again(repr(name)):
         _Shallow(stream, 5, buffer_callback=buffers.append).dump(value)
         pickle.loads(stream.getvalue(), buffers=buffers)
-    except Exception as error:  # Unpickling runs the user's code.
-        raise TypeError(f"{name!r} in the state can be pickled, but could not be loaded again: {error!r}") from error

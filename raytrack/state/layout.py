@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrack.state import fingerprints, hyperparameters
+from raytrack.state import fingerprints, hyperparameters, pickling
 from raytrack.state.objects import SCALARS, accessors, holds, identity, is_object, is_tensor, memory, shapes
 from raytrack.state.values import is_mutable, walk, walk_state
 
@@ -222,8 +222,6 @@ def objects_in(state: dict[str, Any]) -> dict[str, Any]:
 
 def _serialize(value: Any, what: str, dump: Callable[[Any, io.BytesIO], None]) -> bytes:
     stream = io.BytesIO()
-    try:
+    with pickling.dumping(what):
         dump(value, stream)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise TypeError(f"{what} in the state has no state_dict, and cannot be pickled: {error}") from error
     return stream.getvalue()

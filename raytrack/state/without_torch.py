@@ -14,6 +14,7 @@ from typing import Any
 
 from pyarrow.fs import FileSystem
 
+from raytrack.state import pickling
 from raytrack.state.objects import StateMismatchError, accessors, has_state_dict, holds, is_object, is_tensor, memory
 from raytrack.state.values import Owners, can_fill, is_mutable, refill, walk_state
 from raytrack.store.folder import Folder
@@ -118,12 +119,8 @@ def _checked_pickle(values: dict[str, Any], objects: dict[str, Any], shared: dic
     """Pickle the file's contents, and name the entry that would fail now or at a resume."""
     for key, value in (values | objects).items():
         buffers: list[pickle.PickleBuffer] = []  # Arrays are not copied for this.
-        try:
+        with pickling.dumping(repr(key)):
             data = pickle.dumps(value, 5, buffer_callback=buffers.append)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise TypeError(f"{key!r} in the state has no state_dict, and cannot be pickled: {error}") from error
-        try:
+        with pickling.loading_again(repr(key)):
             pickle.loads(data, buffers=buffers)
-        except Exception as error:  # Unpickling runs the user's code.
-            raise TypeError(f"{key!r} in the state can be pickled, but could not be loaded again: {error!r}") from error
     return pickle.dumps({"values": values, "objects": objects, "shared": shared}, 5)
