@@ -1,14 +1,18 @@
 """What a command's program has in place of Ray's ``Checkpoint``, as importing Ray takes seconds on every rank."""
 
 import json
+import os
 import pickle
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from pyarrow.fs import FileSystem
 
 from raytrack.engine.manifests import METADATA
+from raytrack.inside import notes
+from raytrack.session import prefetch
 from raytrack.store.folder import Folder
 
 
@@ -23,11 +27,18 @@ class LazyCheckpoint:
     filesystem: FileSystem
     pickled: bytes | None = field(default=None, repr=False, compare=False)
 
-    def as_directory(self) -> AbstractContextManager[str]:
+    @contextmanager
+    def as_directory(self) -> Iterator[str]:
         if self._folder().is_local:
-            return nullcontext(self.path)
-        download: AbstractContextManager[str] = self._rays().as_directory()
-        return download
+            yield self.path
+            return
+        with ExitStack() as downloads:
+            folder = None
+            if notes.SCRATCH in os.environ:
+                folder = downloads.enter_context(prefetch.lent(self.path, notes.scratch()))
+            if folder is None:
+                folder = downloads.enter_context(self._rays().as_directory())
+            yield folder
 
     def to_directory(self, path: Any = None) -> str:
         return str(self._rays().to_directory(path))

@@ -251,3 +251,17 @@ def test_the_start_up_hook_leaves_the_installations_own_in_force(tmp_path, monke
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     script = "import sys; session.report({'own': sys.customized, 'torch': 'torch' in sys.modules})"
     assert Trial(tmp_path).run(script, trainer="trl") == [{"own": True, "torch": False}]
+
+
+@pytest.mark.parametrize(("trainer", "downloads_itself"), [("transformers", False), (None, True)])
+def test_a_trainers_checkpoint_is_downloaded_for_it(trainer, downloads_itself, tmp_path):
+    script = """
+        import pathlib, sys
+        with session.get_checkpoint().as_directory() as folder:
+            session.report({"weights": pathlib.Path(folder, "weights").read_text(), "ray": "ray" in sys.modules})
+    """
+    trial = in_a_bucket(Trial(tmp_path))
+    trial.latest = trial.reserve()
+    (trial.folder / trial.latest).create()
+    (trial.folder / trial.latest).write("weights", b"saved")
+    assert trial.run(script, trainer=trainer) == [{"weights": "saved", "ray": downloads_itself}]

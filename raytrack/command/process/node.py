@@ -25,6 +25,7 @@ from raytrack.inside import notes
 from raytrack.inside.placement import Placement
 from raytrack.inside.process import checksum
 from raytrack.inside.wandb_hooks import Terms
+from raytrack.session.prefetch import Prefetch
 from raytrack.session.program import TRIAL_ID, as_variables
 from raytrack.session.remote import Address
 from raytrack.store.folder import Folder
@@ -65,7 +66,11 @@ class Launch:
     trial_id: str
     config: dict[str, Any]
     storage: Folder  # The trial's.
-    resumes: bool
+    checkpoint: Folder | None  # The one to resume from.
+
+    @property
+    def resumes(self) -> bool:
+        return self.checkpoint is not None
 
 
 class Node:
@@ -86,8 +91,10 @@ class Node:
         self._stray: str | None = None
         self._search_at = 0.0
         self._is_winding_down = False
+        self._prefetch: Prefetch | None = None
 
     def start(self, trial: Address, gpus: list[Any]) -> None:
+        self._prefetch = self._begin_prefetch()
         self.variables |= as_variables(trial, gpus)
         with self.output.path.open("ab") as output:
             self._keeper = subprocess.Popen(
@@ -100,6 +107,16 @@ class Node:
                 bufsize=0,
                 start_new_session=True,
             )
+
+    def _begin_prefetch(self) -> Prefetch | None:
+        """Only a trainer is sure to download its checkpoint whole. ``load_state`` reads straight from the bucket."""
+        checkpoint = self._launch.checkpoint
+        trainer_settings = self._launch.takeover
+        if checkpoint is None or checkpoint.is_local or trainer_settings is None:
+            return None
+        if trainer_settings["trainer"] == "verl" and self._place.nodes > 1:
+            return None  # It needs the checkpoint under one path on all nodes.
+        return Prefetch(checkpoint, self._scratch)
 
     @property
     def code(self) -> int | None:
@@ -123,6 +140,8 @@ class Node:
                 (self._scratch / notes.OVER).touch()
                 with suppress(subprocess.TimeoutExpired):
                     self._keeper.wait(grace_seconds)
+        if self._prefetch:
+            self._prefetch.stop()
         return self._keeper.wait(_KEEPER_SECONDS)
 
     def _tell_keeper(self, order: bytes) -> None:

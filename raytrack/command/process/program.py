@@ -25,6 +25,7 @@ from raytrack.inside.placement import Placement, free_port
 from raytrack.integrations.wandb.program_run import ProgramRun
 from raytrack.session.links import Link
 from raytrack.session.remote import Server
+from raytrack.store.folder import Folder
 from raytrack.store.location import SHARED_OUTPUT, SWEEP
 from raytrack.store.requests import ADDED_ID, Requests
 
@@ -63,8 +64,10 @@ class Program:
     ) -> None:
         """Returns once all its processes have ended, on all nodes. They are ended when the attempt is ``over``."""
         others = others or OtherNodes()
-        resumes = link.checkpoint() is not None
-        launch = Launch(self.command, self.folder, self.takeover, self.wandb, trial_id, config, link.folder, resumes)
+        checkpoint = link.checkpoint()
+        if checkpoint is not None:
+            checkpoint = Folder(checkpoint.filesystem, checkpoint.path)
+        launch = Launch(self.command, self.folder, self.takeover, self.wandb, trial_id, config, link.folder, checkpoint)
         with scratch_folder(self.folder) as scratch:
             addresses = others.addresses(over)
             if addresses is not None:
