@@ -111,5 +111,5 @@ lint: setup
 docs: setup
 	$(BIN)/python docs/make_api.py
 
-bench: setup
-	$(WRAP) $(BIN)/python -m benchmarks $(ARGS)
+bench: setup servers
+	PATH=$(abspath $(VENV))/s3/bin:$$PATH $(WRAP) $(BIN)/python -m benchmarks $(ARGS)

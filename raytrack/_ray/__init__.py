@@ -54,7 +54,7 @@ FEATURES = {
         "ray.experimental.internal_kv:": "_internal_kv_put _internal_kv_get _internal_kv_del",
     },
     "a resume": {
-        _CONTROLLER: "_requeue_restored_trials _restore_trials __init__>_resumed __init__>_reuse_actors",
+        _CONTROLLER: "_requeue_restored_trials __init__>_resumed __init__>_reuse_actors",
         "ray.tune.stopper:": "TimeoutStopper.__init__>_timeout_seconds",
         _GRID: "_finished _total_samples _trial_generator",
     },
@@ -81,7 +81,6 @@ FEATURES = {
     },
     "as_trainable": {
         "ray.tune.trainable:": "FunctionTrainable._trainable_func FunctionTrainable._name",
-        "ray.train:": "ScalingConfig._resources_per_worker_not_none",
         _TRAIN + "constants:": "get_env_vars_to_propagate",
         _TRAIN + "execution.callback:": "WorkerGroupCallback.before_worker_group_start",
         _TRAIN + "execution.controller.controller:": "TrainController.worker_group_cls",
@@ -93,7 +92,7 @@ FEATURES = {
 }
 # Ray adds these to each actor, looks for them in what it is given, or has them only in newer versions.
 UNCHECKED = {
-    "ray.actor:": "ActorHandle.__ray_call__ ActorHandle.__ray_ready__",
+    "ray.actor:": "ActorHandle.__ray_call__",
     "ray.tune.impl.tuner_internal:": "_handles_checkpoint_freq",
     _TRAIN + "execution.train_fn_utils:": "DistributedTrainFnUtils set_train_fn_utils",
     _TRAIN + "callbacks.placement_group_callback:": "PlacementGroupCleanerCallback",

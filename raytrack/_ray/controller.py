@@ -91,9 +91,6 @@ class Controller:
         """With ``num_to_keep``, Ray rewrites the snapshot every few checkpoints, lest it name a deleted one."""
         self.tune._checkpoint_manager._sync_every_n_trial_checkpoints = None
 
-    def restore_entries(self, entries: list[Any]) -> list[Trial]:
-        return list(self.tune._restore_trials({"trial_data": entries}))
-
     def requeue(self, trials: list[Trial], resume_config: Any) -> None:
         """Resume, restart or leave each trial, as the user's ``resume`` says."""
         self.tune._requeue_restored_trials(trials, resume_config)

@@ -80,6 +80,16 @@ def worker_count(scaling_config: Any) -> int:
     return count
 
 
+def _resources_of_a_worker(scaling_config: Any) -> dict[str, float]:
+    """Return ``resources_per_worker`` with Train's defaults filled in."""
+    resources = {
+        "CPU": scaling_config.num_cpus_per_worker,
+        "GPU": scaling_config.num_gpus_per_worker,
+        **scaling_config.additional_resources_per_worker,
+    }
+    return {name: amount for name, amount in resources.items() if amount}
+
+
 def trial_resources(scaling_config: Any) -> PlacementGroupFactory:
     """Ask for a bundle for the trial's actor, then one for each worker."""
     count = worker_count(scaling_config)
@@ -97,7 +107,7 @@ def trial_resources(scaling_config: Any) -> PlacementGroupFactory:
         if actors_bundle:
             selectors.insert(0, {})
         options["bundle_label_selector"] = selectors
-    bundles = [scaling_config._resources_per_worker_not_none] * count
+    bundles = [_resources_of_a_worker(scaling_config)] * count
     return PlacementGroupFactory([actors_bundle, *bundles], strategy, **options)
 
 
@@ -123,7 +133,7 @@ def torch_trainer(
     The workers' actors get these ``names``.
     """
     count = worker_count(scaling_config)
-    resources = scaling_config._resources_per_worker_not_none
+    resources = _resources_of_a_worker(scaling_config)
     group = ray.util.get_current_placement_group()
     if not _has_room(group, count, resources):
         raise ValueError(

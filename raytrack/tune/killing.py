@@ -117,8 +117,14 @@ def _write_stacks(folder: Folder, who: str, stamp: str, node_ids: Collection[str
         logger.warning(f"The stacks could not be stored in {folder.path}: {error}")
 
 
+def _answers(actor: Any) -> bool:
+    answer = actor.get_current_ip_pid.remote()  # Any call would do.
+    answered, _ = ray.wait([answer], timeout=_ANSWER_SECONDS)
+    return bool(answered)
+
+
 def _kill(target: _Target, grace_seconds: float) -> None:
-    if target.stacks is None and ray.wait([target.actor.__ray_ready__.remote()], timeout=_ANSWER_SECONDS)[0]:
+    if target.stacks is None and _answers(target.actor):
         return
     if target.nodes:
         _on_each(target.nodes, grace_seconds + _TASK_SECONDS, watching.kill_here, target.stamp, grace_seconds)
