@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import psutil
 import pyarrow as pa
@@ -24,15 +25,18 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
 import raytrack
-from benchmarks.common import start_ray, table, timed
+from benchmarks.common import median_and_range, start_ray, table, timed
 from raytrack.engine.bookkeeping import Engine
 from raytrack.engine.events import Named, Reported
 from raytrack.engine.trial import TrialState
 from raytrack.policy.objective import Objective
 from raytrack.policy.retention import Retention
+from raytrack.store import disk
 from raytrack.store.folder import Folder
 from raytrack.store.lease import Lease
 from raytrack.store.writer import Writer
+
+RUNS = 5
 
 
 def metrics(count, rng):
@@ -119,9 +123,19 @@ def warm_up():
     driver_cpu(True, metrics=10, reports=10, save_every=1)
 
 
+def keeping_two():
+    """Ray syncs nothing, so one row leaves raytrack's syncs out."""
+    seconds = {"raytrack": [], "raytrack without its syncs": [], "stock Ray": []}
+    for _ in range(RUNS):
+        seconds["raytrack"].append(sum(register(1000, True, keep=2)))
+        with mock.patch.object(disk, "sync"):
+            seconds["raytrack without its syncs"].append(sum(register(1000, True, keep=2)))
+        seconds["stock Ray"].append(sum(register(1000, False, keep=2)))
+    return [[side, median_and_range(times)] for side, times in seconds.items()]
+
+
 def usual():
     ours, theirs, many = sum(register(1000, True)), sum(register(1000, False)), register(10_000, True)
-    ours_of_two, theirs_of_two = sum(register(1000, True, keep=2)), sum(register(1000, False, keep=2))
     first, last = (1000 * sum(part) / 1000 for part in (many[:1000], many[-1000:]))
     rows = [
         [
@@ -129,12 +143,6 @@ def usual():
             f"{ours:.2f} s",
             f"{theirs:.1f} s",
             f"{theirs / ours:.0f}x faster",
-        ],
-        [
-            "register 1,000 checkpoints, keep 2",
-            f"{ours_of_two:.2f} s",
-            f"{theirs_of_two:.2f} s",
-            f"{ours_of_two / theirs_of_two:.2f}x the time",
         ],
         [
             "each of the first and last 1,000 of 10,000",
@@ -242,11 +250,14 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, help="only the sweeps of short trials, with this many")
     parser.add_argument("--reports", type=int, help="only the long trial, with this many reports")
+    parser.add_argument("--keeping-two", action="store_true", help="only the registering that also deletes")
     args = parser.parse_args(arguments)
     logging.getLogger("raytrack").setLevel(logging.WARNING)  # Or it prints a line for each trial that it stops.
-    everything = not (args.trials or args.reports)
+    everything = not (args.trials or args.reports or args.keeping_two)
     if everything or args.reports:  # First, as it forks.
         table(long_trial(args.reports or 10_000))
+    if everything or args.keeping_two:
+        table(keeping_two(), ["register 1,000 checkpoints, keep 2", "seconds"])
     if everything or args.trials:
         start_ray()
         warm_up()

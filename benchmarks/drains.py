@@ -15,14 +15,14 @@ import time
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 import ray
 from ray import tune
 from ray.cluster_utils import Cluster
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
-from benchmarks.common import table
+from benchmarks.common import median_and_range, table
 from benchmarks.crash import note, notes
 
 TRIALS, STEP_SECONDS, NOTICE_SECONDS = 2, 0.2, 6
@@ -206,8 +206,7 @@ def compare(runs, drains, life, rng):
         found.append([sweep(lives, True), sweep(lives, False)])
 
     def shown(values, digits=1):
-        low, mean, high = (f"{pick(values):.{digits}f}" for pick in (min, fmean, max))
-        return f"{mean} ({low} to {high})" if runs > 1 else mean
+        return median_and_range(values, digits)
 
     rows = [
         [name, *(shown([run[side][name] for run in found]) if name in found[0][side] else "auto" for side in (0, 1))]
@@ -223,13 +222,13 @@ def compare(runs, drains, life, rng):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--drains", type=int, default=8)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--quick", action="store_true", help="leave out the run with drains two minutes apart")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--quick", action="store_true", help="leave out the runs with drains two minutes apart")
     args, rng = parser.parse_args(), random.Random(0)
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     table(*compare(args.runs, args.drains, 8, rng))
     if not args.quick:
-        table(*compare(1, TRIALS, 120, rng))
+        table(*compare(args.runs, TRIALS, 120, rng))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,11 @@ def free_ports(count):
         return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+def _uri(path, port):
+    query = f"scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1"
+    return f"s3://key:secret@bucket/{path}?{query}&allow_bucket_creation=true"
+
+
 class Relay:
     def __init__(self, port):
         self.requests, self.latency, self.down = [], 0.0, False
@@ -38,8 +43,11 @@ class Relay:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def uri(self, path):
-        query = f"scheme=http&endpoint_override=127.0.0.1:{self._listener.getsockname()[1]}&region=us-east-1"
-        return f"s3://key:secret@bucket/{path}?{query}&allow_bucket_creation=true"
+        return _uri(path, self._listener.getsockname()[1])
+
+    def direct_uri(self, path):
+        """Past the relay, which is slow for gigabytes."""
+        return _uri(path, self._port)
 
     def _accept(self):
         while True:
