@@ -30,4 +30,7 @@ def export_lines(sweep: StoredSweep, storage: str) -> list[str]:
         best_checkpoint(sweep, sweep.objectives.choose())
     except ValueError:
         return []
-    return [f"To take the model: {export_command(sweep, storage)}"]
+    lines = [f"To take the model: {export_command(sweep, storage)}"]
+    if without_key(storage) != storage:
+        lines.append("That leaves out the key that --storage has. Put it back, or have it in your environment.")
+    return lines

@@ -33,8 +33,21 @@ class Verdicts:
         self._orders = {rung: _best_first(entrants, mode) for rung, entrants in self._rungs.items()}
 
     def of(self, trial: TrialState) -> list[Decided]:
-        """List a trial's decisions, each with its final reason."""
-        return [replace(decision, reason=self.reason(trial, decision)) for decision in trial.decisions]
+        """List a trial's decisions, each with its final reason and cutoff."""
+        return [
+            replace(decision, reason=self.reason(trial, decision), cutoff=self._cutoff(decision))
+            for decision in trial.decisions
+        ]
+
+    def _cutoff(self, decision: Decided) -> float | None:
+        """Return the worst score that was promoted from the rung. An early verdict stored that of those so far."""
+        if decision.cutoff is None or decision.cause != "rung" or decision.rung is None:
+            return decision.cutoff
+        entrants = self._rungs[decision.rung]
+        for trial_id in reversed(self._orders[decision.rung]):
+            if entrants[trial_id].action == "promote":
+                return entrants[trial_id].score
+        return decision.cutoff
 
     def stopped_early(self, trial: TrialState) -> bool:
         """Tell whether a trial was stopped short of ``max_t``, where Ray's schedulers stop it as at a rung."""

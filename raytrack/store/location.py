@@ -16,6 +16,8 @@ FINALISTS = "finalists"  # In it: a journal of its own, as the sweep may be writ
 RECORD = "sweep_file.json"  # In it: what ``raytrack sweep`` remembers.
 # An S3 bucket's name has no colon, so there a secret may have a slash in it, as those of AWS do.
 _KEY = re.compile(r"(?<=s3://)[^/:@\s]*:[^@\s]*@|(?<=://)[^/:@\s]*:[^/\s]*@")
+# What ``$STORAGE/name`` gives where the storage has a query. No value of these options has a slash.
+_NAME_AFTER_QUERY = re.compile(r"[?&](?:scheme|region|allow_bucket_\w+)=[\w-]*/")
 
 
 def without_key(text: str) -> str:
@@ -25,6 +27,8 @@ def without_key(text: str) -> str:
 
 def open_uri(uri: str) -> tuple[FileSystem, str]:
     """Call ``FileSystem.from_uri``, whose errors would show the URI's secret."""
+    if _NAME_AFTER_QUERY.search(uri):
+        raise ValueError(f"In {without_key(uri)}, the folder's name must go before the '?'.")
     escaped = _KEY.sub(lambda key: quote(key[0], safe=":@%"), uri, count=1)
     try:
         filesystem, path = FileSystem.from_uri(escaped)

@@ -107,6 +107,7 @@ def test_every_trial_of_a_rung_is_ranked_among_the_same_and_a_tie_break_is_named
     texts = {name: run("why", tmp_path, name) for name in scores}
     ranks = [re.search(r"ranks (\d) of 9 at rung 1, where 3 went on", text)[1] for text in texts.values()]
     assert "".join(ranks) == "987632154"
+    assert {re.search(r"Cutoff: (\S+)\.", text)[1] for text in texts.values()} == {"0.7"}
     assert [name for name, text in texts.items() if "tie-break" in text] == ["e", "i"]
 
 

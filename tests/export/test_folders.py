@@ -183,6 +183,18 @@ def test_a_whole_model_needs_neither_ray_nor_torch_and_the_advised_command_works
     assert names("it's $runs-model") == ["README.md", "config.json", "model.safetensors", "tokenizer.json"]
 
 
+def test_the_advice_says_that_it_has_left_out_the_key():
+    files("saved", **{"config.json": "{}"})
+    sweep_of("saved", "runs")
+    advice = "\n".join(export_lines(open_sweep("runs"), "s3://key:hush@bucket/runs"))
+    assert "leaves out the key" in advice and "hush" not in advice
+
+
+def test_a_name_after_the_query_of_a_uri_is_said_to_be_misplaced():
+    with pytest.raises(ValueError, match=r"In s3://bucket/runs\?region=us-east-1/sweep, .* before the '\?'"):
+        open_sweep("s3://key:hush@bucket/runs?region=us-east-1/sweep")
+
+
 def test_no_command_is_advised_without_a_checkpoint(tmp_path):
     describe(tmp_path / "runs", by("score"))
     trial().report({"score": 1}, save=False).finish()

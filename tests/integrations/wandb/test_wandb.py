@@ -61,7 +61,8 @@ def test_rows_media_rollbacks_late_scores_and_the_summary(tmp_path):
     assert [(row["training_iteration"], row["late"]) for row in run.rows if "late" in row] == [(3, 3), (6, 6)]
     first = run.rows[0]
     assert [first[name] for name in ("val/pass_k", "text", "list", "ok")] == [0.1, "hi", [1, 2], True]
-    assert "image-file" in str(first) and "histogram" in str(first) and "secret" not in str(first)
+    assert "image-file" in str(first) and "secret" not in str(first)
+    assert first["histogram._type"] == "histogram"  # The journal has only its repr.
     assert run.configs[0] == {"hub": {"name": "x"}} and first["config/hub/name"] == "x"
     assert list((tmp_path / "sweep").glob("*/wandb/*/files/media/images/*.png"))
     best = raytrack.load(analysis).best("val/pass_k")
