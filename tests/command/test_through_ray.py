@@ -113,7 +113,8 @@ def test_a_sweep_is_mended_and_resumed_in_a_bucket_that_gets_no_secret(server, m
     )
     Path("train.py").write_text(PROGRAM.replace("\nparser =", check))
     text = FILE.replace("grid", "random").replace("values: [3, 1, 2]", "min: 1.0, max: 2.0")
-    text += "command: [python, train.py, '${args}', '${envvar:HF_TOKEN}', --hub_token=secret-typed]\nrun_cap: "
+    text += "command: ['${interpreter}', train.py, '${args}', '${envvar:HF_TOKEN}', --hub_token=secret-typed]\n"
+    text += "run_cap: "
     storage = ["--storage", uri.format("keys"), "--retries", "0"]
     results = [run(text.replace(" x:", " y:") + "1", *storage), run(text + "1", *storage), run(text + "2", *storage)]
     assert [result.exit_code for result in results] == [1, 0, 0], [result.output for result in results]
