@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 from raytrack.engine.manifests import METADATA, Files
-from raytrack.store.folder import Folder
+from raytrack.store.folder import Folder, path_inside
 
 BLOCK_BYTES = 16 * 2**20
 
@@ -53,7 +53,7 @@ class Source:
             return Path(self.folder.path)
         self.progress.step("Fetching the checkpoint", sum(self.files[name] for name in names))
         for name in names:
-            self._copy(name, _inside(self.scratch, name), self.progress.advance)
+            self._copy(name, path_inside(self.scratch, name), self.progress.advance)
         return self.scratch
 
     def copy_checked(self, targets: Mapping[str, str], folder: Path) -> None:
@@ -62,7 +62,7 @@ class Source:
         self.progress.step("Copying the files", total)
         digests = {}
         for name, target in targets.items():
-            digests[name] = self._copy(name, _inside(folder, target), self.progress.advance)
+            digests[name] = self._copy(name, path_inside(folder, target), self.progress.advance)
         self.progress.step("Checking the copies", total)
         for name, target in targets.items():
             digest = hashlib.sha256()
@@ -76,7 +76,7 @@ class Source:
     def copy(self, names: list[str], folder: Path) -> None:
         """Copy small files."""
         for name in names:
-            self._copy(name, _inside(folder, name), lambda byte_count: None)
+            self._copy(name, path_inside(folder, name), lambda byte_count: None)
 
     def _copy(self, name: str, target: Path, advance: Callable[[int], None]) -> bytes:
         """Copy a file, and return the digest of what was read."""
@@ -97,10 +97,3 @@ class Source:
 def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
     while block := stream.read(BLOCK_BYTES):
         yield block
-
-
-def _inside(folder: Path, name: str) -> Path:
-    """Join a name that came from storage. A key in a bucket may have ``..`` in it."""
-    if ".." in Path(name).parts or Path(name).is_absolute():
-        raise ValueError(f"the checkpoint has a file named {name}, which would lie outside the folder")
-    return folder / name

@@ -23,7 +23,7 @@ from pathlib import Path
 from raytrack._log import logger
 from raytrack._threads import in_background
 from raytrack.inside.process import checksum
-from raytrack.store.folder import Folder
+from raytrack.store.folder import Folder, path_inside
 
 PIECE_BYTES = 16 * 2**20  # Of one request. A bucket is quick only with several at once, also within one file.
 _THREADS = 8
@@ -61,7 +61,7 @@ class Prefetch:
     def _download(self) -> None:
         pieces = []
         for name, entry in self._checkpoint.entries(recursive=True).items():
-            path = self._partial / name
+            path = path_inside(self._partial, name)
             if not entry.is_file:
                 path.mkdir(parents=True, exist_ok=True)
                 continue

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO, TypeVar
 
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, FSSpecHandler, SubTreeFileSystem
@@ -22,6 +23,13 @@ _R = TypeVar("_R")
 def is_full(error: object) -> bool:
     """Tell whether an error means a full disk. It goes by the words, as pyarrow or another rank may drop the number."""
     return any(words in str(error).lower() for words in ("no space left", "disk quota exceeded"))
+
+
+def path_inside(folder: Path, name: str) -> Path:
+    """Join a name that came from storage. A key in a bucket may have ``..`` in it."""
+    if ".." in Path(name).parts or Path(name).is_absolute():
+        raise ValueError(f"the checkpoint has a file named {name}, which would lie outside the folder")
+    return folder / name
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from pyarrow.fs import LocalFileSystem
+from pyarrow.fs import FileInfo, FileType, LocalFileSystem
 
 from raytrack.inside import notes
 from raytrack.session import prefetch
@@ -87,6 +87,15 @@ def test_a_download_that_fails_gives_nothing(stored, scratch, harm, said):
     with lent(stored.path, scratch) as folder:
         assert folder is None
     assert said("could not be downloaded") and files_in(scratch) == {"prefetch.lock": b""}
+
+
+def test_a_key_with_two_dots_writes_nothing_outside_the_download(stored, scratch, said):
+    bucket = Reading(lambda path: None)
+    bucket.get_file_info = lambda selector: [FileInfo(f"{stored.path}/../config.json", FileType.File, size=0)]
+    Prefetch(Folder(bucket, stored.path), scratch)
+    with lent(stored.path, scratch) as folder:
+        assert folder is None
+    assert said("outside the folder") and files_in(scratch) == {"prefetch.lock": b""}
 
 
 def test_a_stop_ends_the_download_and_leaves_nothing(stored, scratch, monkeypatch, said):
