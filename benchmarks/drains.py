@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -205,15 +206,14 @@ def compare(runs, drains, life, rng):
         lives = [[life + rng.uniform(-4, 4) for _ in range(drains // TRIALS)] for _ in range(TRIALS)]
         found.append([sweep(lives, True), sweep(lives, False)])
 
-    def shown(values, digits=1):
-        return median_and_range(values, digits)
-
+    shown = partial(median_and_range, digits=1)
     rows = [
         [name, *(shown([run[side][name] for run in found]) if name in found[0][side] else "auto" for side in (0, 1))]
         for name in found[0][1]
     ]
+    ratios = [ours[LOST] / stock[LOST] for ours, stock in found]
     rows += [
-        ["time held and lost, beside stock Ray", shown([ours[LOST] / stock[LOST] for ours, stock in found], 2), ""],
+        ["time held and lost, beside stock Ray", median_and_range(ratios), ""],
         ["useful share, points ahead", shown([ours[SHARE] - stock[SHARE] for ours, stock in found]), ""],
     ]
     return rows, [f"{runs} x {drains} drains, about {life:g} s apart", "raytrack", "stock Ray"]
